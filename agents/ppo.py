@@ -1,0 +1,185 @@
+"""Proximal Policy Optimisation (Schulman et al., 2017, arXiv:1707.06347)."""
+
+from typing import Any, NamedTuple
+
+import distrax
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxrl import Agent, Clock, ConfigError, Spec, Struct, field
+from jaxrl.parts import batches, losses, networks, optimizers, schedules
+from jaxrl.parts.networks import Activation, Torso
+from jaxrl.parts.normalizers import ObsNormalizer, RewardScaler
+from jaxrl.parts.optimizers import Optimizer
+from jaxrl.parts.schedules import Scheduled
+from jaxrl.sources import Rollout, Rollouts
+
+Metrics = dict[str, jax.Array]
+
+
+class PPOState(Struct):
+    params: Any
+    opt_state: optax.OptState
+    obs_normalizer: ObsNormalizer
+    reward_scaler: RewardScaler | None
+    updates: jax.Array  # gradient steps so far
+    spec: Spec = field(static=True)
+
+
+class Sample(NamedTuple):
+    obs: Any  # normalised
+    action: jax.Array
+    log_prob: jax.Array  # under the policy that acted
+    advantage: jax.Array
+    target: jax.Array
+
+
+class PPO(Agent):
+    """PPO with a clipped surrogate and generalised advantages.
+
+    run = jaxrl.train(PPO(learning_rate=1e-3), envs.make("CartPole-v1"), steps=100_000)
+    """
+
+    learning_rate: float | Scheduled = field(default=1e-3, min=0, help="Optimiser step size.")
+    learning_rate_decay: float = field(
+        default=1.0, min=0, max=1, help="Share of a plain learning rate lost, linearly, by the end."
+    )
+    gamma: float = field(default=0.99, min=0, max=1, help="Discount factor.")
+    gae_lambda: float = field(default=0.95, min=0, max=1, help="Trace decay of the advantages.")
+    clip: float | Scheduled = field(default=0.2, min=0, help="How far the ratio may move from 1.")
+    entropy_coef: float | Scheduled = field(
+        default=0.01, min=0, help="Weight of the entropy bonus."
+    )
+    value_coef: float = field(default=0.5, min=0, help="Weight of the value loss.")
+    max_grad_norm: float | None = field(default=0.5, min=0, help="Cap on the global gradient norm.")
+
+    num_envs: int = field(default=16, static=True, min=1, help="Envs stepped side by side.")
+    rollout_length: int = field(default=64, static=True, min=1, help="Steps per env per iteration.")
+    epochs: int = field(default=4, static=True, min=1, help="Passes over each rollout.")
+    num_minibatches: int = field(default=8, static=True, min=1, help="Gradient steps per pass.")
+    normalize_obs: bool = field(default=True, static=True, help="Standardise vector observations.")
+    normalize_reward: bool = field(default=True, static=True, help="Scale returns to unit spread.")
+    normalize_advantage: bool = field(default=True, static=True, help="Standardise advantages.")
+
+    network: Torso = field(default="auto", static=True, help="Torso: auto, mlp, cnn or a module.")
+    critic_network: Torso | None = field(
+        default=None, static=True, help="The critic's torso, if unlike the actor's."
+    )
+    share_network: bool = field(default=False, static=True, help="One torso for actor and critic.")
+    hidden_sizes: tuple[int, ...] = field(
+        default=(64, 64), static=True, min=1, help="Layer widths."
+    )
+    activation: Activation = field(default="tanh", static=True, help="Hidden layers' activation.")
+    optimizer: Optimizer = field(default="adam", static=True, help="Name, or optax optimiser.")
+
+    weights = ("params", "obs_normalizer", "reward_scaler")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        batches.check_minibatches(self.num_minibatches, self.num_envs, self.rollout_length)
+        optimizers.check(self.optimizer, self.learning_rate, default=type(self).learning_rate)
+        networks.check(self.network, self.activation)
+        networks.check(self.critic_network or self.network, self.activation)
+        if self.share_network and self.critic_network is not None:
+            raise ConfigError("share_network=True leaves no critic_network. Set only one of them.")
+
+    def source(self) -> Rollouts:
+        return Rollouts(num_envs=self.num_envs, rollout_length=self.rollout_length)
+
+    def model(self, spec: Spec) -> networks.ActorCritic:
+        actor, critic = (
+            networks.torso(network, spec.observation, self.hidden_sizes, self.activation)
+            for network in (self.network, self.critic_network or self.network)
+        )
+        return networks.ActorCritic(spec.action, actor, None if self.share_network else critic)
+
+    def predict(self, params: Any, spec: Spec, obs: Any) -> tuple[distrax.Distribution, jax.Array]:
+        """The action distribution and the value for a batch of normalised observations."""
+        return self.model(spec).apply(params, networks.encode(spec.observation, obs))
+
+    def init(self, key: jax.Array, spec: Spec) -> PPOState:
+        params = self.model(spec).init(key, networks.encode(spec.observation, spec.zeros()))
+        return PPOState(
+            params=params,
+            opt_state=optimizers.build(self.optimizer, 0.0, self.max_grad_norm).init(params),
+            obs_normalizer=ObsNormalizer.init(spec.observation, self.normalize_obs),
+            reward_scaler=RewardScaler.init(self.num_envs) if self.normalize_reward else None,
+            updates=jnp.int32(0),
+            spec=spec,
+        )
+
+    def act(self, state: PPOState, memory: Any, obs: Any, key: jax.Array | None) -> tuple[Any, Any]:
+        policy, _ = self.predict(state.params, state.spec, state.obs_normalizer(obs))
+        return policy.mode() if key is None else policy.sample(seed=key), memory
+
+    def update(
+        self, state: PPOState, batch: Rollout, key: jax.Array, clock: Clock
+    ) -> tuple[PPOState, Metrics]:
+        if state.reward_scaler is not None:
+            scaler = state.reward_scaler.update(batch.reward, batch.done, self.gamma)
+            state, batch = (
+                state.replace(reward_scaler=scaler),
+                batch.replace(reward=scaler(batch.reward)),
+            )
+        samples, explained = self.samples(state, batch)
+
+        def step(state: PPOState, rows: jax.Array) -> tuple[PPOState, Metrics]:
+            now = clock.progress, state.updates
+            rate = schedules.value(self.learning_rate, *now, decay=self.learning_rate_decay)
+            clip, entropy_coef = (
+                schedules.value(self.clip, *now),
+                schedules.value(self.entropy_coef, *now),
+            )
+            grads, metrics = jax.grad(self.loss, has_aux=True)(
+                state.params, state.spec, batches.take(samples, rows), clip, entropy_coef
+            )
+            optimizer = optimizers.build(self.optimizer, rate, self.max_grad_norm)
+            change, opt_state = optimizer.update(grads, state.opt_state, state.params)
+            params = optax.apply_updates(state.params, change)
+            updates = optax.safe_increment(state.updates)
+            return state.replace(params=params, opt_state=opt_state, updates=updates), metrics
+
+        rows = batches.minibatch_indices(key, batch.reward.size, self.num_minibatches, self.epochs)
+        state, metrics = jax.lax.scan(step, state, rows)
+        # The statistics move last, so that acting and learning saw the same inputs.
+        state = state.replace(obs_normalizer=state.obs_normalizer.update(batch.obs))
+        return state, {**jax.tree.map(jnp.mean, metrics), "explained_variance": explained}
+
+    def samples(self, state: PPOState, rollout: Rollout) -> tuple[Sample, jax.Array]:
+        """The rollout as rows to learn from, and the share of the targets the critic explains."""
+        obs, next_obs, action = batches.flatten((rollout.obs, rollout.next_obs, rollout.action))
+        obs, next_obs = state.obs_normalizer(obs), state.obs_normalizer(next_obs)
+        policy, value = self.predict(state.params, state.spec, obs)
+        _, next_value = self.predict(state.params, state.spec, next_obs)
+        advantage = losses.gae(
+            rollout.reward,
+            value.reshape(rollout.reward.shape),
+            next_value.reshape(rollout.reward.shape),
+            rollout.terminated,
+            rollout.truncated,
+            self.gamma,
+            self.gae_lambda,
+        ).ravel()
+        target = value + advantage
+        if self.normalize_advantage:
+            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        samples = Sample(obs, action, policy.log_prob(action), advantage, target)
+        return samples, losses.explained_variance(value, target)
+
+    def loss(
+        self, params: Any, spec: Spec, sample: Sample, clip: jax.Array, entropy_coef: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        policy, value = self.predict(params, spec, sample.obs)
+        log_ratio = policy.log_prob(sample.action) - sample.log_prob
+        ratio = jnp.exp(log_ratio)
+        policy_loss = losses.clipped_surrogate(ratio, sample.advantage, clip)
+        value_loss = losses.value_loss(value, sample.target)
+        entropy = policy.entropy().mean()
+        return policy_loss + self.value_coef * value_loss - entropy_coef * entropy, {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "approx_kl": losses.approx_kl(log_ratio),
+            "clip_fraction": jnp.mean(jnp.abs(ratio - 1) > clip),
+        }

@@ -1,0 +1,203 @@
+"""Adapter for gymnax."""
+
+import contextlib
+import dataclasses
+import inspect
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl._core.env import Env
+from jaxrl._core.errors import ConfigError, unknown
+from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space
+from jaxrl._core.struct import field
+from jaxrl.envs._cache import build_once
+
+_LIMIT = "max_steps_in_episode"
+
+# Parameters that gymnax stores although they follow from others, by env name.
+_DERIVED: dict[str, dict[str, Any]] = {
+    "CartPole-v1": {
+        "total_mass": lambda p: p["masscart"] + p["masspole"],
+        "polemass_length": lambda p: p["masspole"] * p["length"],
+    },
+}
+
+
+class GymnaxEnv(Env):
+    """A gymnax env. Its real-valued parameters are leaves; switches and counts are static."""
+
+    traced: dict[str, Any]
+    constants: tuple[tuple[str, Any], ...] = field(static=True)
+    params_type: type = field(static=True)
+    unwrapped: Any = field(static=True)
+
+    @property
+    def name(self) -> str:
+        return str(self.unwrapped.name)
+
+    @property
+    def params(self) -> Any:
+        """gymnax's `EnvParams`, with the derived ones up to date."""
+        values = {**self.traced, **dict(self.constants), _LIMIT: self.max_episode_steps}
+        derived = {name: rule(values) for name, rule in _derived(self.unwrapped).items()}
+        return self.params_type(**values, **derived)
+
+    @property
+    def observation_space(self) -> Any:
+        return _convert(self.unwrapped.observation_space(self.params))
+
+    @property
+    def action_space(self) -> Space:
+        space = _convert(self.unwrapped.action_space(self.params))
+        if isinstance(space, tuple) and all(isinstance(part, Discrete) for part in space):
+            return MultiDiscrete([part.n for part in space])
+        return space
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        with _lenient():
+            obs, state = self.unwrapped.reset_env(key, self.params)
+        return _plain(obs), state
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any, Any, Any, Any]:
+        # gymnax's own `step` resets. `step_env` does not.
+        params = self.params
+        with _lenient():
+            obs, state, reward, terminated, _ = self.unwrapped.step_env(key, state, action, params)
+            truncated = self.unwrapped.is_truncated(state, params)
+        return _plain(obs), state, jnp.asarray(reward, jnp.float32), terminated, truncated
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some of gymnax's parameters, or `max_episode_steps`, changed."""
+        traced, constants, limit = dict(self.traced), dict(self.constants), self.max_episode_steps
+        for name, value in changes.items():
+            if name in (_LIMIT, "max_episode_steps"):
+                if value is None:
+                    raise ConfigError(f"{self.name} needs a number for {name}.")
+                limit = value
+            elif name in traced:
+                traced[name] = _like(name, value, traced[name])
+            elif name in constants:
+                constants[name] = _constant_like(name, value, constants[name])
+            elif name in _derived(self.unwrapped):
+                raise ConfigError(f"{name} follows from the masses and the length. Set those.")
+            else:
+                raise unknown(f"{self.name} parameter", name, self._parameters())
+        return super().replace(
+            traced=traced, constants=tuple(constants.items()), max_episode_steps=limit
+        )
+
+    def _parameters(self) -> list[str]:
+        return [*self.traced, *dict(self.constants), "max_episode_steps"]
+
+    def __repr__(self) -> str:
+        return f"GymnaxEnv({self.name!r}, {self.params})"
+
+
+def from_gymnax(env: Any, params: Any = None) -> Env:
+    """Wrap a gymnax env, with its default parameters unless `params` are given.
+
+    env = envs.from_gymnax(*gymnax.make("CartPole-v1"))
+    """
+    from gymnax.environments.environment import Environment
+
+    if not isinstance(env, Environment):
+        raise ConfigError(
+            f"from_gymnax takes a gymnax Environment without wrappers, but got {type(env).__name__}."
+        )
+    params = env.default_params if params is None else params
+    traced, constants = {}, {}
+    for spec in dataclasses.fields(params):
+        value = getattr(params, spec.name)
+        if spec.name == _LIMIT or spec.name in _derived(env):
+            continue
+        if spec.type in (float, "float") and type(value) is int:
+            value = float(value)
+        is_constant = isinstance(value, int | str) or not spec.metadata.get("pytree_node", True)
+        (constants if is_constant else traced)[spec.name] = value
+    if not hasattr(params, _LIMIT):
+        raise ConfigError(f"The parameters of {env.name} need a {_LIMIT}, as in gymnax.EnvParams.")
+    return GymnaxEnv(
+        traced=traced,
+        constants=tuple(constants.items()),
+        params_type=type(params),
+        unwrapped=env,
+        max_episode_steps=getattr(params, _LIMIT),
+    )
+
+
+def names() -> list[str]:
+    import gymnax
+
+    return [name for name in gymnax.registered_envs if name != "MNISTBandit-bsuite"]  # downloads
+
+
+def make(name: str, params: dict[str, Any]) -> Env:
+    """`params` go to the env's constructor where it takes them, else to its `EnvParams`."""
+    import gymnax
+
+    def construct(**options: Any) -> Any:
+        return gymnax.make(name, **options)[0]
+
+    default = build_once(name, construct, {})
+    keywords = list(inspect.signature(type(default)).parameters)
+    wrapped: Any = from_gymnax(default)
+    known = [*wrapped._parameters(), *keywords]
+    for key in params:
+        if key not in (*known, _LIMIT, *_derived(default)):
+            raise unknown(f"{name} parameter", key, known)
+    options = {key: value for key, value in params.items() if key in keywords}
+    if options:
+        wrapped = from_gymnax(build_once(name, construct, options))
+    return wrapped.replace(**{key: value for key, value in params.items() if key not in options})
+
+
+def _lenient() -> contextlib.AbstractContextManager[Any]:
+    return jax.numpy_rank_promotion("allow")
+
+
+def _derived(env: Any) -> dict[str, Any]:
+    return _DERIVED.get(env.name, {})
+
+
+def _like(name: str, value: Any, old: Any) -> Any:
+    """`value` in the shape and type of the parameter that it replaces."""
+    if isinstance(value, jax.core.Tracer) or not isinstance(
+        old, float | np.generic | np.ndarray | jax.Array
+    ):
+        return value
+    array = np.asarray(value)
+    if array.dtype.kind not in "fiu" or array.shape != np.shape(old) or np.isnan(array).any():
+        wanted = f"numbers of shape {np.shape(old)}" if np.ndim(old) else "a number"
+        raise ConfigError(f"{name}={value!r} must be {wanted}.")
+    return float(array) if isinstance(old, float) else array.astype(old.dtype)
+
+
+def _constant_like(name: str, value: Any, old: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(old, int | str) and type(value) is not type(old):
+        raise ConfigError(
+            f"{name}={value!r} must be a constant {type(old).__name__}, like {old!r}."
+        )
+    return value
+
+
+def _plain(obs: Any) -> Any:
+    """To JAX an `OrderedDict` is another structure than the dict that describes it."""
+    return {key: _plain(value) for key, value in obs.items()} if isinstance(obs, dict) else obs
+
+
+def _convert(space: Any) -> Any:
+    from gymnax.environments import spaces
+
+    if isinstance(space, spaces.Discrete):
+        return Discrete(space.n)
+    if isinstance(space, spaces.Box):
+        return Box(space.low, space.high, space.shape, jax.dtypes.canonicalize_dtype(space.dtype))
+    if isinstance(space, spaces.Dict):
+        return {key: _convert(value) for key, value in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(_convert, space.spaces))
+    return space

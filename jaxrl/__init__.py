@@ -1,0 +1,60 @@
+"""Reinforcement learning in JAX, compiled end to end.
+
+Importing this package changes no JAX setting, starts no backend and imports no simulator.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxrl._core.agent import Agent, Clock, Mean, Source
+from jaxrl._core.env import Env
+from jaxrl._core.errors import ConfigError
+from jaxrl._core.policy import Policy
+from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Spec
+from jaxrl._core.struct import Struct, field
+from jaxrl._training.api import sweep, train
+from jaxrl._training.evaluation import evaluate
+from jaxrl._training.loop import TrainState
+from jaxrl._training.pure import make_train
+from jaxrl._training.results import Run, Sweep
+from jaxrl._training.runtime import setup
+
+if TYPE_CHECKING:
+    from jaxrl import agents, envs, parts, sources
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Agent",
+    "Box",
+    "Clock",
+    "ConfigError",
+    "Discrete",
+    "Env",
+    "Mean",
+    "MultiDiscrete",
+    "Policy",
+    "Run",
+    "Source",
+    "Spec",
+    "Struct",
+    "Sweep",
+    "TrainState",
+    "agents",
+    "envs",
+    "evaluate",
+    "field",
+    "make_train",
+    "parts",
+    "setup",
+    "sources",
+    "sweep",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Subpackages load on first use: agents and envs import this module, not the other way round.
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,114 @@
+"""The agent protocol, and the source protocol through which an agent gets its batches."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl._core.env import Env
+from jaxrl._core.errors import ConfigError
+from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, Spec
+from jaxrl._core.struct import Struct
+
+
+class Clock(NamedTuple):
+    """How far training has come. It counts iterations, as env steps would overflow int32."""
+
+    iteration: jax.Array
+    horizon: jax.Array  # the iteration at which schedules end
+
+    @property
+    def progress(self) -> jax.Array:
+        """0 at the start of training, rising to 1 at the horizon and staying there."""
+        return jnp.minimum(self.iteration / self.horizon, 1.0)
+
+
+class Mean(NamedTuple):
+    """A metric with a weight, for what does not happen once per iteration (episodes, say)."""
+
+    total: jax.Array
+    weight: jax.Array
+
+
+class Agent(Struct):
+    """A learning algorithm: hyperparameters as fields, and pure functions of an explicit state.
+
+    An agent owns no env, buffer or loop, and needs no registration. `agents/ppo.py` is an example
+    to copy. Actions are in agent units: [-1, 1] spans a `Box`.
+    """
+
+    #: The kinds of action space that the agent serves.
+    action_spaces: ClassVar[tuple[type, ...]] = (Discrete, MultiDiscrete, Box)
+    #: The fields of the state that `init=` takes from an earlier run.
+    weights: ClassVar[tuple[str, ...]] = ("params",)
+
+    def source(self) -> "Source":
+        """Where this agent's batches come from."""
+        raise NotImplementedError(f"{type(self).__name__} must define source()")
+
+    def init(self, key: jax.Array, spec: Spec) -> Any:
+        """A fresh state: a `Struct` or named tuple whose leaves are arrays."""
+        raise NotImplementedError(f"{type(self).__name__} must define init(key, spec)")
+
+    def act(
+        self, state: Any, memory: Any, obs: Any, key: jax.Array | None
+    ) -> tuple[jax.Array, Any]:
+        """Choose for a batch of raw observations, greedily if `key` is None.
+
+        Returns `(actions, memory)`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define act(state, memory, obs, key)")
+
+    def update(
+        self, state: Any, batch: Any, key: jax.Array, clock: Clock
+    ) -> tuple[Any, dict[str, jax.Array]]:
+        """Learn from one batch. Returns the new state and a dict of scalar metrics."""
+        raise NotImplementedError(
+            f"{type(self).__name__} must define update(state, batch, key, clock)"
+        )
+
+    def init_memory(self, state: Any, batch_size: int) -> Any:
+        """The memory with which each of `batch_size` episodes starts. Empty unless recurrent."""
+        return ()
+
+    def check(self, action_space: Space) -> None:
+        """Raise a `ConfigError` if the agent cannot act in `action_space`."""
+        if not isinstance(action_space, self.action_spaces):
+            served = " or ".join(kind.__name__ for kind in self.action_spaces)
+            raise ConfigError(
+                f"{type(self).__name__} needs {served} actions, but the env has {action_space}. "
+                "Choose another agent."
+            )
+
+
+class Source(Struct):
+    """Feeds an agent. One iteration gathers experience and calls the agent's `update`.
+
+    Derive cursors and gates from `clock`, not from the source's state: a population shares one
+    clock, so a `cond` on it stays a branch and a write at it stays a slice.
+    """
+
+    @property
+    def steps_per_iteration(self) -> int:
+        """How much of the `steps` budget one iteration spends."""
+        raise NotImplementedError
+
+    def check(self, env: Env | None, data: Any) -> None:
+        """Raise a `ConfigError` if the source cannot run on this env and data."""
+
+    def init(self, agent: Agent, agent_state: Any, env: Env, data: Any, key: jax.Array) -> Any:
+        """The source's own state."""
+        raise NotImplementedError
+
+    def iterate(
+        self,
+        agent: Agent,
+        agent_state: Any,
+        source_state: Any,
+        env: Env,
+        data: Any,
+        key: jax.Array,
+        clock: Clock,
+    ) -> tuple[Any, Any, dict[str, Any]]:
+        """Returns the agent's state, the source's state, and metrics (scalars or `Mean`s)."""
+        raise NotImplementedError

@@ -1,0 +1,92 @@
+"""The environment protocol, and batched calls of it."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl._core.spaces import Space, map_spaces
+from jaxrl._core.struct import Struct, field
+
+
+class Env(Struct):
+    """An environment: a pytree of parameters with pure, unbatched `reset` and `step`.
+
+    A subclass gives `observation_space` and `action_space`, as class attributes or properties.
+    Its fields are traced, so they can be swept, unless declared static.
+
+        class Walk(Env):
+            speed: float = 0.1
+            max_episode_steps = 50
+            observation_space = Box(shape=(1,))
+            action_space = Box(-1, 1, (1,))
+
+            def reset(self, key):
+                x = jax.random.normal(key, (1,))
+                return x, x
+
+            def step(self, key, x, action):
+                x = x + self.speed * action
+                return x, x, -jnp.abs(x[0]), False, False
+    """
+
+    max_episode_steps: int | None = field(
+        default=None, static=True, min=1, help="Steps after which an episode is truncated."
+    )
+
+    if TYPE_CHECKING:
+
+        @property
+        def observation_space(self) -> Any: ...
+
+        @property
+        def action_space(self) -> Space: ...
+
+    @property
+    def name(self) -> str:
+        """What messages and plots call this env."""
+        return type(self).__name__
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        """Start an episode. Returns `(obs, state)`."""
+        raise NotImplementedError(f"{self.name} must define reset(key)")
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any, Any, Any, Any]:
+        """Take an action, in the env's units. Never resets.
+
+        Returns `(obs, state, reward, terminated, truncated)`. `terminated` says that no more
+        reward could follow; `truncated` that the episode was cut short. Collection and evaluation
+        also truncate at `max_episode_steps`, so an env need not count its own steps.
+        """
+        raise NotImplementedError(f"{self.name} must define step(key, state, action)")
+
+
+def reset_batch(env: Env, keys: jax.Array) -> tuple[Any, Any]:
+    """One start per key, with no weak types: those would make a loop trace its body twice."""
+    with jax.default_matmul_precision("highest"):
+        obs, state = jax.vmap(env.reset)(keys)
+    return _as_declared(env, obs), jax.tree.map(lambda x: _cast(x, x.dtype), state)
+
+
+def step_batch(
+    env: Env, keys: jax.Array, state: Any, action: jax.Array, elapsed: jax.Array
+) -> tuple[Any, Any, jax.Array, jax.Array, jax.Array]:
+    """Step envs that are `elapsed` steps into their episodes, and apply the episode limit."""
+    # An accelerator's default precision is enough for networks, but not for physics.
+    with jax.default_matmul_precision("highest"):
+        obs, new, reward, terminated, truncated = jax.vmap(env.step)(keys, state, action)
+    new = jax.tree.map(lambda x, old: _cast(x, old.dtype), new, state)
+    terminated, truncated = terminated.astype(bool), truncated.astype(bool)
+    if env.max_episode_steps is not None:
+        truncated |= elapsed + 1 >= env.max_episode_steps
+    return _as_declared(env, obs), new, _cast(reward, jnp.float32), terminated, truncated
+
+
+def _as_declared(env: Env, obs: Any) -> Any:
+    return map_spaces(lambda space, x: _cast(x, space.dtype), env.observation_space, obs)
+
+
+def _cast(x: jax.Array, dtype: Any) -> jax.Array:
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return x
+    return jax.lax.convert_element_type(x, jax.dtypes.canonicalize_dtype(dtype))

@@ -1,0 +1,135 @@
+"""Checks an env against the protocol by tracing it: nothing is compiled or run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl._core.env import Env
+from jaxrl._core.errors import ConfigError
+from jaxrl._core.spaces import Box, is_space
+
+
+def check(env: Env) -> None:
+    """Raise a `ConfigError` that names the first way in which `env` breaks the protocol.
+
+    `train`, `sweep`, `make_train` and `evaluate` call this themselves.
+    """
+    if not isinstance(env, Env):
+        hint = (
+            f"Use envs.make({env!r})."
+            if isinstance(env, str)
+            else "Use envs.make, envs.from_gymnax or envs.from_brax, or subclass jaxrl.Env."
+        )
+        raise ConfigError(f"Expected a jaxrl.Env instance, but got {env!r}. {hint}")
+    _check_spaces(env)
+    key = jax.eval_shape(jax.random.key, 0)
+    obs, state = _trace(env, _reset, "reset", ("obs", "state"), key)
+    _check_observation(env, "reset", obs)
+
+    action = jax.ShapeDtypeStruct(env.action_space.shape, env.action_space.dtype)
+    names = ("obs", "state", "reward", "terminated", "truncated")
+    obs, next_state, *scalars = _trace(env, _step, "step", names, key, state, action)
+    _check_observation(env, "step", obs)
+    for name, value in zip(names[2:], scalars, strict=True):
+        if getattr(value, "shape", None) != ():
+            seen = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
+            raise ConfigError(
+                f"{env.name}.step returned a {name} of {seen}, but it must be a scalar of "
+                "shape (). Index or squeeze it."
+            )
+    _check_state(env, state, next_state)
+
+
+# Module-level functions, so that JAX remembers the trace of an env that it has seen.
+def _reset(env: Env, *args: Any) -> Any:
+    return env.reset(*args)
+
+
+def _step(env: Env, *args: Any) -> Any:
+    return env.step(*args)
+
+
+def _trace(
+    env: Env, call: Callable[..., Any], method: str, names: tuple[str, ...], *args: Any
+) -> Any:
+    try:
+        result = jax.eval_shape(call, env, *args)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"{env.name}.{method} cannot be traced: {type(error).__name__}: {reason} "
+            "(It must be pure JAX, and a field that sets a shape or a branch must be declared "
+            "with jaxrl.field(static=True).)"
+        ) from error
+    if not isinstance(result, tuple) or len(result) != len(names):
+        count = len(result) if isinstance(result, tuple) else 1
+        raise ConfigError(
+            f"{env.name}.{method} returned {count} value(s), but must return ({', '.join(names)})."
+        )
+    return result
+
+
+def _check_spaces(env: Env) -> None:
+    kinds = "a jaxrl.Box, Discrete or MultiDiscrete"
+    for name in ("observation_space", "action_space"):
+        if not hasattr(env, name):
+            raise ConfigError(f"{env.name} has no {name}. Give it {kinds}.")
+    leaves = jax.tree.leaves(env.observation_space, is_space)
+    if not leaves or not all(map(is_space, leaves)):
+        raise ConfigError(
+            f"{env.name}.observation_space is {env.observation_space!r}, but must be {kinds}, "
+            "or a dict of them."
+        )
+    space = env.action_space
+    if not is_space(space):
+        raise ConfigError(f"{env.name}.action_space is {space!r}, but must be {kinds}.")
+    if isinstance(space, Box) and not jnp.issubdtype(space.dtype, jnp.floating):
+        raise ConfigError(
+            f"{env.name}.action_space is a Box of {space.dtype}. Use Discrete or MultiDiscrete "
+            "for whole-number actions."
+        )
+
+
+def _check_observation(env: Env, method: str, obs: Any) -> None:
+    spaces, declared = jax.tree.flatten_with_path(env.observation_space, is_space)
+    if jax.tree.structure(obs) != declared:
+        raise ConfigError(
+            f"{env.name}.{method} returned an observation shaped {_shapes(obs)}, but "
+            f"observation_space is {env.observation_space!r}. The observation comes first."
+        )
+    for (path, space), leaf in zip(spaces, jax.tree.leaves(obs), strict=True):
+        where = f"{env.name}.{method} returned obs{jax.tree_util.keystr(path)}"
+        if leaf.shape != space.shape:
+            raise ConfigError(
+                f"{where} of shape {leaf.shape}, but observation_space says {space.shape}."
+            )
+        if _loses_fractions(leaf.dtype, space.dtype):
+            raise ConfigError(f"{where} as {leaf.dtype}, but observation_space says {space.dtype}.")
+
+
+def _check_state(env: Env, first: Any, second: Any) -> None:
+    if jax.tree.structure(first) != jax.tree.structure(second):
+        raise ConfigError(
+            f"{env.name}.reset returned a state shaped {_shapes(first)}, but step returned "
+            f"{_shapes(second)}. They must match."
+        )
+    for (path, old), new in zip(
+        jax.tree.leaves_with_path(first), jax.tree.leaves(second), strict=True
+    ):
+        narrowed = old.dtype == bool and new.dtype != bool
+        if old.shape != new.shape or narrowed or _loses_fractions(new.dtype, old.dtype):
+            raise ConfigError(
+                f"{env.name}: state{jax.tree_util.keystr(path)} is {old.dtype} of shape "
+                f"{old.shape} after reset, but {new.dtype} of shape {new.shape} after step. "
+                "They must match."
+            )
+
+
+def _loses_fractions(source: Any, target: Any) -> bool:
+    return jnp.issubdtype(source, jnp.floating) and not jnp.issubdtype(target, jnp.floating)
+
+
+def _shapes(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.shape, tree)

@@ -1,0 +1,32 @@
+"""The error for bad input, and checks that raise it."""
+
+import difflib
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+
+class ConfigError(ValueError):
+    """Bad input, found before compilation. The message says what to change."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> ConfigError:
+    """An error for a name that is not among `known`, suggesting the nearest one."""
+    names = {option.lower(): option for option in known}
+    typed = str(name).lower()
+    near = difflib.get_close_matches(typed, names, n=1, cutoff=0.6)
+    near = near or [option for option in names if typed and typed in option]
+    if near:
+        return ConfigError(f"Unknown {kind} {name!r}. Did you mean {names[near[0]]!r}?")
+    choices = f"Choose from: {', '.join(names.values())}." if names else "There are none."
+    return ConfigError(f"Unknown {kind} {name!r}. {choices}")
+
+
+def whole(name: str, value: Any, minimum: int = 1) -> int:
+    """`value` as an int. Whole floats pass, so that a budget can be written 1e6."""
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(number, float) and number.is_integer():
+        number = int(number)
+    if isinstance(number, bool) or not isinstance(number, numbers.Integral) or number < minimum:
+        raise ConfigError(f"{name}={value!r} must be a whole number, {minimum} or more.")
+    return int(number)

@@ -1,0 +1,81 @@
+"""A trained agent as a function from observations to actions."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl._core.agent import Agent
+from jaxrl._core.errors import ConfigError
+from jaxrl._core.spaces import Space, Spec, is_space, map_spaces, to_env_action
+from jaxrl._core.struct import Struct, field
+
+
+class Policy(Struct):
+    """A pytree that maps raw observations, one or a batch, to actions in the env's units.
+
+    action = run.policy(obs)  # greedy
+    action = run.policy(obs, key)  # sampled
+    """
+
+    agent: Agent
+    state: Any  # the agent's state, normalisers included
+    action_space: Space
+    spec: Spec = field(static=True)
+
+    @classmethod
+    def of(cls, agent: Agent, state: Any, env: Any) -> "Policy":
+        """The policy of `agent`, with the agent's `state`, in `env`."""
+        return cls(agent=agent, state=state, action_space=env.action_space, spec=Spec.of(env))
+
+    def __call__(self, obs: Any, key: jax.Array | None = None) -> jax.Array:
+        if jax.tree.leaves(jax.eval_shape(_first_memory, self)):
+            raise ConfigError(
+                "This policy is recurrent. Start with memory = policy.init_memory(), then call "
+                "action, memory = policy.step(memory, obs)."
+            )
+        return self.step(self.init_memory(), obs, key)[0]
+
+    def init_memory(self, batch_size: int = 1) -> Any:
+        """The memory at the start of an episode, for `step`."""
+        return self.agent.init_memory(self.state, batch_size)
+
+    def step(self, memory: Any, obs: Any, key: jax.Array | None = None) -> tuple[jax.Array, Any]:
+        """Act with explicit memory. Returns `(action, memory)`."""
+        spaces = self.spec.observation
+        try:
+            obs = map_spaces(lambda space, x: jnp.asarray(x, space.dtype), spaces, obs)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"The observation does not fit {spaces!r}: {error}") from error
+        return _step(self, memory, obs, key)
+
+    def __repr__(self) -> str:
+        return f"Policy({type(self.agent).__name__}, {self.action_space})"
+
+
+def _first_memory(policy: Policy) -> Any:
+    return policy.init_memory()
+
+
+@jax.jit
+def _step(policy: Policy, memory: Any, obs: Any, key: jax.Array | None) -> tuple[jax.Array, Any]:
+    spaces = policy.spec.observation
+    batch = _batch_shape(spaces, obs)
+    size = int(np.prod(batch))
+    obs = map_spaces(lambda space, x: x.reshape(size, *space.shape), spaces, obs)
+    action, memory = policy.agent.act(policy.state, memory, obs, key)
+    action = to_env_action(policy.action_space, action)
+    return action.reshape(*batch, *action.shape[1:]), memory
+
+
+def _batch_shape(spaces: Any, obs: Any) -> tuple[int, ...]:
+    pairs = list(zip(jax.tree.leaves(spaces, is_space), jax.tree.leaves(obs), strict=True))
+    space, leaf = pairs[0]
+    batch = leaf.shape[: max(leaf.ndim - len(space.shape), 0)]
+    if any(leaf.shape != batch + space.shape for space, leaf in pairs):
+        raise ConfigError(
+            f"The policy takes observations of shape {map_spaces(lambda s: s.shape, spaces)}, or "
+            f"a batch of them, but got {jax.tree.map(jnp.shape, obs)}."
+        )
+    return batch

@@ -1,0 +1,170 @@
+"""Frozen pytree dataclasses whose fields carry help and a valid range."""
+
+import dataclasses
+import functools
+import inspect
+import math
+import re
+from collections.abc import Callable
+from typing import Any, Self, dataclass_transform
+
+import jax
+import numpy as np
+
+from jaxrl._core.errors import ConfigError, unknown, whole
+
+
+def field(
+    default: Any = dataclasses.MISSING,
+    *,
+    help: str = "",
+    static: bool = False,
+    min: float | None = None,
+    max: float | None = None,
+) -> Any:
+    """Declare a field of an `Agent`, an `Env` or another `Struct`.
+
+    A field is traced (a pytree leaf) unless `static`. Make static whatever sets a shape or a loop
+    length, or gates computation: changing it compiles a new program. `min` and `max` are inclusive.
+
+        gamma: float = field(default=0.99, min=0, max=1, help="Discount factor.")
+    """
+    # "pytree_node" is also the key of `flax.struct.field`, so either function declares a field.
+    metadata = {"help": help, "pytree_node": not static, "min": min, "max": max}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def is_static(spec: dataclasses.Field[Any]) -> bool:
+    return not spec.metadata.get("pytree_node", True)
+
+
+def type_names(spec: dataclasses.Field[Any]) -> set[str]:
+    """The alternatives of a field's annotation, as text: it may be a string that cannot resolve."""
+    text = spec.type.__name__ if type(spec.type) is type else str(spec.type)
+    text = re.sub(r"^(?:typing\.)?Optional\[(.*)\]$", r"\1|None", text)
+    text = re.sub(r"^(?:typing\.)?Union\[(.*)\]$", lambda m: m[1].replace(", ", "|"), text)
+    return {name.strip() for name in text.split("|")}
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(field,))
+class Struct:
+    """Base class that makes a subclass a frozen, keyword-only dataclass and a pytree.
+
+    Values are checked on construction and by `replace`, never when JAX rebuilds the tree.
+
+        class Spring(Struct):
+            stiffness: float = field(default=1.0, min=0)
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _inherit_declarations(cls)
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        cls.__init__ = _refusing_unknown(cls.__init__)  # type: ignore[method-assign]
+        _register(cls)
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            object.__setattr__(self, spec.name, _checked(spec, getattr(self, spec.name)))
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def fields(struct: Any) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(struct)
+
+
+def _inherit_declarations(cls: type) -> None:
+    """A subclass that only gives a field a new default keeps its help, range and staticness."""
+    annotations = dict(inspect.get_annotations(cls))
+    for name, spec in getattr(cls, "__dataclass_fields__", {}).items():
+        value = vars(cls).get(name, dataclasses.MISSING)
+        if value is dataclasses.MISSING or isinstance(value, dataclasses.Field):
+            continue
+        if spec in dataclasses.fields(cls):
+            annotations.setdefault(name, spec.type)
+            setattr(cls, name, dataclasses.field(default=value, metadata=spec.metadata))
+    cls.__annotations__ = annotations
+
+
+def _refusing_unknown(init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def checked(self: Any, *args: Any, **values: Any) -> None:
+        names = [spec.name for spec in fields(self)]
+        for name in values:
+            if name not in names:
+                raise unknown(f"{type(self).__name__} field", name, names)
+        init(self, *args, **values)
+
+    return checked
+
+
+def _register(cls: type) -> None:
+    traced = [spec.name for spec in fields(cls) if not is_static(spec)]
+    static = [spec.name for spec in fields(cls) if is_static(spec)]
+    keys = [jax.tree_util.GetAttrKey(name) for name in traced]
+
+    def flatten(struct: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(struct, n) for n in traced], tuple(getattr(struct, n) for n in static)
+
+    def flatten_with_keys(struct: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        children, constants = flatten(struct)
+        return list(zip(keys, children, strict=True)), constants
+
+    def unflatten(constants: tuple[Any, ...], children: Any) -> Any:
+        struct: Any = object.__new__(cls)
+        vars(struct).update(zip(static + traced, (*constants, *children), strict=True))
+        return struct
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+
+def _checked(spec: dataclasses.Field[Any], value: Any) -> Any:
+    """`value` in its normal form, so that equal settings share one compiled program."""
+    name, types = spec.name, type_names(spec)
+    if isinstance(value, jax.core.Tracer):
+        if is_static(spec):
+            raise ConfigError(
+                f"{name} is static (it sets a shape or gates computation), so it cannot be "
+                "traced by jit or vmap. Loop over its values in Python."
+            )
+        return value
+    if value is None and types & {"None", "NoneType"}:
+        return None
+    types -= {"None", "NoneType"}
+    low, high = spec.metadata.get("min"), spec.metadata.get("max")
+    if is_static(spec):
+        if types == {"tuple[int, ...]"}:
+            if not isinstance(value, list | tuple):
+                raise ConfigError(f"{name}={value!r} must be a list of whole numbers.")
+            return tuple(whole(name, item, low or 0) for item in value)
+        if types == {"bool"} and not isinstance(value, bool | np.bool_):
+            raise ConfigError(f"{name}={value!r} must be True or False.")
+        if types == {"int"} and low is not None:
+            value = whole(name, value, low)
+    if "float" in types:
+        if callable(value) and len(types) > 1:
+            # A plain function, such as an optax schedule, is no valid leaf.
+            is_leaf = jax.tree_util.all_leaves([value])
+            return jax.tree_util.Partial(value) if is_leaf and not is_static(spec) else value
+        if isinstance(value, int | np.integer) and not isinstance(value, bool):
+            value = float(value)
+        if types == {"float"} and not isinstance(
+            value, float | np.floating | np.ndarray | jax.Array
+        ):
+            raise ConfigError(f"{name}={value!r} must be a number.")
+    if low is not None or high is not None:
+        _check_range(name, value, low, high)
+    return value
+
+
+def _check_range(name: str, value: Any, low: float | None, high: float | None) -> None:
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    if not isinstance(value, int | float | np.number | np.ndarray | jax.Array):
+        raise ConfigError(f"{name}={value!r} must be a number.")
+    numbers = np.asarray(value)
+    if not np.all((low <= numbers) & (numbers <= high)):
+        wanted = f"{low} or more" if high == math.inf else f"in [{low}, {high}]"
+        raise ConfigError(f"{name}={value} must be {wanted}.")

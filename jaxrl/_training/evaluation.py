@@ -1,0 +1,73 @@
+"""Scores a policy by playing whole episodes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl._core.env import Env, reset_batch, step_batch
+from jaxrl._core.env_check import check
+from jaxrl._core.errors import ConfigError, whole
+from jaxrl._core.policy import Policy
+from jaxrl._core.spaces import Spec
+from jaxrl._training.inputs import check_same_spec, check_seed
+
+# An env with no episode limit may never end under a greedy policy, and a compiled loop cannot be
+# interrupted.
+STEPS_WITHOUT_LIMIT = 10_000
+
+
+def evaluate(policy: Policy, env: Env, *, episodes: int = 32, seed: Any = 0) -> jax.Array:
+    """The undiscounted return of each of `episodes` greedy episodes.
+
+    `policy` is a `Policy`, or a JAX function from one observation to an action in the env's units.
+    `seed` is a number or a key. Where the env has no `max_episode_steps`, episodes stop at 10,000.
+
+        jaxrl.evaluate(run.policy, env, episodes=100).mean()
+    """
+    check(env)
+    episodes = whole("episodes", episodes)
+    is_key = isinstance(seed, jax.Array) and (
+        seed.ndim or not jnp.issubdtype(seed.dtype, jnp.integer)
+    )
+    if not is_key:
+        seed = jax.random.key(seed if isinstance(seed, jax.core.Tracer) else check_seed(seed))
+    if isinstance(policy, Policy):
+        check_same_spec(policy.spec, Spec.of(env), "The policy", env.name)
+    elif not callable(policy):
+        raise ConfigError(
+            f"Expected a policy, such as run.policy, but got {type(policy).__name__}."
+        )
+    elif jax.tree_util.all_leaves([policy]):
+        policy = jax.tree_util.Partial(policy)
+    return _compiled_play(policy, env, seed, episodes)
+
+
+def play(policy: Any, env: Env, key: jax.Array, episodes: int) -> jax.Array:
+    """Each env plays exactly one episode, so that short episodes count no more than long ones."""
+    reset_key, step_key = jax.random.split(key)
+    limit = env.max_episode_steps or STEPS_WITHOUT_LIMIT
+    has_memory = isinstance(policy, Policy)
+
+    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        elapsed, running, total, obs, state, memory = carry
+        action, memory = policy.step(memory, obs) if has_memory else (jax.vmap(policy)(obs), ())
+        keys = jax.random.split(jax.random.fold_in(step_key, elapsed), episodes)
+        obs, state, reward, terminated, truncated = step_batch(env, keys, state, action, elapsed)
+        total += jnp.where(running, reward, 0)
+        return elapsed + 1, running & ~(terminated | truncated), total, obs, state, memory
+
+    obs, state = reset_batch(env, jax.random.split(reset_key, episodes))
+    memory = policy.init_memory(episodes) if has_memory else ()
+    start = (
+        jnp.int32(0),
+        jnp.ones(episodes, bool),
+        jnp.zeros(episodes, jnp.float32),
+        obs,
+        state,
+        memory,
+    )
+    return jax.lax.while_loop(lambda carry: (carry[0] < limit) & carry[1].any(), step, start)[2]
+
+
+_compiled_play = jax.jit(play, static_argnums=3)

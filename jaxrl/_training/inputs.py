@@ -1,0 +1,54 @@
+"""Checks what a user asked to train, before anything compiles."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl._core.agent import Agent
+from jaxrl._core.env import Env
+from jaxrl._core.env_check import check
+from jaxrl._core.errors import ConfigError, whole
+from jaxrl._core.spaces import Spec
+
+
+def check_envs(env: Env | None, eval_env: Env | None) -> Env:
+    if env is None:
+        raise ConfigError("Training needs an env, such as envs.make('CartPole-v1').")
+    check(env)
+    if eval_env is not None:
+        check(eval_env)
+        check_same_spec(Spec.of(env), Spec.of(eval_env), env.name, "eval_env")
+    return env
+
+
+def check_agent(agent: Agent, env: Env, data: Any) -> None:
+    if not isinstance(agent, Agent):
+        raise ConfigError(
+            f"Expected an agent, such as PPO() or agents.preset('ppo').agent, but got {agent!r}."
+        )
+    agent.check(env.action_space)
+    agent.source().check(env, data)
+    for name, value in vars(agent).items():
+        default = getattr(type(agent), name, None)
+        if isinstance(default, float) and isinstance(value, np.ndarray | jax.Array) and value.ndim:
+            raise ConfigError(
+                f"{name} has shape {value.shape}, but one run takes one value. To try several, use "
+                f"sweep(grid={{{name!r}: [...]}}) or jax.vmap."
+            )
+
+
+def check_same_spec(first: Spec, second: Spec, first_name: str, second_name: str) -> None:
+    if first != second:
+        raise ConfigError(
+            f"{first_name} has {first}, but {second_name} has {second}. They must match."
+        )
+
+
+def check_seed(seed: Any) -> int:
+    if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        raise ConfigError("seed must be a whole number. To train from a key, use make_train.")
+    seed = whole("seed", seed, minimum=0)
+    if seed >= 2**32:
+        raise ConfigError(f"seed={seed} must be below 2**32.")
+    return seed

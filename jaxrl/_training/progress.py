@@ -1,0 +1,62 @@
+"""The progress bar, for terminals and notebooks."""
+
+import importlib.util
+import sys
+from typing import Any, Self
+
+import numpy as np
+
+_COMPILING = "{desc}: compiling..."
+_TRAINING = "{desc}: training {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{remaining}, {rate_fmt}{postfix}]"
+
+
+class Progress:
+    """Says "compiling" until `start_training`, so that the rate and the estimate leave that out.
+
+    `enabled=None` shows the bar in a terminal or a notebook, but not in a log file.
+    """
+
+    def __init__(self, enabled: bool | None, label: str, steps: int, members: int = 1) -> None:
+        from tqdm import tqdm
+
+        in_notebook = _in_notebook()
+        watched = in_notebook or (sys.stderr is not None and sys.stderr.isatty())
+        shown = watched if enabled is None else bool(enabled)
+        bar_type: Any = tqdm
+        if shown and in_notebook and importlib.util.find_spec("ipywidgets"):
+            from tqdm.notebook import tqdm as widget
+
+            bar_type = widget
+        self._members = members
+        self._bar = bar_type(
+            desc=label,
+            total=steps * members,
+            unit=" steps",
+            unit_scale=True,
+            bar_format=_COMPILING,
+            mininterval=0.1 if watched else 5,
+            file=sys.stdout if in_notebook else sys.stderr,  # a notebook paints stderr red
+            disable=not shown,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.close()
+
+    def start_training(self) -> None:
+        self._bar.bar_format = _TRAINING
+        self._bar.reset()
+
+    def advance(self, steps: int) -> None:
+        self._bar.update(steps * self._members)
+
+    def show_return(self, returns: np.ndarray) -> None:
+        mean = returns.reshape(-1)[: self._members].mean()
+        self._bar.set_postfix_str(f"return {mean:.4g}", refresh=False)
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

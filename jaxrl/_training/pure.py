@@ -1,0 +1,133 @@
+"""Training as one pure function, for a user's own `jit`, `vmap` and `scan`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl._core.agent import Agent
+from jaxrl._core.env import Env
+from jaxrl._core.errors import whole
+from jaxrl._core.policy import Policy
+from jaxrl._core.struct import Struct, field
+from jaxrl._training import inputs, loop, metrics, warm_start
+from jaxrl._training.loop import Task, TrainState
+from jaxrl._training.plan import Plan
+
+
+class TrainResult(Struct):
+    """What the function from `make_train` returns: a pytree with the fields of a `Run`."""
+
+    returns: jax.Array
+    metrics: dict[str, jax.Array]
+    policy: Policy
+    state: TrainState
+    _plan: Plan = field(static=True)
+
+    @property
+    def steps(self) -> np.ndarray:
+        """The step at which each of `returns` was taken."""
+        return self._plan.eval_steps
+
+    @property
+    def log_steps(self) -> np.ndarray:
+        """The step at which each value of a metric was logged."""
+        return self._plan.log_steps
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainFunction:
+    """What `make_train` returns. Call it, or drive `init` and `advance` from a loop of your own."""
+
+    _env: Env
+    _eval_env: Env | None
+    _steps: int
+    _num_evals: int
+    _num_logs: int
+    _eval_episodes: int
+
+    def __call__(
+        self, agent: Agent, key: jax.Array, data: Any = None, init: Any = None
+    ) -> TrainResult:
+        """Train from `key`. `jax.random.key(s)` gives the run of `train(seed=s)`."""
+        task, plan = self._prepare(agent, data)
+        return _train(task, key, warm_start.weights_of(init, agent), plan, self._eval_episodes)
+
+    def init(self, agent: Agent, key: jax.Array, data: Any = None, init: Any = None) -> TrainState:
+        """The state before the first iteration. Schedules span the `steps` of `make_train`."""
+        task, plan = self._prepare(agent, data)
+        return _init(task, key, plan.iterations, warm_start.weights_of(init, agent))
+
+    def advance(
+        self, agent: Agent, state: TrainState, iterations: Any, data: Any = None
+    ) -> tuple[TrainState, dict[str, jax.Array]]:
+        """Train for `iterations` more. Returns the state, and each metric's mean over them."""
+        task, _ = self._prepare(agent, data)
+        if not isinstance(iterations, jax.core.Tracer):
+            iterations = whole("iterations", iterations, minimum=0)
+        return _advance(task, state, iterations)
+
+    def _prepare(self, agent: Agent, data: Any) -> tuple[Task, Plan]:
+        inputs.check_agent(agent, self._env, data)
+        plan = Plan.make(agent.source(), self._steps, self._num_evals, self._num_logs)
+        return Task(agent=agent, env=self._env, eval_env=self._eval_env, data=data), plan
+
+
+def make_train(
+    env: Env | None = None,
+    *,
+    steps: int,
+    num_evals: int = 10,
+    eval_episodes: int = 32,
+    eval_env: Env | None = None,
+    num_logs: int = 100,
+) -> TrainFunction:
+    """The training of `train` as a pure function `(agent, key, data=None, init=None)`.
+
+    train = jaxrl.make_train(env, steps=100_000)
+    returns = jax.jit(jax.vmap(lambda key: train(PPO(), key).returns))(keys)
+    """
+    return TrainFunction(
+        inputs.check_envs(env, eval_env),
+        eval_env,
+        whole("steps", steps),
+        whole("num_evals", num_evals),
+        whole("num_logs", num_logs),
+        whole("eval_episodes", eval_episodes),
+    )
+
+
+_init = jax.jit(loop.init)
+
+
+@jax.jit
+def _advance(task: Task, state: TrainState, iterations: Any) -> tuple[TrainState, dict[str, Any]]:
+    state = loop.advance(task, state, iterations, new_log=True)
+    curves = metrics.curves({name: total[None] for name, total in state.totals.items()})
+    return state, {name: curve[0] for name, curve in curves.items()}
+
+
+@jax.jit(static_argnames=("plan", "episodes"))
+def _train(task: Task, key: jax.Array, weights: Any, plan: Plan, episodes: int) -> TrainResult:
+    def to_next_stop(state: TrainState, leg: tuple[Any, ...]) -> tuple[TrainState, Any]:
+        iterations, new_log, evaluate = leg
+        state = loop.advance(task, state, iterations, new_log)
+        # `evaluate` is a constant of the plan, so this stays a branch under vmap.
+        score = jax.lax.cond(
+            evaluate, lambda: loop.score(task, state, episodes), lambda: jnp.float32(0)
+        )
+        return state, (state.totals, score)
+
+    ends, logged, evaluated = map(np.array, zip(*plan.stops, strict=True))
+    legs = np.diff(ends, prepend=0).astype(np.int32), np.roll(logged, 1), evaluated
+    state = loop.init(task, key, plan.iterations, weights)
+    state, (totals, scores) = jax.lax.scan(to_next_stop, state, legs)
+    return TrainResult(
+        returns=scores[evaluated],
+        metrics=metrics.curves({name: total[logged] for name, total in totals.items()}),
+        policy=loop.policy(task, state),
+        state=state,
+        _plan=plan,
+    )

@@ -1,0 +1,88 @@
+"""Process-wide JAX settings. They change only when the user calls `setup`."""
+
+import functools
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+
+
+def setup() -> None:
+    """Turn on the compilation cache on disk, and let a sweep use every CPU core.
+
+    Call it first, before anything makes a JAX array. Settings that you gave JAX yourself (a cache
+    folder, a CPU device count) are kept. The default folder is `jaxrl` in the user's cache folder.
+
+        import jaxrl
+        jaxrl.setup()
+    """
+    _cache_on_disk()
+    flags = os.environ.get("XLA_FLAGS", "")
+    if _setting("jax_num_cpu_devices") > 0 or "xla_force_host_platform_device_count" in flags:
+        return
+    try:
+        jax.config.update("jax_num_cpu_devices", cores())
+    except RuntimeError:
+        if jax.default_backend() == "cpu" and jax.local_device_count() < cores():
+            warnings.warn(
+                "jaxrl.setup() came after JAX had started. The compilation cache is on, but a "
+                "sweep cannot give each core a share. Call it right after the imports.",
+                stacklevel=2,
+            )
+
+
+def cores() -> int:
+    """The cores that this process may use, within a container's quota."""
+    count = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(count, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # no cgroup, or a quota of "max"
+        return count
+
+
+def sweep_devices(members: int) -> list[Any]:
+    devices = jax.local_devices()
+    if devices[0].platform == "cpu" and len(devices) == 1 and min(members, cores()) > 1:
+        if _setting("jax_num_cpu_devices") < 1:
+            _warn_of_idle_cores()
+    return devices
+
+
+@functools.cache
+def _warn_of_idle_cores() -> None:
+    warnings.warn(
+        f"This sweep runs on one CPU device, and leaves most of {cores()} cores idle. Call "
+        "jaxrl.setup() right after the imports.",
+        stacklevel=4,
+    )
+
+
+def _cache_on_disk() -> None:
+    from jax.experimental.compilation_cache import compilation_cache
+
+    if _setting("jax_compilation_cache_dir") is None:
+        try:
+            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
+            folder.mkdir(parents=True, exist_ok=True)
+        except (OSError, RuntimeError) as error:
+            warnings.warn(
+                f"jaxrl.setup() has no folder for the compilation cache ({error}). Set "
+                "JAX_COMPILATION_CACHE_DIR to one that you can write to.",
+                stacklevel=3,
+            )
+            return
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        compilation_cache.reset_cache()  # JAX decides at its first compilation, and remembers
+    # By default JAX skips what compiles in under a second, and evaluation often does.
+    if _setting("jax_persistent_cache_min_compile_time_secs") == 1:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _setting(name: str) -> Any:
+    return getattr(jax.config, name)

@@ -1,0 +1,192 @@
+"""Default networks, as Flax modules.
+
+A torso maps a batch of observations to features, and a head maps those to a distribution or a
+value. Any Flax module that takes a batch can be the torso.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import distrax
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxrl._core.errors import ConfigError, unknown
+from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, is_space, map_spaces
+
+__all__ = [
+    "CNN",
+    "MLP",
+    "Activation",
+    "ActorCritic",
+    "PolicyHead",
+    "Torso",
+    "check",
+    "encode",
+    "orthogonal",
+    "torso",
+]
+
+#: A name or a function.
+Activation = str | Callable[[jax.Array], jax.Array]
+#: "auto", "mlp", "cnn" or a Flax module.
+Torso = str | nn.Module
+
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    name: getattr(nn, name)
+    for name in ("tanh", "relu", "elu", "gelu", "leaky_relu", "silu", "swish")
+}
+_TORSOS = ("auto", "mlp", "cnn")
+
+
+def orthogonal(scale: float = math.sqrt(2)) -> nn.initializers.Initializer:
+    """An orthogonal initialiser that is safe under `vmap`.
+
+    Batched QR can deadlock on CPU in jax 0.10.2, so members take their turns.
+    """
+
+    def init(key: jax.Array, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> Any:
+        def draw(key: jax.Array) -> jax.Array:
+            return nn.initializers.orthogonal(scale)(key, shape, jnp.float32)
+
+        return jax.custom_batching.sequential_vmap(draw)(key).astype(dtype)
+
+    return init
+
+
+def encode(observation_space: Any, obs: Any) -> Any:
+    """A batch as floats, in its own structure: one-hot if discrete, in [0, 1] if a uint8 image."""
+
+    def leaf(space: Space, x: jax.Array) -> jax.Array:
+        if isinstance(space, Discrete):
+            return jax.nn.one_hot(x, space.n, dtype=jnp.float32)
+        if isinstance(space, MultiDiscrete):
+            parts = [leaf(Discrete(n), x[..., i]) for i, n in enumerate(space.sizes)]
+            return jnp.concatenate(parts, axis=-1)
+        return x.astype(jnp.float32) / 255 if x.dtype == jnp.uint8 else x.astype(jnp.float32)
+
+    return map_spaces(leaf, observation_space, obs)
+
+
+class MLP(nn.Module):
+    """Dense layers over the flattened observation. The entries of a dict are concatenated."""
+
+    hidden_sizes: tuple[int, ...] = (64, 64)
+    activation: Activation = "tanh"
+
+    @nn.compact
+    def __call__(self, obs: Any) -> jax.Array:
+        x = jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(obs)], axis=1)
+        for size in self.hidden_sizes:
+            x = _function(self.activation)(nn.Dense(size, kernel_init=orthogonal())(x))
+        return x
+
+
+class CNN(nn.Module):
+    """Convolutions over each image (height, width, channels) in the observation, then an `MLP`.
+
+    Images of 36 pixels a side or more get the three layers of Mnih et al. (2015). Smaller ones get
+    one 3x3 layer of 16 channels, as in MinAtar, with stride 2 if a side is over 16.
+    """
+
+    hidden_sizes: tuple[int, ...] = (128,)
+    activation: Activation = "relu"
+
+    @nn.compact
+    def __call__(self, obs: Any) -> jax.Array:
+        features = [self._convolve(x) if x.ndim == 4 else x for x in jax.tree.leaves(obs)]
+        return MLP(self.hidden_sizes, self.activation)(features)
+
+    @nn.nowrap
+    def _convolve(self, x: jax.Array) -> jax.Array:
+        short, long = sorted(x.shape[1:3])
+        small = [(16, min(3, short), 2 if long > 16 else 1)]
+        for channels, kernel, stride in (
+            [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if short >= 36 else small
+        ):
+            conv = nn.Conv(channels, (kernel, kernel), stride, "VALID", kernel_init=orthogonal())
+            x = _function(self.activation)(conv(x))
+        return x
+
+
+def torso(
+    network: Torso, observation_space: Any, hidden_sizes: tuple[int, ...], activation: Activation
+) -> nn.Module:
+    """The torso that `network` names. "auto" is a `CNN` if there is an image, else an `MLP`."""
+    if isinstance(network, nn.Module):
+        return network.clone(name=None)
+    has_image = any(len(s.shape) == 3 for s in jax.tree.leaves(observation_space, is_space))
+    if network == "cnn" and not has_image:
+        raise ConfigError(
+            "network='cnn' needs an observation shaped (height, width, channels), but the env has "
+            f"{observation_space!r}. Use 'mlp'."
+        )
+    return (CNN if has_image and network != "mlp" else MLP)(hidden_sizes, activation)
+
+
+def check(network: Any, activation: Any) -> None:
+    """Raise a `ConfigError` unless these are a `Torso` and an `Activation`."""
+    if isinstance(network, str):
+        if network not in _TORSOS:
+            raise unknown("network", network, _TORSOS)
+    elif not isinstance(network, nn.Module):
+        raise ConfigError(
+            f"A network must be one of {_TORSOS} or a flax.linen module instance, but got "
+            f"{type(network).__name__}. For an NNX module, pass nnx.bridge.to_linen(Class, *args)."
+        )
+    if not callable(activation) and activation not in tuple(_ACTIVATIONS):
+        raise unknown("activation", activation, _ACTIVATIONS)
+
+
+def _function(activation: Activation) -> Callable[[jax.Array], jax.Array]:
+    return _ACTIVATIONS[activation] if isinstance(activation, str) else activation
+
+
+class PolicyHead(nn.Module):
+    """Features to a distribution over actions: categorical, or Gaussian with a learned spread."""
+
+    action_space: Space
+
+    @nn.compact
+    def __call__(self, features: jax.Array) -> distrax.Distribution:
+        space = self.action_space
+
+        def outputs(*shape: int) -> jax.Array:
+            # Small weights make the first policy nearly uniform, or centred.
+            layer = nn.Dense(math.prod(shape), kernel_init=orthogonal(0.01))
+            return layer(features).reshape(len(features), *shape)
+
+        if isinstance(space, Box):
+            mean = outputs(*space.shape)
+            log_std = self.param(
+                "log_std", nn.initializers.constant(-0.5), space.shape, jnp.float32
+            )
+            normal = distrax.Normal(mean, jnp.broadcast_to(jnp.exp(log_std), mean.shape))
+            return distrax.Independent(normal, len(space.shape))
+        if isinstance(space, Discrete):
+            return distrax.Categorical(outputs(space.n), dtype=jnp.int32)
+        exists = jnp.arange(max(space.sizes))[None] < jnp.array(space.sizes)[:, None]
+        logits = jnp.where(exists[None], outputs(*exists.shape), -1e9)
+        return distrax.Independent(distrax.Categorical(logits, dtype=jnp.int32), 1)
+
+
+class ActorCritic(nn.Module):
+    """Maps a batch to `(distribution, value)`. With no `critic`, both heads share the `actor`.
+
+    Under `jit`, the half whose result goes unused costs nothing.
+    """
+
+    action_space: Space
+    actor: nn.Module
+    critic: nn.Module | None = None
+
+    @nn.compact
+    def __call__(self, obs: Any) -> tuple[distrax.Distribution, jax.Array]:
+        features = self.actor(obs)
+        policy = PolicyHead(self.action_space, name="policy")(features.reshape(len(features), -1))
+        if self.critic is not None:
+            features = self.critic(obs)
+        head = nn.Dense(1, kernel_init=orthogonal(1.0), name="value")
+        return policy, head(features.reshape(len(features), -1))[:, 0]

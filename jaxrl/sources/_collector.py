@@ -1,0 +1,136 @@
+"""Steps a batch of envs: the one place that resets them and counts their episodes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl._core.agent import Agent, Mean
+from jaxrl._core.env import Env, reset_batch, step_batch
+from jaxrl._core.spaces import to_env_action
+from jaxrl._core.struct import Struct
+
+
+class Rollout(Struct):
+    """Consecutive transitions, shaped (time, env, ...)."""
+
+    obs: Any
+    action: jax.Array  # as the agent gave it: neither clipped nor scaled
+    reward: jax.Array
+    next_obs: Any  # the true successor, also where the episode ended
+    terminated: jax.Array
+    truncated: jax.Array
+    memory: Any = ()  # the agent's memory before the first step, shaped (env, ...)
+
+    @property
+    def done(self) -> jax.Array:
+        """Where an episode ended, for either reason."""
+        return self.terminated | self.truncated
+
+
+class _Starts(Struct):
+    """Start states drawn ahead of need. Each is handed out at most once."""
+
+    pool: Any  # (obs, env state), as many as there are envs
+    used: jax.Array
+
+    def take(self, env: Env, done: jax.Array, key: jax.Array) -> tuple["_Starts", Any]:
+        """A batch that holds an unused start wherever `done` is set."""
+        size = len(done)
+        rank = jnp.cumsum(done, dtype=jnp.int32)
+
+        def refill(starts: _Starts) -> _Starts:
+            # Tying the keys to the carry stops XLA from hoisting the resets out of the loop.
+            keys = jax.random.split(jax.random.fold_in(key, starts.used), size)
+            return _Starts(pool=reset_batch(env, keys), used=jnp.zeros_like(starts.used))
+
+        # Runs once or never. Under vmap a `cond` would pay for the resets at every step, while a
+        # loop is skipped unless some member needs it.
+        starts = jax.lax.while_loop(lambda starts: starts.used + rank[-1] > size, refill, self)
+        index = starts.used + rank - 1
+        taken = jax.tree.map(lambda x: jnp.take(x, index, axis=0, mode="clip"), starts.pool)
+        return starts.replace(used=starts.used + rank[-1]), taken
+
+
+class Collector(Struct):
+    """A batch of running episodes. Every episode gets a start of its own.
+
+    collector = Collector.start(env, key, num_envs=8)
+    collector, rollout, metrics = collector.collect(env, agent, state, key, length=128)
+    """
+
+    obs: Any
+    env_state: Any
+    memory: Any
+    episode_return: jax.Array
+    episode_length: jax.Array
+    starts: _Starts
+
+    @classmethod
+    def start(cls, env: Env, key: jax.Array, num_envs: int, memory: Any = ()) -> "Collector":
+        """Reset `num_envs` envs. A recurrent agent passes its `init_memory` as `memory`."""
+        obs, env_state = reset_batch(env, jax.random.split(key, num_envs))
+        return cls(
+            obs=obs,
+            env_state=env_state,
+            memory=memory,
+            episode_return=jnp.zeros(num_envs, jnp.float32),
+            episode_length=jnp.zeros(num_envs, jnp.int32),
+            starts=_Starts(pool=(obs, env_state), used=jnp.int32(num_envs)),
+        )
+
+    def collect(
+        self, env: Env, agent: Agent, agent_state: Any, key: jax.Array, length: int
+    ) -> tuple["Collector", Rollout, dict[str, Mean]]:
+        """Let the agent take `length` steps in each env.
+
+        The metrics are `episode_return` and `episode_length`, over the episodes that ended.
+        """
+        num_envs = len(self.episode_length)
+        blank_memory = agent.init_memory(agent_state, num_envs)
+
+        def step(now: Collector, keys: tuple[jax.Array, ...]) -> tuple[Collector, Any]:
+            act_key, reset_key, step_keys = keys
+            action, memory = agent.act(agent_state, now.memory, now.obs, act_key)
+            env_action = to_env_action(env.action_space, action)
+            next_obs, env_state, reward, terminated, truncated = step_batch(
+                env, step_keys, now.env_state, env_action, now.episode_length
+            )
+            transition = Rollout(
+                obs=now.obs,
+                action=action,
+                reward=reward,
+                next_obs=next_obs,
+                terminated=terminated,
+                truncated=truncated,
+            )
+            done = transition.done
+            so_far = now.episode_return + reward, now.episode_length + 1
+            starts, fresh = now.starts.take(env, done, reset_key)
+            obs, env_state = _where(done, fresh, (next_obs, env_state))
+            after = Collector(
+                obs=obs,
+                env_state=env_state,
+                memory=_where(done, blank_memory, memory),
+                episode_return=jnp.where(done, 0, so_far[0]),
+                episode_length=jnp.where(done, 0, so_far[1]),
+                starts=starts,
+            )
+            return after, (transition, so_far)
+
+        keys = jax.random.split(key, (length, 2 + num_envs))
+        per_step = keys[:, 0], keys[:, 1], keys[:, 2:]
+        collector, (rollout, so_far) = jax.lax.scan(step, self, per_step)
+        episodes = rollout.done.sum()
+        metrics = {
+            name: Mean(jnp.where(rollout.done, value, 0).sum(), episodes)
+            for name, value in zip(("episode_return", "episode_length"), so_far, strict=True)
+        }
+        return collector, rollout.replace(memory=self.memory), metrics
+
+
+def _where(done: jax.Array, fresh: Any, running: Any) -> Any:
+    def select(new: jax.Array, old: jax.Array) -> jax.Array:
+        return jnp.where(done.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+
+    return jax.tree.map(select, fresh, running)

@@ -1,0 +1,51 @@
+"""The on-policy source."""
+
+from typing import Any
+
+import jax
+
+from jaxrl._core.agent import Agent, Clock, Source
+from jaxrl._core.env import Env
+from jaxrl._core.errors import ConfigError
+from jaxrl._core.struct import field
+from jaxrl.sources._collector import Collector
+
+
+class Rollouts(Source):
+    """Each iteration collects one fresh `Rollout` and hands it to the agent's `update`."""
+
+    num_envs: int = field(static=True, min=1)
+    rollout_length: int = field(static=True, min=1)
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.num_envs * self.rollout_length
+
+    def check(self, env: Env | None, data: Any) -> None:
+        if env is None or data is not None:
+            raise ConfigError(
+                "This agent learns from its own rollouts: pass an env, and leave out data."
+            )
+
+    def init(
+        self, agent: Agent, agent_state: Any, env: Env, data: Any, key: jax.Array
+    ) -> Collector:
+        memory = agent.init_memory(agent_state, self.num_envs)
+        return Collector.start(env, key, self.num_envs, memory)
+
+    def iterate(
+        self,
+        agent: Agent,
+        agent_state: Any,
+        source_state: Collector,
+        env: Env,
+        data: Any,
+        key: jax.Array,
+        clock: Clock,
+    ) -> tuple[Any, Collector, dict[str, Any]]:
+        collect_key, update_key = jax.random.split(key)
+        collector, rollout, episodes = source_state.collect(
+            env, agent, agent_state, collect_key, self.rollout_length
+        )
+        agent_state, metrics = agent.update(agent_state, rollout, update_key, clock)
+        return agent_state, collector, {**episodes, **metrics}
