@@ -109,9 +109,10 @@ class PPO(Agent):
             spec=spec,
         )
 
-    def act(self, state: PPOState, memory: Any, obs: Any, key: jax.Array | None) -> tuple[Any, Any]:
+    def act(self, state: PPOState, memory: Any, obs: Any, key: jax.Array | None) -> tuple[Any, ...]:
         policy, _ = self.predict(state.params, state.spec, state.obs_normalizer(obs))
-        return policy.mode() if key is None else policy.sample(seed=key), memory
+        action = policy.mode() if key is None else policy.sample(seed=key)
+        return action, memory, policy.log_prob(action)
 
     def update(
         self, state: PPOState, batch: Rollout, key: jax.Array, clock: Clock
@@ -148,23 +149,27 @@ class PPO(Agent):
 
     def samples(self, state: PPOState, rollout: Rollout) -> tuple[Sample, jax.Array]:
         """The rollout as rows to learn from, and the share of the targets the critic explains."""
-        obs, next_obs, action = batches.flatten((rollout.obs, rollout.next_obs, rollout.action))
-        obs, next_obs = state.obs_normalizer(obs), state.obs_normalizer(next_obs)
-        policy, value = self.predict(state.params, state.spec, obs)
-        _, next_value = self.predict(state.params, state.spec, next_obs)
+
+        def critic(obs: Any) -> jax.Array:
+            return self.predict(state.params, state.spec, state.obs_normalizer(obs))[1]
+
+        obs, action, log_prob = batches.flatten((rollout.obs, rollout.action, rollout.extras))
+        value = critic(obs).reshape(rollout.reward.shape)
         advantage = losses.gae(
             rollout.reward,
-            value.reshape(rollout.reward.shape),
-            next_value.reshape(rollout.reward.shape),
+            value,
+            rollout.next_values(value, critic),
             rollout.terminated,
             rollout.truncated,
             self.gamma,
             self.gae_lambda,
-        ).ravel()
+        )
         target = value + advantage
         if self.normalize_advantage:
             advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        samples = Sample(obs, action, policy.log_prob(action), advantage, target)
+        samples = Sample(
+            state.obs_normalizer(obs), action, log_prob, advantage.ravel(), target.ravel()
+        )
         return samples, losses.explained_variance(value, target)
 
     def loss(

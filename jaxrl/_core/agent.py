@@ -52,10 +52,11 @@ class Agent(Struct):
 
     def act(
         self, state: Any, memory: Any, obs: Any, key: jax.Array | None
-    ) -> tuple[jax.Array, Any]:
+    ) -> tuple[jax.Array, Any, Any]:
         """Choose for a batch of raw observations, greedily if `key` is None.
 
-        Returns `(actions, memory)`.
+        Returns `(actions, memory, extras)`. `extras` is whatever `update` wants to know about each
+        choice, such as its log-probability, or `()`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define act(state, memory, obs, key)")
 

@@ -64,7 +64,7 @@ def _step(policy: Policy, memory: Any, obs: Any, key: jax.Array | None) -> tuple
     batch = _batch_shape(spaces, obs)
     size = int(np.prod(batch))
     obs = map_spaces(lambda space, x: x.reshape(size, *space.shape), spaces, obs)
-    action, memory = policy.agent.act(policy.state, memory, obs, key)
+    action, memory, _ = policy.agent.act(policy.state, memory, obs, key)
     action = to_env_action(policy.action_space, action)
     return action.reshape(*batch, *action.shape[1:]), memory
 

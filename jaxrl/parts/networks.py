@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from jaxrl._core.errors import ConfigError, unknown
 from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, is_space, map_spaces
+from jaxrl.parts import _cpu
 
 __all__ = [
     "CNN",
@@ -80,7 +81,7 @@ class MLP(nn.Module):
     def __call__(self, obs: Any) -> jax.Array:
         x = jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(obs)], axis=1)
         for size in self.hidden_sizes:
-            x = _function(self.activation)(nn.Dense(size, kernel_init=orthogonal())(x))
+            x = _function(self.activation)(nn.Dense(size, kernel_init=orthogonal(), dot_general=_cpu.dense_dot)(x))
         return x
 
 
@@ -106,7 +107,14 @@ class CNN(nn.Module):
         for channels, kernel, stride in (
             [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if short >= 36 else small
         ):
-            conv = nn.Conv(channels, (kernel, kernel), stride, "VALID", kernel_init=orthogonal())
+            conv = nn.Conv(
+                channels,
+                (kernel, kernel),
+                stride,
+                "VALID",
+                kernel_init=orthogonal(),
+                conv_general_dilated=_cpu.convolve,
+            )
             x = _function(self.activation)(conv(x))
         return x
 
@@ -155,7 +163,7 @@ class PolicyHead(nn.Module):
 
         def outputs(*shape: int) -> jax.Array:
             # Small weights make the first policy nearly uniform, or centred.
-            layer = nn.Dense(math.prod(shape), kernel_init=orthogonal(0.01))
+            layer = nn.Dense(math.prod(shape), kernel_init=orthogonal(0.01), dot_general=_cpu.dense_dot)
             return layer(features).reshape(len(features), *shape)
 
         if isinstance(space, Box):
@@ -166,10 +174,10 @@ class PolicyHead(nn.Module):
             normal = distrax.Normal(mean, jnp.broadcast_to(jnp.exp(log_std), mean.shape))
             return distrax.Independent(normal, len(space.shape))
         if isinstance(space, Discrete):
-            return distrax.Categorical(outputs(space.n), dtype=jnp.int32)
+            return _cpu.categorical(outputs(space.n))
         exists = jnp.arange(max(space.sizes))[None] < jnp.array(space.sizes)[:, None]
         logits = jnp.where(exists[None], outputs(*exists.shape), -1e9)
-        return distrax.Independent(distrax.Categorical(logits, dtype=jnp.int32), 1)
+        return distrax.Independent(_cpu.categorical(logits), 1)
 
 
 class ActorCritic(nn.Module):

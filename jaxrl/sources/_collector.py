@@ -1,5 +1,6 @@
 """Steps a batch of envs: the one place that resets them and counts their episodes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,12 +21,33 @@ class Rollout(Struct):
     next_obs: Any  # the true successor, also where the episode ended
     terminated: jax.Array
     truncated: jax.Array
+    extras: Any = ()  # what `act` returned beside the action
     memory: Any = ()  # the agent's memory before the first step, shaped (env, ...)
 
     @property
     def done(self) -> jax.Array:
         """Where an episode ended, for either reason."""
         return self.terminated | self.truncated
+
+    def next_values(self, values: jax.Array, critic: Callable[[Any], jax.Array]) -> jax.Array:
+        """The value of each `next_obs`, given `values`, that of each `obs`. Zero where terminated.
+
+        Most are already in `values`, a step later. `critic`, which maps a batch of observations to
+        their values, is asked only about the last step and about truncations.
+        """
+        length, num_envs = self.reward.shape
+        time, envs = jnp.arange(length)[:, None], jnp.arange(num_envs)
+
+        def fill_one_per_env(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            result, missing = carry
+            first = missing.argmax(axis=0)
+            found = critic(jax.tree.map(lambda x: x[first, envs], self.next_obs))
+            here = missing & (time == first[None])
+            return jnp.where(here, found[None], result), missing & ~here
+
+        known = jnp.where(self.terminated, 0, jnp.roll(values, -1, axis=0))
+        missing = (self.truncated | (time == length - 1)) & ~self.terminated
+        return jax.lax.while_loop(lambda c: c[1].any(), fill_one_per_env, (known, missing))[0]
 
 
 class _Starts(Struct):
@@ -91,7 +113,7 @@ class Collector(Struct):
 
         def step(now: Collector, keys: tuple[jax.Array, ...]) -> tuple[Collector, Any]:
             act_key, reset_key, step_keys = keys
-            action, memory = agent.act(agent_state, now.memory, now.obs, act_key)
+            action, memory, extras = agent.act(agent_state, now.memory, now.obs, act_key)
             env_action = to_env_action(env.action_space, action)
             next_obs, env_state, reward, terminated, truncated = step_batch(
                 env, step_keys, now.env_state, env_action, now.episode_length
@@ -103,6 +125,7 @@ class Collector(Struct):
                 next_obs=next_obs,
                 terminated=terminated,
                 truncated=truncated,
+                extras=extras,
             )
             done = transition.done
             so_far = now.episode_return + reward, now.episode_length + 1
