@@ -52,7 +52,9 @@ class PPO(Agent):
         default=0.01, min=0, help="Weight of the entropy bonus."
     )
     value_coef: float = field(default=0.5, min=0, help="Weight of the value loss.")
-    max_grad_norm: float | None = field(default=0.5, min=0, help="Cap on the global gradient norm.")
+    max_grad_norm: float | None = field(
+        default=0.5, min=1e-9, help="Cap on the global gradient norm, or None."
+    )
 
     num_envs: int = field(default=16, static=True, min=1, help="Envs stepped side by side.")
     rollout_length: int = field(default=64, static=True, min=1, help="Steps per env per iteration.")
@@ -73,7 +75,7 @@ class PPO(Agent):
     activation: Activation = field(default="tanh", static=True, help="Hidden layers' activation.")
     optimizer: Optimizer = field(default="adam", static=True, help="Name, or optax optimiser.")
 
-    weights = ("params", "obs_normalizer", "reward_scaler")
+    weights = ("params", "obs_normalizer", "reward_scaler.moments")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -96,10 +98,11 @@ class PPO(Agent):
 
     def predict(self, params: Any, spec: Spec, obs: Any) -> tuple[distrax.Distribution, jax.Array]:
         """The action distribution and the value for a batch of normalised observations."""
-        return self.model(spec).apply(params, networks.encode(spec.observation, obs))
+        outputs: Any = self.model(spec).apply(params, networks.encode(spec.observation, obs))
+        return outputs
 
     def init(self, key: jax.Array, spec: Spec) -> PPOState:
-        params = self.model(spec).init(key, networks.encode(spec.observation, spec.zeros()))
+        params = networks.init(self.model(spec), key, spec)
         return PPOState(
             params=params,
             opt_state=optimizers.build(self.optimizer, 0.0, self.max_grad_norm).init(params),

@@ -12,7 +12,7 @@ from jaxrl.envs._gymnax import from_gymnax
 __all__ = ["check", "from_brax", "from_gymnax", "make", "names", "probes"]
 
 
-def make(name: str, **params: Any) -> Env:
+def make(name: str, /, **params: Any) -> Env:
     """The env of this name. Keywords override its parameters.
 
     envs.make("CartPole-v1", length=1.0, max_episode_steps=200)

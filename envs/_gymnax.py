@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, unknown
-from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space
+from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, map_spaces
 from jaxrl._core.struct import field
 from jaxrl.envs._cache import build_once
 
@@ -41,13 +41,21 @@ class GymnaxEnv(Env):
     @property
     def params(self) -> Any:
         """gymnax's `EnvParams`, with the derived ones up to date."""
-        values = {**self.traced, **dict(self.constants), _LIMIT: self.max_episode_steps}
+        limit: Any = self.max_episode_steps
+        if isinstance(getattr(self.params_type, _LIMIT, None), float):  # as some envs need it
+            limit = float(limit)
+        values = {**self.traced, **dict(self.constants), _LIMIT: limit}
         derived = {name: rule(values) for name, rule in _derived(self.unwrapped).items()}
         return self.params_type(**values, **derived)
 
     @property
     def observation_space(self) -> Any:
-        return _convert(self.unwrapped.observation_space(self.params))
+        def widen(space: Any) -> Any:
+            # Some envs declare integers and return floats. Images alone keep their type.
+            is_number = isinstance(space, Box) and space.dtype != np.uint8
+            return Box(space.low, space.high, space.shape) if is_number else space
+
+        return map_spaces(widen, _convert(self.unwrapped.observation_space(self.params)))
 
     @property
     def action_space(self) -> Space:
@@ -105,10 +113,11 @@ def from_gymnax(env: Any, params: Any = None) -> Env:
 
     if not isinstance(env, Environment):
         raise ConfigError(
-            f"from_gymnax takes a gymnax Environment without wrappers, but got {type(env).__name__}."
+            f"from_gymnax takes an unwrapped gymnax Environment, but got {type(env).__name__}."
         )
     params = env.default_params if params is None else params
-    traced, constants = {}, {}
+    traced: dict[str, Any] = {}
+    constants: dict[str, Any] = {}
     for spec in dataclasses.fields(params):
         value = getattr(params, spec.name)
         if spec.name == _LIMIT or spec.name in _derived(env):

@@ -41,8 +41,8 @@ class Counter(Constant):
         return jnp.zeros(1), jnp.int32(0)
 
     def step(self, key: jax.Array, state: Any, action: jax.Array) -> _Step:
-        _, state, *rest = super().step(key, state, action)
-        return jnp.full(1, state, jnp.float32), state, *rest
+        _, state, reward, terminated, truncated = super().step(key, state, action)
+        return jnp.full(1, state, jnp.float32), state, reward, terminated, truncated
 
 
 class Bandit(Env):

@@ -115,7 +115,7 @@ def _parsing(spec: dataclasses.Field[Any]) -> dict[str, Any]:
     )
 
     def convert(text: str) -> Any:
-        return None if text.lower() == "none" and types & {"None", "NoneType"} else kind(text)
+        return None if text.lower() == "none" and "None" in types else kind(text)
 
     convert.__name__ = "number"  # argparse names the type in its message
     return {"type": convert, "metavar": metavar}

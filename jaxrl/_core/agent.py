@@ -39,7 +39,7 @@ class Agent(Struct):
 
     #: The kinds of action space that the agent serves.
     action_spaces: ClassVar[tuple[type, ...]] = (Discrete, MultiDiscrete, Box)
-    #: The fields of the state that `init=` takes from an earlier run.
+    #: The fields of the state that `init=` takes from an earlier run. Dots reach inside.
     weights: ClassVar[tuple[str, ...]] = ("params",)
 
     def source(self) -> "Source":

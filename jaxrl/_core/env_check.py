@@ -93,8 +93,8 @@ def _check_spaces(env: Env) -> None:
 
 
 def _check_observation(env: Env, method: str, obs: Any) -> None:
-    spaces, declared = jax.tree.flatten_with_path(env.observation_space, is_space)
-    if jax.tree.structure(obs) != declared:
+    spaces = jax.tree.leaves_with_path(env.observation_space, is_space)
+    if _structure(obs) != _structure(env.observation_space):
         raise ConfigError(
             f"{env.name}.{method} returned an observation shaped {_shapes(obs)}, but "
             f"observation_space is {env.observation_space!r}. The observation comes first."
@@ -110,7 +110,7 @@ def _check_observation(env: Env, method: str, obs: Any) -> None:
 
 
 def _check_state(env: Env, first: Any, second: Any) -> None:
-    if jax.tree.structure(first) != jax.tree.structure(second):
+    if _structure(first) != _structure(second):
         raise ConfigError(
             f"{env.name}.reset returned a state shaped {_shapes(first)}, but step returned "
             f"{_shapes(second)}. They must match."
@@ -129,6 +129,10 @@ def _check_state(env: Env, first: Any, second: Any) -> None:
 
 def _loses_fractions(source: Any, target: Any) -> bool:
     return jnp.issubdtype(source, jnp.floating) and not jnp.issubdtype(target, jnp.floating)
+
+
+def _structure(tree: Any) -> Any:
+    return jax.tree.structure(tree, is_space)
 
 
 def _shapes(tree: Any) -> Any:

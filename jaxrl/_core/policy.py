@@ -30,12 +30,7 @@ class Policy(Struct):
         return cls(agent=agent, state=state, action_space=env.action_space, spec=Spec.of(env))
 
     def __call__(self, obs: Any, key: jax.Array | None = None) -> jax.Array:
-        if jax.tree.leaves(jax.eval_shape(_first_memory, self)):
-            raise ConfigError(
-                "This policy is recurrent. Start with memory = policy.init_memory(), then call "
-                "action, memory = policy.step(memory, obs)."
-            )
-        return self.step(self.init_memory(), obs, key)[0]
+        return self.step(None, obs, key)[0]
 
     def init_memory(self, batch_size: int = 1) -> Any:
         """The memory at the start of an episode, for `step`."""
@@ -50,12 +45,15 @@ class Policy(Struct):
             raise ConfigError(f"The observation does not fit {spaces!r}: {error}") from error
         return _step(self, memory, obs, key)
 
+    # By identity, as for any function: `jax.jit(policy)` hashes it.
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
     def __repr__(self) -> str:
         return f"Policy({type(self.agent).__name__}, {self.action_space})"
-
-
-def _first_memory(policy: Policy) -> Any:
-    return policy.init_memory()
 
 
 @jax.jit
@@ -64,6 +62,13 @@ def _step(policy: Policy, memory: Any, obs: Any, key: jax.Array | None) -> tuple
     batch = _batch_shape(spaces, obs)
     size = int(np.prod(batch))
     obs = map_spaces(lambda space, x: x.reshape(size, *space.shape), spaces, obs)
+    if memory is None:
+        memory = policy.init_memory(size)
+        if jax.tree.leaves(memory):
+            raise ConfigError(
+                "This policy is recurrent. Start with memory = policy.init_memory(), then call "
+                "action, memory = policy.step(memory, obs)."
+            )
     action, memory, _ = policy.agent.act(policy.state, memory, obs, key)
     action = to_env_action(policy.action_space, action)
     return action.reshape(*batch, *action.shape[1:]), memory

@@ -5,6 +5,8 @@ import functools
 import inspect
 import math
 import re
+import types
+import typing
 from collections.abc import Callable
 from typing import Any, Self, dataclass_transform
 
@@ -40,10 +42,14 @@ def is_static(spec: dataclasses.Field[Any]) -> bool:
 
 def type_names(spec: dataclasses.Field[Any]) -> set[str]:
     """The alternatives of a field's annotation, as text: it may be a string that cannot resolve."""
-    text = spec.type.__name__ if type(spec.type) is type else str(spec.type)
-    text = re.sub(r"^(?:typing\.)?Optional\[(.*)\]$", r"\1|None", text)
-    text = re.sub(r"^(?:typing\.)?Union\[(.*)\]$", lambda m: m[1].replace(", ", "|"), text)
-    return {name.strip() for name in text.split("|")}
+    if isinstance(spec.type, str):
+        return {name.strip() for name in re.split(r"\|(?![^\[]*\])", spec.type)}
+    is_union = typing.get_origin(spec.type) in (typing.Union, types.UnionType)
+    kinds = typing.get_args(spec.type) if is_union else (spec.type,)
+    return {
+        "None" if kind is type(None) else kind.__name__ if type(kind) is type else str(kind)
+        for kind in kinds
+    }
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(field,))
@@ -123,7 +129,7 @@ def _register(cls: type) -> None:
 
 def _checked(spec: dataclasses.Field[Any], value: Any) -> Any:
     """`value` in its normal form, so that equal settings share one compiled program."""
-    name, types = spec.name, type_names(spec)
+    name, kinds = spec.name, type_names(spec)
     if isinstance(value, jax.core.Tracer):
         if is_static(spec):
             raise ConfigError(
@@ -131,27 +137,27 @@ def _checked(spec: dataclasses.Field[Any], value: Any) -> Any:
                 "traced by jit or vmap. Loop over its values in Python."
             )
         return value
-    if value is None and types & {"None", "NoneType"}:
+    if value is None and "None" in kinds:
         return None
-    types -= {"None", "NoneType"}
+    kinds -= {"None"}
     low, high = spec.metadata.get("min"), spec.metadata.get("max")
     if is_static(spec):
-        if types == {"tuple[int, ...]"}:
+        if kinds == {"tuple[int, ...]"}:
             if not isinstance(value, list | tuple):
                 raise ConfigError(f"{name}={value!r} must be a list of whole numbers.")
             return tuple(whole(name, item, low or 0) for item in value)
-        if types == {"bool"} and not isinstance(value, bool | np.bool_):
+        if kinds == {"bool"} and not isinstance(value, bool | np.bool_):
             raise ConfigError(f"{name}={value!r} must be True or False.")
-        if types == {"int"} and low is not None:
+        if kinds == {"int"} and low is not None:
             value = whole(name, value, low)
-    if "float" in types:
-        if callable(value) and len(types) > 1:
+    if "float" in kinds:
+        if callable(value) and len(kinds) > 1:
             # A plain function, such as an optax schedule, is no valid leaf.
             is_leaf = jax.tree_util.all_leaves([value])
             return jax.tree_util.Partial(value) if is_leaf and not is_static(spec) else value
         if isinstance(value, int | np.integer) and not isinstance(value, bool):
             value = float(value)
-        if types == {"float"} and not isinstance(
+        if kinds == {"float"} and not isinstance(
             value, float | np.floating | np.ndarray | jax.Array
         ):
             raise ConfigError(f"{name}={value!r} must be a number.")

@@ -1,9 +1,11 @@
 """Lays a population out on devices: each device runs a `vmap` over an equal share of it."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -72,8 +74,10 @@ class Population(Struct):
         """Apply `function(task, own, shared) -> (own, shared)` to every member."""
 
         def member(own: Any, shared: Any) -> Any:
+            own, shared = _unpack((own, shared))
             leaves = [b if a is None else a for a, b in zip(own[0], shared[0], strict=True)]
-            return function(self.structure.unflatten(leaves), own[1], shared[1])
+            result = function(self.structure.unflatten(leaves), own[1], shared[1])
+            return result if self.mesh is None else _pack(result)
 
         if self.mesh is not None:
             specs = PartitionSpec(_AXIS), PartitionSpec()
@@ -85,7 +89,7 @@ class Population(Struct):
                 out_specs=specs,
                 check_vma=False,
             )
-        return member((self.own, own), (self.shared, shared))
+        return member((self.own, own), _pack((self.shared, shared)))
 
 
 def split(state: TrainState) -> tuple[TrainState, Any]:
@@ -108,7 +112,32 @@ def member_state(state: TrainState, index: int) -> TrainState:
 
     own, clock = split(state)
     own = jax.tree.map(lambda leaf: fetch(leaf, index), own)
-    return join(own, jax.tree.map(lambda leaf: fetch(leaf, None), clock))
+    return join(_unpack(own), jax.tree.map(lambda leaf: fetch(leaf, None), clock))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Empty:
+    """Stands for an array of size zero, such as Brax's contacts where there are none.
+
+    XLA's partitioner crashes the process when `shard_map` is given a real one (jax 0.11.2).
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+def _pack(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x if x.size else _Empty(x.shape, x.dtype), tree)
+
+
+def _unpack(tree: Any) -> Any:
+    def is_empty(node: Any) -> bool:
+        return isinstance(node, _Empty)
+
+    return jax.tree.map(
+        lambda x: jnp.zeros(x.shape, x.dtype) if is_empty(x) else x, tree, is_leaf=is_empty
+    )
 
 
 def _strong(leaf: Any) -> Any:

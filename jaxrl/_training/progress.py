@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 _COMPILING = "{desc}: compiling..."
-_TRAINING = "{desc}: training {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{remaining}, {rate_fmt}{postfix}]"
+_TRAINING = "{desc}: training {percentage:3.0f}%|{bar}| [{remaining} left, {rate_fmt}{postfix}]"
 
 
 class Progress:

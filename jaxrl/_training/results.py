@@ -121,7 +121,7 @@ class Sweep:
         return self.returns[..., -1].T
 
     def to_frame(self) -> Any:
-        """A pandas frame with a row per evaluation: `config`, the axes, `seed`, `step`, `return`."""
+        """A frame with a row per evaluation: `config`, the axes, `seed`, `step`, `return`."""
         import pandas
 
         return pandas.DataFrame(

@@ -48,9 +48,9 @@ def cores() -> int:
 
 def sweep_devices(members: int) -> list[Any]:
     devices = jax.local_devices()
-    if devices[0].platform == "cpu" and len(devices) == 1 and min(members, cores()) > 1:
-        if _setting("jax_num_cpu_devices") < 1:
-            _warn_of_idle_cores()
+    one_by_default = len(devices) == 1 and _setting("jax_num_cpu_devices") < 1
+    if devices[0].platform == "cpu" and one_by_default and min(members, cores()) > 1:
+        _warn_of_idle_cores()
     return devices
 
 

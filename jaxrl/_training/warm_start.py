@@ -16,15 +16,16 @@ def weights_of(earlier: Any, agent: Agent) -> dict[str, Any] | None:
     state = getattr(getattr(earlier, "state", None), "agent", None)
     if state is None:
         raise ConfigError(f"init must be an earlier Run, but got {type(earlier).__name__}.")
-    missing = [name for name in agent.weights if not hasattr(state, name)]
-    if missing:
-        raise ConfigError(f"init has no {', '.join(missing)}, which {type(agent).__name__} needs.")
-    return {name: getattr(state, name) for name in agent.weights}
+    try:
+        return {path: _get(state, path) for path in agent.weights}
+    except AttributeError as error:
+        message = f"init has no {error.name}, which {type(agent).__name__} needs."
+        raise ConfigError(message) from error
 
 
 def apply(state: Any, weights: dict[str, Any]) -> Any:
     """A fresh agent state with `weights` put in."""
-    fresh = {name: getattr(state, name) for name in weights}
+    fresh = {path: _get(state, path) for path in weights}
     needed, given = _shapes(fresh), _shapes(weights)
     for path in sorted(needed.keys() | given.keys()):
         if needed.get(path) != given.get(path):
@@ -32,7 +33,23 @@ def apply(state: Any, weights: dict[str, Any]) -> Any:
                 f"init does not fit: {path} is {given.get(path, 'absent')} in the earlier run, but "
                 f"{needed.get(path, 'absent')} here. Use the same networks, normalisers and spaces."
             )
-    return state._replace(**weights) if isinstance(state, tuple) else state.replace(**weights)
+    for path, value in weights.items():
+        state = _set(state, path, value)
+    return state
+
+
+def _get(node: Any, path: str) -> Any:
+    for name in path.split("."):
+        node = None if node is None else getattr(node, name)
+    return node
+
+
+def _set(node: Any, path: str, value: Any) -> Any:
+    if node is None:
+        return None
+    name, _, rest = path.partition(".")
+    change = {name: _set(getattr(node, name), rest, value) if rest else value}
+    return node._replace(**change) if hasattr(node, "_replace") else node.replace(**change)
 
 
 def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:

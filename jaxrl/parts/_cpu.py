@@ -43,7 +43,7 @@ def categorical(logits: jax.Array) -> distrax.Categorical:
 
 
 class _FewCategorical(distrax.Categorical):
-    """Treats each class as an array of its own, as reducing a short last axis does not vectorise."""
+    """Keeps an array per class, since reducing a short last axis does not vectorise."""
 
     def __init__(self, logits: jax.Array) -> None:
         columns = jnp.unstack(logits, axis=-1)

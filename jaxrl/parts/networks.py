@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._core.errors import ConfigError, unknown
-from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, is_space, map_spaces
+from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, Spec, is_space, map_spaces
 from jaxrl.parts import _cpu
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "Torso",
     "check",
     "encode",
+    "init",
     "orthogonal",
     "torso",
 ]
@@ -66,9 +67,21 @@ def encode(observation_space: Any, obs: Any) -> Any:
         if isinstance(space, MultiDiscrete):
             parts = [leaf(Discrete(n), x[..., i]) for i, n in enumerate(space.sizes)]
             return jnp.concatenate(parts, axis=-1)
-        return x.astype(jnp.float32) / 255 if x.dtype == jnp.uint8 else x.astype(jnp.float32)
+        is_picture = x.dtype == jnp.uint8 and len(space.shape) > 1
+        return x.astype(jnp.float32) / (255 if is_picture else 1)
 
     return map_spaces(leaf, observation_space, obs)
+
+
+def init(model: nn.Module, key: jax.Array, spec: Spec) -> Any:
+    """The variables of a model that takes a batch of `encode`d observations."""
+    variables = model.init(key, encode(spec.observation, spec.zeros()))
+    if others := [name for name in variables if name != "params"]:
+        raise ConfigError(
+            f"The network keeps {others[0]!r} beside its params, which gradient steps would "
+            "corrupt. Use layers without state, such as LayerNorm in place of BatchNorm."
+        )
+    return variables
 
 
 class MLP(nn.Module):
@@ -81,7 +94,9 @@ class MLP(nn.Module):
     def __call__(self, obs: Any) -> jax.Array:
         x = jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(obs)], axis=1)
         for size in self.hidden_sizes:
-            x = _function(self.activation)(nn.Dense(size, kernel_init=orthogonal(), dot_general=_cpu.dense_dot)(x))
+            x = _function(self.activation)(
+                nn.Dense(size, kernel_init=orthogonal(), dot_general=_cpu.dense_dot)(x)
+            )
         return x
 
 
@@ -163,7 +178,9 @@ class PolicyHead(nn.Module):
 
         def outputs(*shape: int) -> jax.Array:
             # Small weights make the first policy nearly uniform, or centred.
-            layer = nn.Dense(math.prod(shape), kernel_init=orthogonal(0.01), dot_general=_cpu.dense_dot)
+            layer = nn.Dense(
+                math.prod(shape), kernel_init=orthogonal(0.01), dot_general=_cpu.dense_dot
+            )
             return layer(features).reshape(len(features), *shape)
 
         if isinstance(space, Box):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import optax
@@ -13,7 +13,9 @@ from jaxrl._core.errors import ConfigError, unknown
 __all__ = ["Optimizer", "build", "check"]
 
 #: A name, a function from a learning rate to an optimiser (`optax.adamw`), or a finished optimiser.
-Optimizer = str | Callable[..., optax.GradientTransformation] | optax.GradientTransformation
+Optimizer: TypeAlias = (
+    str | Callable[..., optax.GradientTransformation] | optax.GradientTransformation
+)
 
 _NAMED: dict[str, Callable[..., optax.GradientTransformation]] = {
     "adam": functools.partial(optax.adam, eps=1e-5),
@@ -40,7 +42,7 @@ def build(
     return optax.chain(clip, optimizer)
 
 
-def check(optimizer: Any, learning_rate: Any, default: float) -> None:
+def check(optimizer: Any, learning_rate: Any, default: Any) -> None:
     """Raise a `ConfigError` if `optimizer` is none, or would ignore a changed learning rate."""
     if isinstance(optimizer, optax.GradientTransformation):
         if isinstance(learning_rate, jax.Array) or learning_rate != default:

@@ -52,7 +52,7 @@ def value(
 ) -> jax.Array:
     """The value of a setting now, `updates` gradient steps into training.
 
-    A plain number loses the share `decay` of itself, linearly, by the end. A schedule is used as is.
+    A plain number loses the share `decay` of itself, linearly, by the end. A schedule does not.
     """
     if isinstance(setting, Schedule):
         return setting(progress)

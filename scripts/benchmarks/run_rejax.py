@@ -1,4 +1,4 @@
-"""Rejax's side of a race, run in its own venv. Used as its README shows: jit, and vmap for seeds."""
+"""Rejax's side of a race, run in its own venv. It is one jit, with a vmap over seeds."""
 
 import json
 import sys

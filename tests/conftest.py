@@ -1,0 +1,53 @@
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+ROOT = Path(__file__).resolve().parents[1]
+COMPILE = "/jax/core/compile/backend_compile_duration"
+
+
+@pytest.fixture
+def no_compiling():
+    """A context that fails if XLA is asked for a program inside it."""
+
+    @contextlib.contextmanager
+    def watch():
+        programs = []
+
+        def listen(event, seconds, **details):
+            if event == COMPILE:
+                programs.append(details.get("fun_name"))
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield programs
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+        assert not programs
+
+    return watch
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a new interpreter in an empty folder, with an empty cache."""
+
+    def run(*arguments, check=True, **variables):
+        env = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+        env |= {"XDG_CACHE_HOME": str(tmp_path / "cache"), "PYTHONPATH": str(ROOT), **variables}
+        command = [sys.executable, *map(str, arguments)]
+        done = subprocess.run(
+            command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=400
+        )
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    return run

@@ -1,0 +1,115 @@
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxrl
+from jaxrl.sources import Collector, Rollouts
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def arrays(tree):
+    def plain(x):
+        is_key = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return np.asarray(jax.random.key_data(x) if is_key else x)
+
+    return [plain(x) for x in jax.tree.leaves(tree)]
+
+
+def identical(first, second):
+    pairs = zip(arrays(first), arrays(second), strict=True)
+    return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
+
+
+def assert_close(first, second, rtol=1e-4, atol=1e-5):
+    for a, b in zip(arrays(first), arrays(second), strict=True):
+        np.testing.assert_allclose(a, b, rtol=rtol, atol=atol)
+
+
+class Fixed(jaxrl.Agent):
+    """Always takes one action, and learns nothing."""
+
+    action: float = 0.0
+    num_envs: int = jaxrl.field(default=2, static=True)
+    rollout_length: int = jaxrl.field(default=2, static=True)
+
+    def source(self):
+        return Rollouts(num_envs=self.num_envs, rollout_length=self.rollout_length)
+
+    def init(self, key, spec):
+        return jnp.zeros(spec.action.shape, spec.action.dtype)
+
+    def act(self, state, memory, obs, key):
+        size = len(jax.tree.leaves(obs)[0])
+        return jnp.full((size, *state.shape), self.action).astype(state.dtype), memory, ()
+
+    def update(self, state, batch, key, clock):
+        return state, {"progress": clock.progress}
+
+
+def collect(env, length, num_envs=1, agent=None, key=None):
+    agent = agent or Fixed()
+
+    def run(key):
+        agent_key, start_key, key = jax.random.split(key, 3)
+        state = agent.init(agent_key, jaxrl.Spec.of(env))
+        collector = Collector.start(env, start_key, num_envs, agent.init_memory(state, num_envs))
+        return collector.collect(env, agent, state, key, length)[1:]
+
+    return jax.jit(run)(jax.random.key(0) if key is None else key)
+
+
+def counter_through(adapter, limit=3, slope=1.0):
+    """Observes `slope` x the steps taken, pays 1, and ends only by its limit."""
+    if adapter == "own":
+
+        class Own(jaxrl.Env):  # leaves the limit to the collector
+            max_episode_steps = limit
+            observation_space = jaxrl.Box(shape=(1,))
+            action_space = jaxrl.Box(-1, 1, (1,))
+
+            def reset(self, key):
+                return jnp.zeros(1), 0
+
+            def step(self, key, state, action):
+                return jnp.full(1, slope * (state + 1)), state + 1, 1, False, False
+
+        return Own()
+
+    if adapter == "gymnax":
+        from gymnax.environments import environment, spaces
+
+        class Gymnax(environment.Environment):
+            def reset_env(self, key, params):
+                return jnp.zeros(1), environment.EnvState(time=0)
+
+            def step_env(self, key, state, action, params):
+                state = environment.EnvState(time=state.time + 1)
+                return jnp.full(1, slope * state.time), state, jnp.int32(1), jnp.array(False), {}
+
+            def action_space(self, params):
+                return spaces.Box(-1, 1, (1,))
+
+            def observation_space(self, params):
+                return spaces.Box(0, 100, (1,))
+
+        return jaxrl.envs.from_gymnax(Gymnax(), environment.EnvParams(max_steps_in_episode=limit))
+
+    import brax.envs
+
+    class Brax(brax.envs.Env):
+        observation_size, action_size, backend = 1, 1, "none"
+
+        def reset(self, rng):
+            return brax.envs.State(None, jnp.zeros(1), jnp.float32(0), jnp.float32(0))
+
+        def step(self, state, action):
+            state.metrics["late"] = 1.0
+            return state.replace(obs=state.obs + slope, reward=1.0)
+
+    return jaxrl.envs.from_brax(brax.envs.training.wrap(Brax(), episode_length=limit))
+
+
+ADAPTERS = ["own", "gymnax", "brax"]

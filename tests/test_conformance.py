@@ -1,0 +1,253 @@
+"""What every agent must do. A new agent joins by adding a line to CASES."""
+
+import ast
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import ADAPTERS, ROOT, arrays, assert_close, counter_through, identical
+
+import jaxrl
+from jaxrl import Box, Discrete, MultiDiscrete, agents, envs
+from jaxrl.envs import probes
+
+
+class Case(NamedTuple):
+    agent: Any  # small, and with every traced field in use
+    value: Callable  # (agent, agent state, a batch of observations) -> values
+    unscaled: dict  # the fields that make those values true returns
+    budget: int = 40_000  # enough for the probes
+
+
+CASES = {
+    "ppo": Case(
+        agents.PPO(
+            num_envs=8,
+            rollout_length=16,
+            num_minibatches=2,
+            hidden_sizes=(16,),
+            learning_rate=1e-2,
+            clip=0.1,
+        ),
+        lambda agent, s, obs: agent.predict(s.params, s.spec, s.obs_normalizer(obs))[1],
+        {"normalize_reward": False},
+    ),
+}
+SPACES = [Discrete(2), MultiDiscrete([2, 3]), Box(-3, 3, (2,))]
+
+
+@pytest.fixture(params=CASES, scope="module")
+def case(request):
+    return CASES[request.param]
+
+
+@pytest.fixture(scope="module")
+def env(case):
+    name = "CartPole-v1" if Discrete in case.agent.action_spaces else "Pendulum-v1"
+    return envs.make(name, max_episode_steps=20)
+
+
+@pytest.fixture(scope="module")
+def size(case):
+    return case.agent.source().steps_per_iteration
+
+
+@pytest.fixture(scope="module")
+def train(case, env, size):
+    return functools.partial(jaxrl.train, env=env, steps=4 * size)
+
+
+@pytest.fixture(scope="module")
+def run(case, train):
+    return train(case.agent)
+
+
+@pytest.fixture(scope="module")
+def pure(env, size):
+    return jaxrl.make_train(env, steps=4 * size)
+
+
+def params(run):
+    return run.state.agent.params
+
+
+def variations(agent):
+    """For each traced field, the agent with that field halved."""
+    traced = [f.name for f in dataclasses.fields(agent) if f.metadata.get("pytree_node", True)]
+    return {name: agent.replace(**{name: getattr(agent, name) / 2}) for name in traced}
+
+
+def test_every_agent_has_a_case():
+    assert list(CASES) == agents.names()
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_a_time_limit_is_not_an_ending(case, adapter):
+    env = counter_through(adapter, limit=5, slope=0.0)
+    agent = case.agent.replace(gamma=0.9, **case.unscaled)
+    run = jaxrl.train(agent, env, steps=case.budget)
+    assert case.value(agent, run.state.agent, jnp.zeros((1, 1)))[0] == pytest.approx(10, abs=0.2)
+    assert run.returns[-1] == 5
+
+
+def test_a_termination_is_an_ending(case):
+    class Ending(probes.Constant):
+        def step(self, key, state, action):
+            return jnp.ones(1), state, 1.0, True, True
+
+    agent = case.agent.replace(gamma=0.9, **case.unscaled)
+    run = jaxrl.train(agent, Ending(), steps=case.budget)
+    assert case.value(agent, run.state.agent, jnp.ones((1, 1)))[0] == pytest.approx(1, abs=0.05)
+
+
+def test_learns_within_the_action_bounds(case):
+    run = jaxrl.train(case.agent, probes.Bandit(), steps=case.budget)
+    assert run.policy(np.ones(1))[0] == pytest.approx(5, abs=0.15)
+
+
+@pytest.mark.parametrize("space", SPACES, ids=lambda space: type(space).__name__)
+def test_learns_from_a_dict_observation_or_refuses_the_space(case, space):
+    env = probes.Match(action_space=space)
+    if isinstance(space, case.agent.action_spaces):
+        assert jaxrl.train(case.agent, env, steps=case.budget).returns[-1] > 0.95
+    else:
+        with pytest.raises(jaxrl.ConfigError, match="actions"):
+            jaxrl.train(case.agent, env, steps=case.budget)
+
+
+def test_a_seed_repeats_exactly(case, train, run):
+    again = train(case.agent)
+    assert identical(
+        (run.state, run.returns, run.metrics), (again.state, again.returns, again.metrics)
+    )
+
+
+def test_seeds_diverge_from_the_same_weights(case, train, run):
+    results = [params(train(case.agent, seed=seed, init=run)) for seed in range(4)]
+    assert not any(identical(results[i], results[j]) for i in range(4) for j in range(i))
+
+
+def test_no_key_is_used_twice(case, size):
+    env = probes.Match(
+        action_space=next(s for s in SPACES if isinstance(s, case.agent.action_spaces))
+    )
+    with jax.debug_key_reuse(True):
+        result = jaxrl.make_train(env, steps=2 * size)(case.agent, jax.random.key(0))
+    assert np.isfinite(result.returns).all()
+
+
+def test_every_traced_field_acts_and_compiles_nothing(case, train, run, no_compiling):
+    with no_compiling():
+        results = {name: train(agent) for name, agent in variations(case.agent).items()}
+    assert [
+        name for name, result in results.items() if identical(params(result), params(run))
+    ] == []
+
+
+def test_every_traced_field_acts_on_a_run_under_way(case, pure, no_compiling):
+    half, _ = pure.advance(case.agent, pure.init(case.agent, jax.random.key(0)), 2)
+    usual, _ = pure.advance(case.agent, half, 2)
+    with no_compiling():
+        results = {name: pure.advance(a, half, 2)[0] for name, a in variations(case.agent).items()}
+    assert [n for n, s in results.items() if identical(s.agent.params, usual.agent.params)] == []
+
+
+def test_seed_and_budget_compile_nothing(case, train, run, size, no_compiling):
+    with no_compiling():
+        other = train(case.agent.replace(gamma=1), seed=7, steps=9 * size, num_evals=3, num_logs=2)
+        train(case.agent.replace(gamma=np.float32(0.5)))
+    assert list(other.steps) == [3 * size, 6 * size, 9 * size]
+
+
+def test_a_learning_rate_of_zero_leaves_the_weights(case, train, run):
+    assert identical(params(train(case.agent.replace(learning_rate=0), init=run)), params(run))
+
+
+def test_logging_and_evaluation_do_not_change_what_is_learned(case, train, run):
+    other = train(case.agent, num_evals=1, num_logs=1)
+    assert identical((other.state.agent, other.state.source), (run.state.agent, run.state.source))
+    assert other.returns[-1] == run.returns[-1]
+
+
+def test_stopping_half_way_changes_nothing(case, pure):
+    start = pure.init(case.agent, jax.random.key(0))
+    whole, _ = pure.advance(case.agent, start, 4)
+    half, _ = pure.advance(case.agent, start, 2)
+    resumed, _ = pure.advance(case.agent, half, 2)
+    assert identical(resumed.replace(totals={}), whole.replace(totals={}))
+
+
+def test_make_train_is_the_same_training(case, pure, run):
+    result = pure(case.agent, jax.random.key(0))
+    assert_close(
+        (params(result), result.returns, result.metrics), (params(run), run.returns, run.metrics)
+    )
+    assert list(result.steps) == list(run.steps)
+
+
+def test_a_sweep_member_is_its_solo_run(case, env, train, size):
+    grid = {"learning_rate": [1e-3, 2e-3, 3e-3]}  # nine members on two devices
+    sweep = jaxrl.sweep(case.agent, env, steps=4 * size, grid=grid, seeds=[5, 3, 9])
+    for config, seed in [(0, 5), (1, 3), (2, 9)]:
+        member, solo = (
+            sweep.run(config, seed),
+            train(case.agent.replace(**sweep.configs[config]), seed=seed),
+        )
+        assert_close((member.state.agent, member.returns), (solo.state.agent, solo.returns))
+        assert_close(member.metrics["episode_return"], solo.metrics["episode_return"])
+
+
+def test_a_policy_is_all_in_its_leaves(env, run):
+    obs = np.random.default_rng(0).normal(size=(64, *env.observation_space.shape))
+    copy = jax.tree.structure(run.policy).unflatten(arrays(run.policy))
+    assert identical(copy(obs), run.policy(obs))
+    assert identical(jax.jit(run.policy)(obs), run.policy(obs))
+    assert_close(run.policy(obs[3]), run.policy(obs)[3])
+    assert not identical(*(run.policy(obs, jax.random.key(i)) for i in range(2)))
+
+
+def test_metrics_are_finite(run):
+    assert {"episode_return", "episode_length"} < set(run.metrics)
+    assert all(np.isfinite(values[-1]) and len(values) == 4 for values in run.metrics.values())
+
+
+def test_memory_does_not_grow_with_the_budget(case, env, size):
+    def memory(steps):
+        train = jaxrl.make_train(env, steps=steps)
+        stats = jax.jit(train).lower(case.agent, jax.random.key(0)).compile().memory_analysis()
+        return stats.temp_size_in_bytes + stats.output_size_in_bytes
+
+    assert memory(10_000 * size) == pytest.approx(memory(1000 * size), rel=0.01)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_lowers_for_accelerators(case, pure, platform):
+    returns = jax.jit(jax.vmap(lambda key: pure(case.agent, key).returns))
+    exported = jax.export.export(returns, platforms=[platform])(jax.random.split(jax.random.key(0)))
+    text = exported.mlir_module()
+    assert "callback" not in text
+    assert "f64" not in text
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_agent_file_imports_only_public_names(name):
+    for node in ast.walk(ast.parse((ROOT / "agents" / f"{name}.py").read_text())):
+        if isinstance(node, ast.Import):
+            assert not any("._" in alias.name for alias in node.names)
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            if node.module.startswith("jaxrl"):
+                assert "._" not in node.module
+                public = importlib.import_module(node.module).__all__
+                assert {alias.name for alias in node.names} <= set(public)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_field_has_help(name):
+    assert all(spec.metadata["help"] for spec in dataclasses.fields(CASES[name].agent))

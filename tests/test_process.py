@@ -1,0 +1,117 @@
+"""What only a new process can show: imports, `setup`, the scripts and the docs' examples."""
+
+import re
+import tomllib
+
+import pytest
+from helpers import ROOT
+
+from jaxrl._training.runtime import cores
+
+TINY_SWEEP = """
+agent = jaxrl.agents.PPO(num_envs=2, rollout_length=4, num_minibatches=1, hidden_sizes=())
+for _ in range(2):
+    jaxrl.sweep(agent, jaxrl.envs.probes.Constant(), steps=8, seeds=2)
+"""
+several_cores = pytest.mark.skipif(cores() < 2, reason="needs two cores")
+
+
+def test_importing_has_no_side_effects(python):
+    code = """
+import sys, jax
+before = dict(jax.config.values)
+import jaxrl, jaxrl.agents, jaxrl.envs, jaxrl._cli
+assert before == {name: jax.config.values[name] for name in before}
+assert not {"gymnax", "brax", "mujoco", "matplotlib", "pandas"} & set(sys.modules)
+jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
+"""
+    done = python("-c", code)
+    assert done.stdout == done.stderr == ""
+
+
+def test_brax_is_quiet(python):
+    done = python(
+        "-c", "from jaxrl import envs; envs.check(envs.make('brax/reacher', backend='spring'))"
+    )
+    assert done.stdout == done.stderr == ""
+
+
+def test_setup_keeps_the_users_settings(python, tmp_path):
+    code = """
+import jax, jaxrl
+jaxrl.setup()
+print(jax.device_count("cpu"), jax.config.jax_compilation_cache_dir)
+"""
+    assert python("-c", code).stdout.split() == [str(cores()), str(tmp_path / "cache" / "jaxrl")]
+    own = python("-c", code, JAX_NUM_CPU_DEVICES="5", JAX_COMPILATION_CACHE_DIR="mine")
+    assert own.stdout.split() == ["5", "mine"]
+
+
+@several_cores
+def test_a_late_setup_still_caches_and_idle_cores_are_named_once(python, tmp_path):
+    code = "import jax, jaxrl; jax.numpy.ones(2) + 1; jaxrl.setup()" + TINY_SWEEP
+    warnings = python("-W", "always::UserWarning", "-c", code, JAX_PLATFORMS="cpu").stderr
+    assert warnings.count("came after JAX had started") == 1
+    assert warnings.count("cores idle") == 1
+    assert list((tmp_path / "cache" / "jaxrl").glob("*advance*"))
+
+
+def test_the_main_job_and_a_second_process_from_its_cache(python, tmp_path):
+    command = ["-m", "jaxrl", "train", "ppo", "CartPole-v1", "--seeds", "3", "--plot", "curve.png"]
+    done = python(*command, "--steps", "5k")
+    assert re.search(r"compiling.*training 100%", done.stderr, re.S)
+    assert "Warning" not in done.stderr
+    assert len(re.findall(r"seed \d +\d+\.\d\d", done.stdout)) == 3
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+    cached = set((tmp_path / "cache" / "jaxrl").iterdir())
+    python(*command, "--steps", "9k", "--learning-rate", "1e-4")
+    assert set((tmp_path / "cache" / "jaxrl").iterdir()) == cached
+
+
+def test_vmap_over_32_keys_and_rates_does_not_deadlock(python):
+    code = """
+import jax, jax.numpy as jnp, jaxrl
+train = jaxrl.make_train(jaxrl.envs.make("CartPole-v1"), steps=2048, num_evals=1)
+agent = jaxrl.agents.PPO(hidden_sizes=(64, 64, 64))
+returns = jax.jit(jax.vmap(lambda lr, key: train(agent.replace(learning_rate=lr), key).returns))
+result = returns(jnp.logspace(-4, -2, 32), jax.random.split(jax.random.key(0), 32))
+print(result.shape, len(jnp.unique(result)) > 16)
+"""
+    assert python("-c", code).stdout.strip() == "(32, 1) True"
+
+
+def test_training_works_with_x64_on(python):
+    code = """
+import jaxrl
+for name in "CartPole-v1", "Pendulum-v1":
+    run = jaxrl.train(jaxrl.agents.PPO(), jaxrl.envs.make(name), steps=2048)
+    print(run.returns.shape)
+"""
+    done = python("-c", code, JAX_ENABLE_X64="1")
+    assert (done.stdout.split(), done.stderr) == (["(2,)"] * 2, "")
+
+
+@pytest.mark.parametrize("script", ["ppo.py", "own_loop.py"])
+def test_the_scripts_learn(python, script):
+    last_line = python(ROOT / "scripts" / script).stdout.splitlines()[-1]
+    assert float(re.search(r"return:? ([\d.]+)", last_line)[1]) > 300
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/environments.md", "docs/training.md", "docs/ppo.md"]
+)
+def test_the_examples_in_the_docs_run(python, page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    assert blocks
+    assert "Warning" not in python("-c", "\n".join(blocks), MPLBACKEND="agg").stderr
+
+
+def test_every_package_is_shipped():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = [
+        ".".join(path.parent.relative_to(ROOT).parts)
+        for top in ("jaxrl", "agents", "envs")
+        for path in (ROOT / top).rglob("__init__.py")
+    ]
+    assert set(listed) == {name if name.startswith("jaxrl") else f"jaxrl.{name}" for name in found}
