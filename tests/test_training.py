@@ -184,11 +184,13 @@ def test_action_bounds_may_follow_a_swept_parameter():
 
 
 def test_a_sweep_carries_arrays_of_size_zero():
+    constant = jnp.zeros((0, 3))
+
     class Hollow(probes.Bandit):
         unused: Any = None
 
         def reset(self, key):
-            return jnp.ones(1), jnp.zeros((0, 3)) + self.unused.sum()
+            return jnp.ones(1) + constant.sum(), jnp.zeros((0, 3)) + self.unused.sum()
 
     sweep = jaxrl.sweep(Fixed(), Hollow(unused=np.zeros(0)), steps=8, seeds=2)
     assert sweep.scores().tolist() == [[-1], [-1]]

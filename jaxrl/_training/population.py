@@ -82,8 +82,9 @@ class Population(Struct):
         if self.mesh is not None:
             specs = PartitionSpec(_AXIS), PartitionSpec()
             # gymnax inside a scan fails the varying-axes check, and members never communicate.
+            # Without the jit, an env's constants would be inputs, and some have size zero.
             member = jax.shard_map(
-                jax.vmap(member, (0, None), (0, None)),
+                jax.jit(jax.vmap(member, (0, None), (0, None))),
                 mesh=self.mesh,
                 in_specs=specs,
                 out_specs=specs,
