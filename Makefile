@@ -1,7 +1,7 @@
 # Every target sets up what it needs. Choose the interpreter with `make PYTHON=python3.12`.
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
 .PHONY: demo setup lint test test-full bench scores
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl import Agent, Clock, ConfigError, Spec, Struct, field
-from jaxrl.parts import batches, losses, networks, optimizers, schedules
+from jaxrl.parts import actors, batches, losses, networks, optimizers, schedules
 from jaxrl.parts.networks import Activation, Torso
 from jaxrl.parts.normalizers import ObsNormalizer, RewardScaler
 from jaxrl.parts.optimizers import Optimizer
@@ -89,12 +89,12 @@ class PPO(Agent):
     def source(self) -> Rollouts:
         return Rollouts(num_envs=self.num_envs, rollout_length=self.rollout_length)
 
-    def model(self, spec: Spec) -> networks.ActorCritic:
+    def model(self, spec: Spec) -> actors.ActorCritic:
         actor, critic = (
             networks.torso(network, spec.observation, self.hidden_sizes, self.activation)
             for network in (self.network, self.critic_network or self.network)
         )
-        return networks.ActorCritic(spec.action, actor, None if self.share_network else critic)
+        return actors.ActorCritic(spec.action, actor, None if self.share_network else critic)
 
     def predict(self, params: Any, spec: Spec, obs: Any) -> tuple[distrax.Distribution, jax.Array]:
         """The action distribution and the value for a batch of normalised observations."""
@@ -139,8 +139,7 @@ class PPO(Agent):
                 state.params, state.spec, batches.take(samples, rows), clip, entropy_coef
             )
             optimizer = optimizers.build(self.optimizer, rate, self.max_grad_norm)
-            change, opt_state = optimizer.update(grads, state.opt_state, state.params)
-            params = optax.apply_updates(state.params, change)
+            params, opt_state = optimizers.step(optimizer, state.params, grads, state.opt_state)
             updates = optax.safe_increment(state.updates)
             return state.replace(params=params, opt_state=opt_state, updates=updates), metrics
 

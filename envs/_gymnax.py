@@ -17,12 +17,22 @@ from jaxrl.envs._cache import build_once
 
 _LIMIT = "max_steps_in_episode"
 
+# Their pixels are 0 or 1, which gymnax gives as floats. Booleans take a quarter of the room.
+_BINARY = {f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders")}
+
 # Parameters that gymnax stores although they follow from others, by env name.
 _DERIVED: dict[str, dict[str, Any]] = {
     "CartPole-v1": {
         "total_mass": lambda p: p["masscart"] + p["masspole"],
         "polemass_length": lambda p: p["masspole"] * p["length"],
     },
+}
+
+
+# Endings of the original task that gymnax reports as a time limit. A value that bootstraps through
+# DiscountingChain's last reward counts it again and again.
+_ENDINGS: dict[str, Any] = {
+    "DiscountingChain-bsuite": lambda state, params: state.time >= jnp.max(params.reward_timestep),
 }
 
 
@@ -53,7 +63,8 @@ class GymnaxEnv(Env):
         def widen(space: Any) -> Any:
             # Some envs declare integers and return floats. Images alone keep their type.
             is_number = isinstance(space, Box) and space.dtype != np.uint8
-            return Box(space.low, space.high, space.shape) if is_number else space
+            dtype = bool if self.name in _BINARY else np.float32
+            return Box(space.low, space.high, space.shape, dtype) if is_number else space
 
         return map_spaces(widen, _convert(self.unwrapped.observation_space(self.params)))
 
@@ -67,7 +78,7 @@ class GymnaxEnv(Env):
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         with _lenient():
             obs, state = self.unwrapped.reset_env(key, self.params)
-        return _plain(obs), state
+        return self._observed(obs), state
 
     def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any, Any, Any, Any]:
         # gymnax's own `step` resets. `step_env` does not.
@@ -75,7 +86,12 @@ class GymnaxEnv(Env):
         with _lenient():
             obs, state, reward, terminated, _ = self.unwrapped.step_env(key, state, action, params)
             truncated = self.unwrapped.is_truncated(state, params)
-        return _plain(obs), state, jnp.asarray(reward, jnp.float32), terminated, truncated
+        if self.name in _ENDINGS:
+            terminated |= _ENDINGS[self.name](state, params)
+        return self._observed(obs), state, jnp.asarray(reward, jnp.float32), terminated, truncated
+
+    def _observed(self, obs: Any) -> Any:
+        return obs.astype(bool) if self.name in _BINARY else _plain(obs)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some of gymnax's parameters, or `max_episode_steps`, changed."""

@@ -11,14 +11,14 @@ import optax
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.parts import batches, losses, networks, optimizers
+from jaxrl.parts import actors, batches, losses, networks, optimizers
 from jaxrl.sources import Collector, Rollout, Rollouts
 
 
 class State(jaxrl.Struct):
     params: Any
     opt_state: optax.OptState
-    model: networks.ActorCritic = jaxrl.field(static=True)
+    model: actors.ActorCritic = jaxrl.field(static=True)
 
 
 class A2C(jaxrl.Agent):
@@ -31,7 +31,7 @@ class A2C(jaxrl.Agent):
         return Rollouts(num_envs=self.num_envs, rollout_length=self.rollout_length)
 
     def init(self, key: jax.Array, spec: jaxrl.Spec) -> State:
-        model = networks.ActorCritic(spec.action, actor=networks.MLP(), critic=networks.MLP())
+        model = actors.ActorCritic(spec.action, actor=networks.MLP(), critic=networks.MLP())
         params = model.init(key, spec.zeros())
         return State(params=params, opt_state=optimizers.build("adam", 0).init(params), model=model)
 
@@ -58,8 +58,7 @@ class A2C(jaxrl.Agent):
 
         total, grads = jax.value_and_grad(loss)(state.params)
         optimizer = optimizers.build("adam", self.learning_rate * (1 - clock.progress))
-        change, opt_state = optimizer.update(grads, state.opt_state)
-        params = optax.apply_updates(state.params, change)
+        params, opt_state = optimizers.step(optimizer, state.params, grads, state.opt_state)
         return state.replace(params=params, opt_state=opt_state), {"loss": total}
 
 

@@ -14,6 +14,16 @@ ROOT = Path(__file__).resolve().parents[1]
 COMPILE = "/jax/core/compile/backend_compile_duration"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        case = getattr(item, "callspec", None) and item.callspec.params.get("case")
+        # Tests that share compiled programs stay on one worker.
+        item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{case}"))
+        if item.get_closest_marker("costly") and case != "ppo":
+            item.add_marker(pytest.mark.full)
+
+
 @pytest.fixture
 def no_compiling():
     """A context that fails if XLA is asked for a program inside it."""

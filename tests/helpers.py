@@ -61,14 +61,15 @@ def collect(env, length, num_envs=1, agent=None, key=None):
     return jax.jit(run)(jax.random.key(0) if key is None else key)
 
 
-def counter_through(adapter, limit=3, slope=1.0):
+def counter_through(adapter, limit=3, slope=1.0, space=None):
     """Observes `slope` x the steps taken, pays 1, and ends only by its limit."""
+    space = space or jaxrl.Box(-1, 1, (1,))
     if adapter == "own":
 
         class Own(jaxrl.Env):  # leaves the limit to the collector
             max_episode_steps = limit
             observation_space = jaxrl.Box(shape=(1,))
-            action_space = jaxrl.Box(-1, 1, (1,))
+            action_space = space
 
             def reset(self, key):
                 return jnp.zeros(1), 0
@@ -90,7 +91,8 @@ def counter_through(adapter, limit=3, slope=1.0):
                 return jnp.full(1, slope * state.time), state, jnp.int32(1), jnp.array(False), {}
 
             def action_space(self, params):
-                return spaces.Box(-1, 1, (1,))
+                is_box = isinstance(space, jaxrl.Box)
+                return spaces.Box(-1, 1, (1,)) if is_box else spaces.Discrete(space.n)
 
             def observation_space(self, params):
                 return spaces.Box(0, 100, (1,))

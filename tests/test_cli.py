@@ -38,12 +38,12 @@ def test_flags_override_the_preset(monkeypatch):
     assert (options["steps"], options["seed"]) == (1_500_000, 3)
 
 
-@pytest.mark.parametrize("command", ["train --help", "train ppo --help"])
-def test_help_comes_from_the_fields(command, capsys):
+@pytest.mark.parametrize("name", ["", *agents.names()])
+def test_help_comes_from_the_fields(name, capsys):
     with pytest.raises(SystemExit, match="0"):
-        main(command.split())
+        main(f"train {name} --help".split())
     text = " ".join(capsys.readouterr().out.split())
-    for spec in dataclasses.fields(agents.PPO):
+    for spec in dataclasses.fields(agents.preset(name or "ppo").agent):
         assert f"--{spec.name.replace('_', '-')}" in text
         assert spec.metadata["help"] in text
 
@@ -67,6 +67,10 @@ def test_list(capsys):
         ("train ppo CartPole-v1 --num-minibatches 7", "does not divide"),
         ("train ppo CartPole-v1 --steps 10", "one iteration"),
         ("train ppo CartPole-v1 --steps lots", "500k"),
+        ("train dqn Pendulum-v1", "needs Discrete actions"),
+        ("train td3 CartPole-v1", "needs Box actions"),
+        ("train dqn CartPole-v1 --buffer-size 500", "cannot hold warmup_steps"),
+        ("train dqn CartPole-v1 --buffer-size 1000M --seeds 1000", "Lower buffer_size"),
         ("train ppo CartPole-v1 --seed 1 --seeds 2", "not allowed with"),
         ("train ppo CartPole-v1 --seeds 0", "1 or more"),
         ("train ppo CartPole-v1 --network cnn", "needs an observation shaped"),
@@ -77,7 +81,8 @@ def test_list(capsys):
     ],
 )
 def test_bad_input_gets_one_line(command, message, capsys, no_compiling):
-    envs.check(envs.make("CartPole-v1"))  # gymnax computes its bounds with JAX
+    for name in "CartPole-v1", "Pendulum-v1":
+        envs.check(envs.make(name))  # gymnax computes its bounds with JAX
     with no_compiling():
         assert main([*command.split(), *["--no-progress"] * command.startswith("train ")]) == 2
     out, err = capsys.readouterr()

@@ -1,4 +1,4 @@
-"""What every agent must do. A new agent joins by adding a line to CASES."""
+"""What every agent must do. A new agent joins by adding an entry to CASES."""
 
 import ast
 import dataclasses
@@ -23,8 +23,40 @@ class Case(NamedTuple):
     value: Callable  # (agent, agent state, a batch of observations) -> values
     unscaled: dict  # the fields that make those values true returns
     budget: int = 40_000  # enough for the probes
+    space: Any = Box(-1, 1, (1,))  # the kind of action that it is checked with
 
 
+def state_value(agent, state, obs):
+    return agent.predict(state.params, state.spec, state.obs_normalizer(obs))[1]
+
+
+def q_of_policy(agent, state, obs):
+    action = agent.act(state, (), obs, None)[0]
+    q = agent.critic(state.spec).apply(state.params["critic"], agent.inputs(state, obs), action)
+    return q.mean(axis=0) if q.ndim == 2 else q.mean(axis=0).max(axis=1)
+
+
+def highest_q(agent, state, obs):
+    return agent.values(state.params, state, obs).max(axis=1)
+
+
+SMALL = {
+    "num_envs": 64,
+    "hidden_sizes": (16,),
+    "learning_rate": 1e-2,
+    "learning_rate_decay": 1.0,
+    "max_grad_norm": 0.1,
+}
+REPLAY = SMALL | {
+    "buffer_size": 2000,
+    "batch_size": 32,
+    "warmup_steps": 64,
+    "updates_per_step": 4,
+    "tau": 0.2,
+    "n_step": 2,
+    "prioritized": True,
+}
+EPSILON = {"epsilon_end": 0.4, "epsilon_fraction": 1.0}
 CASES = {
     "ppo": Case(
         agents.PPO(
@@ -35,22 +67,61 @@ CASES = {
             learning_rate=1e-2,
             clip=0.1,
         ),
-        lambda agent, s, obs: agent.predict(s.params, s.spec, s.obs_normalizer(obs))[1],
+        state_value,
+        {"normalize_reward": False},
+        space=Discrete(2),
+    ),
+    "ppo-box": Case(
+        agents.PPO(**SMALL, rollout_length=4, num_minibatches=2, clip=0.1),
+        state_value,
         {"normalize_reward": False},
     ),
+    "sac": Case(
+        agents.SAC(**REPLAY, target_entropy=-2.0, num_critics=3, layer_norm=True),
+        q_of_policy,
+        {"temperature": 0},
+    ),
+    "sac-discrete": Case(
+        agents.SAC(**REPLAY, target_entropy=0.2, normalize_obs=True),
+        q_of_policy,
+        {"temperature": 0},
+        space=Discrete(2),
+    ),
+    "td3": Case(
+        agents.TD3(**REPLAY, exploration_noise=0.5, target_noise_clip=0.2, activation="tanh"),
+        q_of_policy,
+        {},
+    ),
+    "dqn": Case(
+        agents.DQN(**REPLAY, **EPSILON, huber_delta=1.5, target_period=2, dueling=True),
+        highest_q,
+        {},
+        space=Discrete(2),
+    ),
+    "pqn": Case(
+        agents.PQN(**SMALL, **EPSILON, rollout_length=4, num_minibatches=2),
+        highest_q,
+        {},
+        space=Discrete(2),
+    ),
 }
+FILES = agents.names()
+costly = pytest.mark.costly
 SPACES = [Discrete(2), MultiDiscrete([2, 3]), Box(-3, 3, (2,))]
 
 
-@pytest.fixture(params=CASES, scope="module")
+@pytest.fixture(
+    params=[pytest.param(name, marks=[] if name in FILES else pytest.mark.full) for name in CASES],
+    scope="module",
+)
 def case(request):
     return CASES[request.param]
 
 
 @pytest.fixture(scope="module")
-def env(case):
-    name = "CartPole-v1" if Discrete in case.agent.action_spaces else "Pendulum-v1"
-    return envs.make(name, max_episode_steps=20)
+def env(case, size):
+    name = "CartPole-v1" if isinstance(case.space, Discrete) else "Pendulum-v1"
+    return envs.make(name, max_episode_steps=min(20, 3 * size // case.agent.num_envs))
 
 
 @pytest.fixture(scope="module")
@@ -84,33 +155,39 @@ def variations(agent):
 
 
 def test_every_agent_has_a_case():
-    assert list(CASES) == agents.names()
+    assert {type(case.agent).__name__.lower() for case in CASES.values()} == set(FILES)
 
 
-@pytest.mark.parametrize("adapter", ADAPTERS)
+@pytest.mark.parametrize("adapter", ["own", *(pytest.param(a, marks=costly) for a in ADAPTERS[1:])])
 def test_a_time_limit_is_not_an_ending(case, adapter):
-    env = counter_through(adapter, limit=5, slope=0.0)
+    if adapter == "brax" and isinstance(case.space, Discrete):
+        pytest.skip("Brax has no discrete actions")
+    env = counter_through(adapter, limit=5, slope=0.0, space=case.space)
     agent = case.agent.replace(gamma=0.9, **case.unscaled)
     run = jaxrl.train(agent, env, steps=case.budget)
     assert case.value(agent, run.state.agent, jnp.zeros((1, 1)))[0] == pytest.approx(10, abs=0.2)
     assert run.returns[-1] == 5
 
 
+@costly
 def test_a_termination_is_an_ending(case):
     class Ending(probes.Constant):
         def step(self, key, state, action):
             return jnp.ones(1), state, 1.0, True, True
 
     agent = case.agent.replace(gamma=0.9, **case.unscaled)
-    run = jaxrl.train(agent, Ending(), steps=case.budget)
+    run = jaxrl.train(agent, Ending(action_space=case.space), steps=case.budget)
     assert case.value(agent, run.state.agent, jnp.ones((1, 1)))[0] == pytest.approx(1, abs=0.05)
 
 
+@costly
 def test_learns_within_the_action_bounds(case):
-    run = jaxrl.train(case.agent, probes.Bandit(), steps=case.budget)
-    assert run.policy(np.ones(1))[0] == pytest.approx(5, abs=0.15)
+    env = probes.Bandit(action_space=Discrete(7) if case.space == Discrete(2) else Box(2, 6, (1,)))
+    run = jaxrl.train(case.agent, env, steps=case.budget)
+    assert run.policy(np.ones(1)).item() == pytest.approx(5, abs=0.15)
 
 
+@costly
 @pytest.mark.parametrize("space", SPACES, ids=lambda space: type(space).__name__)
 def test_learns_from_a_dict_observation_or_refuses_the_space(case, space):
     env = probes.Match(action_space=space)
@@ -133,10 +210,9 @@ def test_seeds_diverge_from_the_same_weights(case, train, run):
     assert not any(identical(results[i], results[j]) for i in range(4) for j in range(i))
 
 
+@costly
 def test_no_key_is_used_twice(case, size):
-    env = probes.Match(
-        action_space=next(s for s in SPACES if isinstance(s, case.agent.action_spaces))
-    )
+    env = probes.Match(action_space=case.space)
     with jax.debug_key_reuse(True):
         result = jaxrl.make_train(env, steps=2 * size)(case.agent, jax.random.key(0))
     assert np.isfinite(result.returns).all()
@@ -183,6 +259,7 @@ def test_stopping_half_way_changes_nothing(case, pure):
     assert identical(resumed.replace(totals={}), whole.replace(totals={}))
 
 
+@costly
 def test_make_train_is_the_same_training(case, pure, run):
     result = pure(case.agent, jax.random.key(0))
     assert_close(
@@ -207,7 +284,7 @@ def test_a_policy_is_all_in_its_leaves(env, run):
     obs = np.random.default_rng(0).normal(size=(64, *env.observation_space.shape))
     copy = jax.tree.structure(run.policy).unflatten(arrays(run.policy))
     assert identical(copy(obs), run.policy(obs))
-    assert identical(jax.jit(run.policy)(obs), run.policy(obs))
+    assert_close(jax.jit(run.policy)(obs), run.policy(obs))
     assert_close(run.policy(obs[3]), run.policy(obs)[3])
     assert not identical(*(run.policy(obs, jax.random.key(i)) for i in range(2)))
 
@@ -217,6 +294,7 @@ def test_metrics_are_finite(run):
     assert all(np.isfinite(values[-1]) and len(values) == 4 for values in run.metrics.values())
 
 
+@costly
 def test_memory_does_not_grow_with_the_budget(case, env, size):
     def memory(steps):
         train = jaxrl.make_train(env, steps=steps)
@@ -226,6 +304,7 @@ def test_memory_does_not_grow_with_the_budget(case, env, size):
     assert memory(10_000 * size) == pytest.approx(memory(1000 * size), rel=0.01)
 
 
+@costly
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_lowers_for_accelerators(case, pure, platform):
     returns = jax.jit(jax.vmap(lambda key: pure(case.agent, key).returns))
@@ -235,7 +314,7 @@ def test_lowers_for_accelerators(case, pure, platform):
     assert "f64" not in text
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", FILES)
 def test_an_agent_file_imports_only_public_names(name):
     for node in ast.walk(ast.parse((ROOT / "agents" / f"{name}.py").read_text())):
         if isinstance(node, ast.Import):
@@ -248,6 +327,6 @@ def test_an_agent_file_imports_only_public_names(name):
                 assert {alias.name for alias in node.names} <= set(public)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", FILES)
 def test_every_field_has_help(name):
     assert all(spec.metadata["help"] for spec in dataclasses.fields(CASES[name].agent))

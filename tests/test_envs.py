@@ -73,6 +73,12 @@ def test_a_sweep_runs_on_brax(backend):
     assert sweep.best().policy(np.zeros(4)).shape == (1,)
 
 
+@pytest.mark.parametrize(("limit", "terminated"), [(100, [99]), (20, [])])
+def test_discounting_chain_ends_once_every_chain_has_paid(limit, terminated):
+    rollout, _ = collect(envs.make("DiscountingChain-bsuite", max_episode_steps=limit), 100)
+    assert np.flatnonzero(rollout.terminated).tolist() == terminated
+
+
 def test_brax_gravity_is_traced():
     def swing(gravity):
         env = envs.make("brax/inverted_pendulum", backend="spring", gravity=gravity)

@@ -10,7 +10,7 @@ from helpers import assert_close
 
 import jaxrl
 from jaxrl import Box, Discrete, MultiDiscrete
-from jaxrl.parts import _cpu, batches, losses, networks, normalizers, optimizers, schedules
+from jaxrl.parts import _cpu, actors, batches, losses, networks, normalizers, optimizers, schedules
 
 KEY = jax.random.key(0)
 
@@ -210,7 +210,7 @@ def test_the_default_torso_follows_the_observation(space, convolutions):
 
 
 def test_a_multi_discrete_head_keeps_to_each_size():
-    head = networks.PolicyHead(MultiDiscrete([2, 4]))
+    head = actors.PolicyHead(MultiDiscrete([2, 4]))
     policy, _ = head.init_with_output(KEY, jnp.zeros((500, 3)))
     assert policy.sample(seed=KEY).max(axis=0).tolist() == [1, 3]
     assert policy.entropy()[0] == pytest.approx(np.log(8))

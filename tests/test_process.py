@@ -81,25 +81,41 @@ print(result.shape, len(jnp.unique(result)) > 16)
     assert python("-c", code).stdout.strip() == "(32, 1) True"
 
 
-def test_training_works_with_x64_on(python):
-    code = """
+@pytest.mark.parametrize(
+    ("discrete", "box"),
+    [
+        ("PPO()", "PPO()"),
+        pytest.param("DQN(prioritized=True)", "TD3()", marks=pytest.mark.full),
+        pytest.param("PQN()", "SAC(num_critics=3)", marks=pytest.mark.full),
+    ],
+)
+def test_training_works_with_x64_on(python, discrete, box):
+    code = f"""
 import jaxrl
-for name in "CartPole-v1", "Pendulum-v1":
-    run = jaxrl.train(jaxrl.agents.PPO(), jaxrl.envs.make(name), steps=2048)
-    print(run.returns.shape)
+for agent, name in (jaxrl.agents.{discrete}, "CartPole-v1"), (jaxrl.agents.{box}, "Pendulum-v1"):
+    print(jaxrl.train(agent, jaxrl.envs.make(name), steps=2048, num_evals=2).returns.shape)
 """
     done = python("-c", code, JAX_ENABLE_X64="1")
     assert (done.stdout.split(), done.stderr) == (["(2,)"] * 2, "")
 
 
-@pytest.mark.parametrize("script", ["ppo.py", "own_loop.py"])
-def test_the_scripts_learn(python, script):
+@pytest.mark.parametrize(
+    ("script", "floor"),
+    [
+        ("ppo.py", 300),
+        ("own_loop.py", 300),
+        pytest.param("dqn.py", 300, marks=pytest.mark.full),
+        pytest.param("sac.py", -300, marks=pytest.mark.full),
+    ],
+)
+def test_the_scripts_learn(python, script, floor):
     last_line = python(ROOT / "scripts" / script).stdout.splitlines()[-1]
-    assert float(re.search(r"return:? ([\d.]+)", last_line)[1]) > 300
+    assert float(re.search(r"return:? (-?[\d.]+)", last_line)[1]) > floor
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/environments.md", "docs/training.md", "docs/ppo.md"]
+    "page",
+    ["README.md", "docs/environments.md", "docs/training.md", "docs/ppo.md", "docs/off-policy.md"],
 )
 def test_the_examples_in_the_docs_run(python, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)

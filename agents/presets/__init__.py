@@ -11,9 +11,13 @@ from typing import Any, NamedTuple
 
 from jaxrl import Agent, Env
 from jaxrl._core.errors import unknown
+from jaxrl.agents.dqn import DQN
 from jaxrl.agents.ppo import PPO
+from jaxrl.agents.pqn import PQN
+from jaxrl.agents.sac import SAC
+from jaxrl.agents.td3 import TD3
 
-_AGENTS: dict[str, type[Agent]] = {"ppo": PPO}
+_AGENTS: dict[str, type[Agent]] = {"ppo": PPO, "sac": SAC, "td3": TD3, "dqn": DQN, "pqn": PQN}
 
 
 class Preset(NamedTuple):

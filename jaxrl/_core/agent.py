@@ -4,6 +4,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError
@@ -16,11 +17,16 @@ class Clock(NamedTuple):
 
     iteration: jax.Array
     horizon: jax.Array  # the iteration at which schedules end
+    update: jax.Array | None = None  # earlier calls of `update`, if not one per iteration
 
     @property
     def progress(self) -> jax.Array:
         """0 at the start of training, rising to 1 at the horizon and staying there."""
         return jnp.minimum(self.iteration / self.horizon, 1.0)
+
+    def every(self, period: int) -> jax.Array:
+        """True at each `period`-th update. A `cond` on it stays a branch across a population."""
+        return (self.iteration if self.update is None else self.update) % period == period - 1
 
 
 class Mean(NamedTuple):
@@ -28,6 +34,11 @@ class Mean(NamedTuple):
 
     total: jax.Array
     weight: jax.Array
+
+    @classmethod
+    def of(cls, metric: Any) -> "Mean":
+        """A `Mean`, or a plain value with a weight of 1, in float32."""
+        return cls(*map(jnp.float32, metric if isinstance(metric, Mean) else (metric, 1)))
 
 
 class Agent(Struct):
@@ -39,6 +50,8 @@ class Agent(Struct):
 
     #: The kinds of action space that the agent serves.
     action_spaces: ClassVar[tuple[type, ...]] = (Discrete, MultiDiscrete, Box)
+    #: Whether box actions need finite bounds, as they do for an agent that never leaves [-1, 1].
+    needs_bounds: ClassVar[bool] = False
     #: The fields of the state that `init=` takes from an earlier run. Dots reach inside.
     weights: ClassVar[tuple[str, ...]] = ("params",)
 
@@ -62,11 +75,15 @@ class Agent(Struct):
 
     def update(
         self, state: Any, batch: Any, key: jax.Array, clock: Clock
-    ) -> tuple[Any, dict[str, jax.Array]]:
-        """Learn from one batch. Returns the new state and a dict of scalar metrics."""
+    ) -> tuple[Any, dict[str, Any]]:
+        """Learn from one batch. Returns the new state and a dict of metrics: scalars or `Mean`s."""
         raise NotImplementedError(
             f"{type(self).__name__} must define update(state, batch, key, clock)"
         )
+
+    def observe(self, state: Any, rollout: Any, clock: Clock) -> Any:
+        """The state after seeing new steps, for sources whose batches are not those steps."""
+        return state
 
     def init_memory(self, state: Any, batch_size: int) -> Any:
         """The memory with which each of `batch_size` episodes starts. Empty unless recurrent."""
@@ -80,6 +97,13 @@ class Agent(Struct):
                 f"{type(self).__name__} needs {served} actions, but the env has {action_space}. "
                 "Choose another agent."
             )
+        if self.needs_bounds and isinstance(action_space, Box):
+            bounds = action_space.low, action_space.high
+            if not all(isinstance(b, jax.core.Tracer) or np.isfinite(b).all() for b in bounds):
+                raise ConfigError(
+                    f"{type(self).__name__} needs bounded actions, but the env has {action_space}. "
+                    "Give the Box finite bounds, or use PPO."
+                )
 
 
 class Source(Struct):
@@ -93,6 +117,14 @@ class Source(Struct):
     def steps_per_iteration(self) -> int:
         """How much of the `steps` budget one iteration spends."""
         raise NotImplementedError
+
+    @property
+    def idle_iterations(self) -> int:
+        """How many iterations pass before the first update."""
+        return 0
+
+    def check_memory(self, env: Env, runs: int, available: int) -> None:
+        """Raise a `ConfigError` if `runs` copies of the source's state exceed `available` bytes."""
 
     def check(self, env: Env | None, data: Any) -> None:
         """Raise a `ConfigError` if the source cannot run on this env and data."""

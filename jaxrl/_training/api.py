@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
 from jaxrl._core.errors import whole
 from jaxrl._training import grid as grids
-from jaxrl._training import inputs, loop, runtime, warm_start
+from jaxrl._training import inputs, loop, memory, runtime, warm_start
 from jaxrl._training.driver import drive
 from jaxrl._training.loop import Task
 from jaxrl._training.plan import Plan
@@ -52,6 +53,7 @@ def train(
     task = _task(agent, env, eval_env, data)
     plan = Plan.make(agent.source(), steps, num_evals, num_logs)
     weights = warm_start.weights_of(init, agent)
+    memory.check(task, 1, jax.local_devices()[:1])
     with Progress(progress, task.label, plan.steps) as bar:
         outcome = drive(Population.single(task, seed), plan, weights, episodes, bar)
     return Run(
@@ -103,6 +105,7 @@ def sweep(
     weights = warm_start.weights_of(init, agent)
     members = [task for task in tasks for _ in seeds]
     population = Population.of(members, seeds * len(tasks), runtime.sweep_devices(len(members)))
+    memory.check(tasks[0], len(population.seeds), population.devices)
     with Progress(progress, f"{tasks[0].label} x{len(members)}", plan.steps, len(members)) as bar:
         outcome = drive(population, plan, weights, episodes, bar)
 

@@ -10,6 +10,7 @@ from jaxrl._core.env import Env
 from jaxrl._core.env_check import check
 from jaxrl._core.errors import ConfigError, whole
 from jaxrl._core.spaces import Spec
+from jaxrl._core.struct import fields, type_names
 
 
 def check_envs(env: Env | None, eval_env: Env | None) -> Env:
@@ -29,9 +30,10 @@ def check_agent(agent: Agent, env: Env, data: Any) -> None:
         )
     agent.check(env.action_space)
     agent.source().check(env, data)
-    for name, value in vars(agent).items():
-        default = getattr(type(agent), name, None)
-        if isinstance(default, float) and isinstance(value, np.ndarray | jax.Array) and value.ndim:
+    for spec in fields(type(agent)):
+        name, value = spec.name, getattr(agent, spec.name)
+        is_number = isinstance(spec.default, float) or set(type_names(spec)) == {"float", "None"}
+        if is_number and isinstance(value, np.ndarray | jax.Array) and value.ndim:
             raise ConfigError(
                 f"{name} has shape {value.shape}, but one run takes one value. To try several, use "
                 f"sweep(grid={{{name!r}: [...]}}) or jax.vmap."

@@ -16,12 +16,12 @@ def as_totals(metrics: dict[str, Any]) -> Totals:
     """One iteration's metrics in a form that adds up."""
     totals = {}
     for name, metric in metrics.items():
-        total, weight = metric if isinstance(metric, Mean) else (metric, 1)
+        total, weight = Mean.of(metric)
         if jnp.shape(total) != ():
             raise ConfigError(
                 f"The metric {name!r} has shape {jnp.shape(total)}. Make it a scalar."
             )
-        totals[name] = jnp.stack([jnp.float32(total), jnp.float32(weight)])
+        totals[name] = jnp.stack([total, weight])
     return totals
 
 

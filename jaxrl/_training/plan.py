@@ -1,6 +1,7 @@
 """Turns a budget of steps into iterations, and places the logs and evaluations among them."""
 
 import dataclasses
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,13 +31,19 @@ class Plan:
         iterations = whole("steps", steps) // size
         if iterations == 0:
             raise ConfigError(
-                f"steps={steps} is less than the {size} steps of one iteration of {source}. "
-                f"Use at least {size} steps, or a smaller iteration."
+                f"steps={steps} is less than the {size} steps of one iteration. "
+                f"Use at least {size} steps, or lower num_envs."
             )
         if iterations >= 2**31:
             raise ConfigError(
-                f"steps={steps} takes {iterations} iterations of {source}, but a run can count "
+                f"steps={steps} takes {iterations} iterations, but a run can count "
                 "only to 2**31 - 1. Use fewer steps, or a larger iteration."
+            )
+        if iterations <= source.idle_iterations:
+            warnings.warn(
+                f"steps={steps} ends within the warm-up of {source.idle_iterations * size} steps, "
+                "so nothing will be learned. Use more steps, or lower warmup_steps.",
+                stacklevel=3,
             )
         evals = _spread(whole("num_evals", num_evals), iterations)
         logs = _spread(whole("num_logs", num_logs), iterations)

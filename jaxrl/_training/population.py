@@ -54,6 +54,10 @@ class Population(Struct):
             mesh=Mesh(np.array(devices), (_AXIS,)),
         )
 
+    @property
+    def devices(self) -> list[Any]:
+        return jax.local_devices()[:1] if self.mesh is None else list(self.mesh.devices.flat)
+
     def put(self, own: Any, shared: Any) -> tuple[Any, Any]:
         """Place per-member and shared arrays, or `ShapeDtypeStruct`s, on the devices."""
         mesh = self.mesh
@@ -109,7 +113,21 @@ def member_state(state: TrainState, index: int) -> TrainState:
         if _is_key(leaf):
             data = fetch(jax.random.key_data(leaf), index)
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-        return jax.device_put(np.array(leaf if index is None else np.asarray(leaf)[index]))
+        if index is None:
+            return jax.device_put(np.array(leaf))
+        # From its own shard: gathering them all would copy every member's replay buffer.
+        start, shard = max(
+            (
+                (s.index[0].start or 0, s)
+                for s in leaf.addressable_shards
+                if (s.index[0].start or 0) <= index
+            ),
+            key=lambda pair: pair[0],
+        )
+        on_host = shard.device.platform == "cpu"  # where NumPy gets a view, and nothing compiles
+        return jax.device_put(
+            np.array((np.asarray(shard.data) if on_host else shard.data)[index - start])
+        )
 
     own, clock = split(state)
     own = jax.tree.map(lambda leaf: fetch(leaf, index), own)

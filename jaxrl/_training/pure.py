@@ -12,7 +12,7 @@ from jaxrl._core.env import Env
 from jaxrl._core.errors import whole
 from jaxrl._core.policy import Policy
 from jaxrl._core.struct import Struct, field
-from jaxrl._training import inputs, loop, metrics, warm_start
+from jaxrl._training import inputs, loop, memory, metrics, warm_start
 from jaxrl._training.loop import Task, TrainState
 from jaxrl._training.plan import Plan
 
@@ -53,11 +53,13 @@ class TrainFunction:
     ) -> TrainResult:
         """Train from `key`. `jax.random.key(s)` gives the run of `train(seed=s)`."""
         task, plan = self._prepare(agent, data)
+        memory.check(task, 1, jax.local_devices()[:1])
         return _train(task, key, warm_start.weights_of(init, agent), plan, self._eval_episodes)
 
     def init(self, agent: Agent, key: jax.Array, data: Any = None, init: Any = None) -> TrainState:
         """The state before the first iteration. Schedules span the `steps` of `make_train`."""
         task, plan = self._prepare(agent, data)
+        memory.check(task, 1, jax.local_devices()[:1])
         return _init(task, key, plan.iterations, warm_start.weights_of(init, agent))
 
     def advance(

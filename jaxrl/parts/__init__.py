@@ -1,5 +1,25 @@
 """The pieces that agents are made of. Each works alone, in any training loop."""
 
-from jaxrl.parts import batches, losses, networks, normalizers, optimizers, schedules
+from jaxrl.parts import (
+    actors,
+    batches,
+    critics,
+    losses,
+    networks,
+    normalizers,
+    optimizers,
+    schedules,
+    targets,
+)
 
-__all__ = ["batches", "losses", "networks", "normalizers", "optimizers", "schedules"]
+__all__ = [
+    "actors",
+    "batches",
+    "critics",
+    "losses",
+    "networks",
+    "normalizers",
+    "optimizers",
+    "schedules",
+    "targets",
+]

@@ -3,9 +3,18 @@
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 
-__all__ = ["approx_kl", "clipped_surrogate", "explained_variance", "gae", "value_loss"]
+__all__ = [
+    "approx_kl",
+    "clipped_surrogate",
+    "explained_variance",
+    "gae",
+    "q_lambda",
+    "td_loss",
+    "value_loss",
+]
 
 
 def gae(
@@ -34,6 +43,38 @@ def gae(
         return advantage, advantage
 
     return jax.lax.scan(step, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)[1]
+
+
+def q_lambda(
+    reward: jax.Array,
+    next_value: jax.Array,
+    terminated: jax.Array,
+    truncated: jax.Array,
+    gamma: ArrayLike,
+    trace_decay: ArrayLike,
+) -> jax.Array:
+    """Peng's Q(lambda) targets for arrays shaped (time, ...).
+
+    `next_value` is the highest Q of the true next observation. Where an episode or the rollout
+    ends, it stands in for G[t + 1], and after a termination both are 0:
+
+        G[t] = reward[t] + gamma * ((1 - lambda) * next_value[t] + lambda * G[t + 1])
+    """
+    value = jnp.roll(next_value, 1, axis=0)  # it cancels wherever it is not the step before's
+    value = jnp.where(jnp.roll(terminated, 1, axis=0), 0, value)
+    return value + gae(reward, value, next_value, terminated, truncated, gamma, trace_decay)
+
+
+def td_loss(error: jax.Array, weight: jax.Array, huber_delta: ArrayLike | None = None) -> jax.Array:
+    """The weighted mean of half the squared errors, which turn linear beyond `huber_delta`.
+
+    `error` is shaped (batch,), or (critic, batch), and then the critics' losses are summed.
+    """
+    chex.assert_equal_shape_suffix([error, weight], 1)
+    each = (
+        optax.l2_loss(error) if huber_delta is None else optax.huber_loss(error, delta=huber_delta)
+    )
+    return (each * jnp.broadcast_to(weight, each.shape)).sum() / len(weight)
 
 
 def clipped_surrogate(ratio: jax.Array, advantage: jax.Array, clip: ArrayLike) -> jax.Array:

@@ -1,31 +1,30 @@
-"""Default networks, as Flax modules.
+"""Default torsos and layers, as Flax modules.
 
-A torso maps a batch of observations to features, and a head maps those to a distribution or a
-value. Any Flax module that takes a batch can be the torso.
+A torso maps a batch of observations to features, to which `actors` and `critics` add their
+heads. Any Flax module that takes a batch can be the torso.
 """
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-import distrax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from jaxrl._core.errors import ConfigError, unknown
-from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, Spec, is_space, map_spaces
+from jaxrl._core.spaces import Discrete, MultiDiscrete, Space, Spec, is_space, map_spaces
 from jaxrl.parts import _cpu
 
 __all__ = [
     "CNN",
     "MLP",
     "Activation",
-    "ActorCritic",
-    "PolicyHead",
     "Torso",
     "check",
+    "dense",
     "encode",
+    "flat",
     "init",
     "orthogonal",
     "torso",
@@ -58,6 +57,16 @@ def orthogonal(scale: float = math.sqrt(2)) -> nn.initializers.Initializer:
     return init
 
 
+def dense(size: int, scale: float = math.sqrt(2), **options: Any) -> nn.Dense:
+    """An orthogonally initialised layer for a batch of rows, whose gradient is fast on CPU."""
+    return nn.Dense(size, kernel_init=orthogonal(scale), dot_general=_cpu.dense_dot, **options)
+
+
+def flat(batch: jax.Array) -> jax.Array:
+    """A row for each entry of the batch."""
+    return batch.reshape(len(batch), -1)
+
+
 def encode(observation_space: Any, obs: Any) -> Any:
     """A batch as floats, in its own structure: one-hot if discrete, in [0, 1] if a uint8 image."""
 
@@ -73,9 +82,9 @@ def encode(observation_space: Any, obs: Any) -> Any:
     return map_spaces(leaf, observation_space, obs)
 
 
-def init(model: nn.Module, key: jax.Array, spec: Spec) -> Any:
-    """The variables of a model that takes a batch of `encode`d observations."""
-    variables = model.init(key, encode(spec.observation, spec.zeros()))
+def init(model: nn.Module, key: jax.Array, spec: Spec, *more: Any) -> Any:
+    """The variables of a model that takes a batch of `encode`d observations, and maybe `more`."""
+    variables = model.init(key, encode(spec.observation, spec.zeros()), *more)
     if others := [name for name in variables if name != "params"]:
         raise ConfigError(
             f"The network keeps {others[0]!r} beside its params, which gradient steps would "
@@ -89,14 +98,15 @@ class MLP(nn.Module):
 
     hidden_sizes: tuple[int, ...] = (64, 64)
     activation: Activation = "tanh"
+    layer_norm: bool = False
 
     @nn.compact
     def __call__(self, obs: Any) -> jax.Array:
-        x = jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(obs)], axis=1)
+        x = jnp.concatenate([flat(leaf) for leaf in jax.tree.leaves(obs)], axis=1)
+        # With biases of zero, LayerNorm would hide an input's scale, and pass no gradient at zero.
+        bias = nn.initializers.normal(0.1) if self.layer_norm else nn.initializers.zeros
         for size in self.hidden_sizes:
-            x = _function(self.activation)(
-                nn.Dense(size, kernel_init=orthogonal(), dot_general=_cpu.dense_dot)(x)
-            )
+            x = _activate(dense(size, bias_init=bias)(x), self.activation, self.layer_norm)
         return x
 
 
@@ -109,11 +119,12 @@ class CNN(nn.Module):
 
     hidden_sizes: tuple[int, ...] = (128,)
     activation: Activation = "relu"
+    layer_norm: bool = False
 
     @nn.compact
     def __call__(self, obs: Any) -> jax.Array:
         features = [self._convolve(x) if x.ndim == 4 else x for x in jax.tree.leaves(obs)]
-        return MLP(self.hidden_sizes, self.activation)(features)
+        return MLP(self.hidden_sizes, self.activation, self.layer_norm)(features)
 
     @nn.nowrap
     def _convolve(self, x: jax.Array) -> jax.Array:
@@ -130,12 +141,16 @@ class CNN(nn.Module):
                 kernel_init=orthogonal(),
                 conv_general_dilated=_cpu.convolve,
             )
-            x = _function(self.activation)(conv(x))
+            x = _activate(conv(x), self.activation, self.layer_norm)
         return x
 
 
 def torso(
-    network: Torso, observation_space: Any, hidden_sizes: tuple[int, ...], activation: Activation
+    network: Torso,
+    observation_space: Any,
+    hidden_sizes: tuple[int, ...],
+    activation: Activation,
+    layer_norm: bool = False,
 ) -> nn.Module:
     """The torso that `network` names. "auto" is a `CNN` if there is an image, else an `MLP`."""
     if isinstance(network, nn.Module):
@@ -146,7 +161,7 @@ def torso(
             "network='cnn' needs an observation shaped (height, width, channels), but the env has "
             f"{observation_space!r}. Use 'mlp'."
         )
-    return (CNN if has_image and network != "mlp" else MLP)(hidden_sizes, activation)
+    return (CNN if has_image and network != "mlp" else MLP)(hidden_sizes, activation, layer_norm)
 
 
 def check(network: Any, activation: Any) -> None:
@@ -163,55 +178,6 @@ def check(network: Any, activation: Any) -> None:
         raise unknown("activation", activation, _ACTIVATIONS)
 
 
-def _function(activation: Activation) -> Callable[[jax.Array], jax.Array]:
-    return _ACTIVATIONS[activation] if isinstance(activation, str) else activation
-
-
-class PolicyHead(nn.Module):
-    """Features to a distribution over actions: categorical, or Gaussian with a learned spread."""
-
-    action_space: Space
-
-    @nn.compact
-    def __call__(self, features: jax.Array) -> distrax.Distribution:
-        space = self.action_space
-
-        def outputs(*shape: int) -> jax.Array:
-            # Small weights make the first policy nearly uniform, or centred.
-            layer = nn.Dense(
-                math.prod(shape), kernel_init=orthogonal(0.01), dot_general=_cpu.dense_dot
-            )
-            return layer(features).reshape(len(features), *shape)
-
-        if isinstance(space, Box):
-            mean = outputs(*space.shape)
-            log_std = self.param(
-                "log_std", nn.initializers.constant(-0.5), space.shape, jnp.float32
-            )
-            normal = distrax.Normal(mean, jnp.broadcast_to(jnp.exp(log_std), mean.shape))
-            return distrax.Independent(normal, len(space.shape))
-        if isinstance(space, Discrete):
-            return _cpu.categorical(outputs(space.n))
-        exists = jnp.arange(max(space.sizes))[None] < jnp.array(space.sizes)[:, None]
-        logits = jnp.where(exists[None], outputs(*exists.shape), -1e9)
-        return distrax.Independent(_cpu.categorical(logits), 1)
-
-
-class ActorCritic(nn.Module):
-    """Maps a batch to `(distribution, value)`. With no `critic`, both heads share the `actor`.
-
-    Under `jit`, the half whose result goes unused costs nothing.
-    """
-
-    action_space: Space
-    actor: nn.Module
-    critic: nn.Module | None = None
-
-    @nn.compact
-    def __call__(self, obs: Any) -> tuple[distrax.Distribution, jax.Array]:
-        features = self.actor(obs)
-        policy = PolicyHead(self.action_space, name="policy")(features.reshape(len(features), -1))
-        if self.critic is not None:
-            features = self.critic(obs)
-        head = nn.Dense(1, kernel_init=orthogonal(1.0), name="value")
-        return policy, head(features.reshape(len(features), -1))[:, 0]
+def _activate(x: jax.Array, activation: Activation, layer_norm: bool) -> jax.Array:
+    function = _ACTIVATIONS[activation] if isinstance(activation, str) else activation
+    return function(nn.LayerNorm()(x) if layer_norm else x)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxrl._core.errors import ConfigError, unknown
 
-__all__ = ["Optimizer", "build", "check"]
+__all__ = ["Optimizer", "build", "check", "step"]
 
 #: A name, a function from a learning rate to an optimiser (`optax.adamw`), or a finished optimiser.
 Optimizer: TypeAlias = (
@@ -40,6 +40,14 @@ def build(
         optimizer = optimizer(learning_rate)
     clip = optax.identity() if max_grad_norm is None else optax.clip_by_global_norm(max_grad_norm)
     return optax.chain(clip, optimizer)
+
+
+def step(
+    optimizer: optax.GradientTransformation, params: Any, grads: Any, opt_state: optax.OptState
+) -> tuple[Any, optax.OptState]:
+    """One gradient step. Returns the new `(params, opt_state)`."""
+    change, opt_state = optimizer.update(grads, opt_state, params)
+    return optax.apply_updates(params, change), opt_state
 
 
 def check(optimizer: Any, learning_rate: Any, default: Any) -> None:

@@ -1,0 +1,198 @@
+"""Soft Actor-Critic (Haarnoja et al., 2018, arXiv:1812.05905), also with discrete actions."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxrl import Agent, Box, Clock, Discrete, Spec, Struct, field
+from jaxrl.parts import actors, critics, losses, networks, optimizers, schedules, targets
+from jaxrl.parts.networks import Activation, Torso
+from jaxrl.parts.normalizers import ObsNormalizer
+from jaxrl.parts.optimizers import Optimizer
+from jaxrl.parts.schedules import Scheduled
+from jaxrl.sources import Replay, Rollout, Transitions
+
+Metrics = dict[str, jax.Array]
+
+
+class SACState(Struct):
+    params: dict[str, Any]  # "actor", "critic", and "temperature": the log of a factor on it
+    target_params: Any  # the critic's
+    opt_state: dict[str, optax.OptState]
+    obs_normalizer: ObsNormalizer
+    updates: jax.Array  # gradient steps so far
+    spec: Spec = field(static=True)
+
+
+class SAC(Agent):
+    """SAC with a learned temperature and an ensemble of critics.
+
+    run = jaxrl.train(SAC(), envs.make("Pendulum-v1"), steps=20_000)
+    """
+
+    learning_rate: float | Scheduled = field(default=1e-3, min=0, help="Optimiser step size.")
+    learning_rate_decay: float = field(
+        default=0.0, min=0, max=1, help="Share of a plain rate lost by the end."
+    )
+    gamma: float = field(default=0.99, min=0, max=1, help="Discount factor.")
+    tau: float = field(default=0.005, min=0, max=1, help="How far the target moves per update.")
+    temperature: float = field(default=0.2, min=0, help="First weight of the entropy.")
+    target_entropy: float | None = field(
+        default=None, help="If None: -dimensions, or 0.5 log(actions)."
+    )
+    max_grad_norm: float | None = field(default=None, min=1e-9, help="Cap on a network's gradient.")
+    priority_exponent: float = field(default=0.6, min=0, max=1, help="Power of a TD error.")
+    importance_exponent: float = field(default=0.4, min=0, max=1, help="First bias correction.")
+
+    num_envs: int = field(default=1, static=True, min=1, help="Envs stepped side by side.")
+    buffer_size: int = field(default=100_000, static=True, min=1, help="Transitions kept.")
+    batch_size: int = field(default=128, static=True, min=1, help="Samples per update.")
+    warmup_steps: int = field(default=1000, static=True, min=0, help="Random steps at the start.")
+    updates_per_step: float = field(default=1.0, static=True, help="Updates per step of all envs.")
+    n_step: int = field(default=1, static=True, min=1, help="Steps of reward in a target.")
+    prioritized: bool = field(default=False, static=True, help="Replay large errors more often.")
+    learn_temperature: bool = field(default=True, static=True, help="Steer to the target entropy.")
+    normalize_obs: bool = field(default=False, static=True, help="Standardise vector observations.")
+
+    num_critics: int = field(default=2, static=True, min=1, help="Size of the ensemble.")
+    num_min_critics: int = field(
+        default=2, static=True, min=1, help="How many a target is the least of."
+    )
+    layer_norm: bool = field(default=False, static=True, help="LayerNorm in the critics.")
+    network: Torso = field(default="auto", static=True, help="Torso: auto, mlp, cnn or a module.")
+    critic_network: Torso | None = field(default=None, static=True, help="If unlike the actor's.")
+    hidden_sizes: tuple[int, ...] = field(default=(64, 64), static=True, min=1, help="Widths.")
+    activation: Activation = field(default="relu", static=True, help="Hidden layers' activation.")
+    optimizer: Optimizer = field(default="adam", static=True, help="Name, or optax optimiser.")
+
+    action_spaces = (Box, Discrete)
+    needs_bounds = True
+    weights = ("params", "target_params", "obs_normalizer")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.source()  # checks the buffer's sizes
+        optimizers.check(self.optimizer, self.learning_rate, default=type(self).learning_rate)
+        networks.check(self.network, self.activation)
+        networks.check(self.critic_network or self.network, self.activation)
+
+    def source(self) -> Replay:
+        return Replay.of(self)
+
+    def actor(self, spec: Spec) -> actors.SoftActor:
+        torso = networks.torso(self.network, spec.observation, self.hidden_sizes, self.activation)
+        return actors.SoftActor(spec.action, torso)
+
+    def critic(self, spec: Spec) -> critics.Ensemble:
+        layers = self.hidden_sizes, self.activation, self.layer_norm
+        torso = networks.torso(self.critic_network or self.network, spec.observation, *layers)
+        return critics.Ensemble(spec.action, self.num_critics, torso, networks.MLP(*layers))
+
+    def optimizer_of(self, part: str, rate: Any) -> optax.GradientTransformation:
+        # Clipped, the temperature's gradient would be little more than a sign.
+        cap = None if part == "temperature" else self.max_grad_norm
+        return optimizers.build(self.optimizer, rate, cap)
+
+    def init(self, key: jax.Array, spec: Spec) -> SACState:
+        actor_key, critic_key = jax.random.split(key)
+        action = jnp.zeros((1, *spec.action.shape), spec.action.dtype)
+        params = {
+            "actor": networks.init(self.actor(spec), actor_key, spec),
+            "critic": networks.init(self.critic(spec), critic_key, spec, action),
+            "temperature": jnp.float32(0),
+        }
+        return SACState(
+            params=params,
+            target_params=params["critic"],
+            opt_state={name: self.optimizer_of(name, 0.0).init(p) for name, p in params.items()},
+            obs_normalizer=ObsNormalizer.init(spec.observation, self.normalize_obs),
+            updates=jnp.int32(0),
+            spec=spec,
+        )
+
+    def inputs(self, state: SACState, obs: Any) -> Any:
+        """Raw observations as the networks take them."""
+        return networks.encode(state.spec.observation, state.obs_normalizer(obs))
+
+    def act(self, state: SACState, memory: Any, obs: Any, key: jax.Array | None) -> tuple[Any, ...]:
+        policy: Any = self.actor(state.spec).apply(state.params["actor"], self.inputs(state, obs))
+        return policy.mode() if key is None else policy.sample(seed=key), memory, ()
+
+    def observe(self, state: SACState, rollout: Rollout, clock: Clock) -> SACState:
+        return state.replace(obs_normalizer=state.obs_normalizer.update(rollout.obs))
+
+    def update(
+        self, state: SACState, batch: Transitions, key: jax.Array, clock: Clock
+    ) -> tuple[SACState, Metrics]:
+        grads, metrics = jax.grad(self.loss, has_aux=True)(state.params, state, batch, key)
+        now = clock.progress, state.updates
+        rate = schedules.value(self.learning_rate, *now, decay=self.learning_rate_decay)
+        params, opt_state = dict(state.params), dict(state.opt_state)
+        for name in ("actor", "critic", "temperature")[: 3 if self.learn_temperature else 2]:
+            params[name], opt_state[name] = optimizers.step(
+                self.optimizer_of(name, rate), params[name], grads[name], opt_state[name]
+            )
+        return state.replace(
+            params=params,
+            target_params=targets.follow(state.target_params, params["critic"], self.tau, clock),
+            opt_state=opt_state,
+            updates=optax.safe_increment(state.updates),
+        ), metrics
+
+    def loss(
+        self, params: dict[str, Any], state: SACState, batch: Transitions, key: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        """The sum of three losses. Each takes its own part from `params`, the rest from `state`."""
+        spec, fixed, keys = state.spec, state.params, jax.random.split(key, 3)
+        obs, next_obs = self.inputs(state, batch.obs), self.inputs(state, batch.next_obs)
+        temperature = self.temperature * jnp.exp(fixed["temperature"])
+
+        ahead, entropy = self.outlook(spec, fixed["actor"], state.target_params, next_obs, keys[:2])
+        target = batch.reward + batch.discount * (ahead + temperature * entropy)
+        q: Any = self.critic(spec).apply(params["critic"], obs, batch.action)
+        q = critics.chosen(q, batch.action) if isinstance(spec.action, Discrete) else q
+        error = q - target[None]
+        critic_loss = losses.td_loss(error, batch.weight)
+
+        value, entropy = self.outlook(spec, params["actor"], fixed["critic"], obs, keys[2:])
+        actor_loss = -(value + temperature * entropy).mean()
+
+        surplus = jax.lax.stop_gradient(entropy.mean()) - self.wanted_entropy(spec)
+        return critic_loss + actor_loss + params["temperature"] * surplus, {
+            "critic_loss": critic_loss,
+            "actor_loss": actor_loss,
+            "q_value": q.mean(),
+            "entropy": entropy.mean(),
+            "temperature": temperature,
+            "td_error": jnp.abs(error).mean(axis=0),
+        }
+
+    def outlook(
+        self, spec: Spec, actor: Any, critic: Any, obs: Any, keys: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The policy's Q and entropy in each state: exact if discrete, else from one sample.
+
+        Q is the least of the critics. Of a larger ensemble, it is the least of a few drawn with
+        the second key, or without one the mean.
+        """
+        policy: Any = self.actor(spec).apply(actor, obs)
+        discrete = isinstance(spec.action, Discrete)
+        action, log_prob = (
+            (None, -policy.entropy()) if discrete else policy.sample_and_log_prob(seed=keys[0])
+        )
+        q: Any = self.critic(spec).apply(critic, obs, action)
+        if len(keys) > 1:
+            q = critics.pessimistic(q, keys[1], self.num_min_critics)
+        else:
+            q = q.mean(axis=0) if self.num_critics > self.num_min_critics else q.min(axis=0)
+        return (jnp.exp(policy.logits) * q).sum(axis=1) if discrete else q, -log_prob
+
+    def wanted_entropy(self, spec: Spec) -> float:
+        if self.target_entropy is not None:
+            return self.target_entropy
+        if isinstance(spec.action, Discrete):
+            return 0.5 * math.log(spec.action.n)
+        return -math.prod(spec.action.shape)

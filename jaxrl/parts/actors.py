@@ -1,0 +1,138 @@
+"""Ways to choose actions: Flax modules around a torso, and their distributions."""
+
+import math
+from typing import Any
+
+import distrax
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxrl._core.spaces import Box, Discrete, Space
+from jaxrl.parts import _cpu
+from jaxrl.parts.networks import dense, flat
+
+__all__ = [
+    "ActorCritic",
+    "DeterministicActor",
+    "PolicyHead",
+    "SoftActor",
+    "SquashedNormal",
+    "epsilon_greedy",
+]
+
+
+def _outputs(features: jax.Array, *shape: int) -> jax.Array:
+    # Small weights make the first policy nearly uniform, or centred.
+    return dense(math.prod(shape), 0.01)(flat(features)).reshape(len(features), *shape)
+
+
+class PolicyHead(nn.Module):
+    """Features to a distribution over actions: categorical, or Gaussian with a learned spread."""
+
+    action_space: Space
+
+    @nn.compact
+    def __call__(self, features: jax.Array) -> distrax.Distribution:
+        space = self.action_space
+
+        if isinstance(space, Box):
+            mean = _outputs(features, *space.shape)
+            log_std = self.param(
+                "log_std", nn.initializers.constant(-0.5), space.shape, jnp.float32
+            )
+            normal = distrax.Normal(mean, jnp.broadcast_to(jnp.exp(log_std), mean.shape))
+            return distrax.Independent(normal, len(space.shape))
+        if isinstance(space, Discrete):
+            return _cpu.categorical(_outputs(features, space.n))
+        exists = jnp.arange(max(space.sizes))[None] < jnp.array(space.sizes)[:, None]
+        logits = jnp.where(exists[None], _outputs(features, *exists.shape), -1e9)
+        return distrax.Independent(_cpu.categorical(logits), 1)
+
+
+class ActorCritic(nn.Module):
+    """Maps a batch to `(distribution, value)`. With no `critic`, both heads share the `actor`.
+
+    Under `jit`, the half whose result goes unused costs nothing.
+    """
+
+    action_space: Space
+    actor: nn.Module
+    critic: nn.Module | None = None
+
+    @nn.compact
+    def __call__(self, obs: Any) -> tuple[distrax.Distribution, jax.Array]:
+        features = self.actor(obs)
+        policy = PolicyHead(self.action_space, name="policy")(features)
+        if self.critic is not None:
+            features = self.critic(obs)
+        return policy, dense(1, 1.0, name="value")(flat(features))[:, 0]
+
+
+class SquashedNormal:
+    """tanh of independent Gaussians, for a batch: `mean` and `log_std` are shaped (batch, ...)."""
+
+    def __init__(self, mean: jax.Array, log_std: jax.Array) -> None:
+        self._mean, self._log_std = mean, log_std
+
+    def mode(self) -> jax.Array:
+        """The squashed mean, which serves as the greedy action."""
+        return jnp.tanh(self._mean)
+
+    def sample(self, *, seed: jax.Array) -> jax.Array:
+        return self.sample_and_log_prob(seed=seed)[0]
+
+    def sample_and_log_prob(self, *, seed: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Finite even where tanh rounds to ±1, since it never inverts tanh."""
+        noise = jax.random.normal(seed, self._mean.shape, self._mean.dtype)
+        raw = self._mean + jnp.exp(self._log_std) * noise
+        return jnp.tanh(raw), self._log_prob(noise, raw)
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        """Actions of exactly ±1, which data sets hold, count as lying just inside."""
+        return self.log_prob_before_tanh(jnp.arctanh(jnp.clip(action, -1 + 1e-6, 1 - 1e-6)))
+
+    def log_prob_before_tanh(self, raw: jax.Array) -> jax.Array:
+        """The log-probability of the action `tanh(raw)`."""
+        return self._log_prob((raw - self._mean) * jnp.exp(-self._log_std), raw)
+
+    def _log_prob(self, noise: jax.Array, raw: jax.Array) -> jax.Array:
+        log_prob = jax.scipy.stats.norm.logpdf(noise) - self._log_std
+        return flat(log_prob - distrax.Tanh().forward_log_det_jacobian(raw)).sum(axis=1)
+
+
+class SoftActor(nn.Module):
+    """Maps a batch to a `SquashedNormal` whose spread depends on the state, or to a categorical."""
+
+    action_space: Space
+    torso: nn.Module
+
+    @nn.compact
+    def __call__(self, obs: Any) -> Any:
+        space, features = self.action_space, self.torso(obs)
+        if isinstance(space, Discrete):
+            return _cpu.categorical(_outputs(features, space.n))
+        mean, spread = jnp.unstack(_outputs(features, 2, *space.shape), axis=1)
+        # A smooth bound to [-5, 2], since a clip would lose the gradient. It starts near -0.6.
+        return SquashedNormal(mean, -5 + 7 * nn.sigmoid(spread + 0.5))
+
+
+class DeterministicActor(nn.Module):
+    """Maps a batch to box actions in [-1, 1]."""
+
+    action_space: Space
+    torso: nn.Module
+
+    @nn.compact
+    def __call__(self, obs: Any) -> jax.Array:
+        return jnp.tanh(_outputs(self.torso(obs), *self.action_space.shape))
+
+
+def epsilon_greedy(values: jax.Array, epsilon: ArrayLike, key: jax.Array | None) -> jax.Array:
+    """The best action of each row, or with probability `epsilon` any. Greedy without a key."""
+    best = values.argmax(axis=1).astype(jnp.int32)
+    if key is None:
+        return best
+    explore, which = jax.random.uniform(key, (2, len(values)), jnp.float32)
+    return jnp.where(explore < epsilon, (which * values.shape[1]).astype(jnp.int32), best)

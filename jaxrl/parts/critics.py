@@ -1,0 +1,85 @@
+"""Action-value networks, as Flax modules around a torso."""
+
+import inspect
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxrl._core.spaces import Discrete, Space
+from jaxrl.parts import networks
+
+__all__ = ["Ensemble", "QNetwork", "chosen", "pessimistic"]
+
+
+class QNetwork(nn.Module):
+    """Maps a batch to a value for each discrete action, shaped (batch, action).
+
+    With `dueling` (Wang et al., 2016), that is a state's value plus centred advantages.
+    """
+
+    action_space: Any  # a `Discrete`
+    torso: nn.Module
+    dueling: bool = False
+
+    @nn.compact
+    def __call__(self, obs: Any) -> jax.Array:
+        features = networks.flat(self.torso(obs))
+        values = networks.dense(self.action_space.n, 0.1, name="values")(features)
+        if not self.dueling:
+            return values
+        centred = values - values.mean(axis=1, keepdims=True)
+        return networks.dense(1, 0.1, name="state_value")(features) + centred
+
+
+class Ensemble(nn.Module):
+    """`size` critics with weights of their own.
+
+    For a `Box` it maps `(obs, action)` to values shaped (critic, batch). For `Discrete` actions it
+    maps `obs` to values shaped (critic, batch, action).
+
+    A box action goes into the default torsos beside the observation, and into a torso of your own
+    if that takes `(obs, action)`. Otherwise it goes into `joint`, beside that torso's features.
+    """
+
+    action_space: Space
+    size: int
+    torso: nn.Module
+    joint: nn.Module = networks.MLP()
+
+    @nn.compact
+    def __call__(self, obs: Any, action: jax.Array | None = None) -> jax.Array:
+        def critic(ensemble: Ensemble, obs: Any, action: Any) -> jax.Array:
+            space, torso = ensemble.action_space, ensemble.torso
+            if isinstance(space, Discrete):
+                return networks.dense(space.n, 0.1, name="values")(networks.flat(torso(obs)))
+            if isinstance(torso, networks.MLP | networks.CNN):
+                features = torso((obs, networks.flat(action)))
+            elif _takes_two(torso):
+                features = torso(obs, action)
+            else:
+                features = ensemble.joint((torso(obs), action))
+            return networks.dense(1, 0.1, name="values")(networks.flat(features))[:, 0]
+
+        own: Any = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
+        return nn.vmap(critic, in_axes=None, axis_size=self.size, **own)(self, obs, action)
+
+
+def _takes_two(module: nn.Module) -> bool:
+    parameters = inspect.signature(module.__call__).parameters.values()
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) == 2
+
+
+def chosen(values: jax.Array, action: jax.Array) -> jax.Array:
+    """Of `values` shaped (..., batch, action), those of a batch of discrete actions."""
+    # The gradient of indexing is a scatter, which costs more than this.
+    is_chosen = jax.nn.one_hot(action, values.shape[-1], dtype=bool)
+    return jnp.where(jnp.broadcast_to(is_chosen, values.shape), values, 0).sum(axis=-1)
+
+
+def pessimistic(values: jax.Array, key: jax.Array, count: int = 2) -> jax.Array:
+    """The minimum over `count` critics, drawn at random if there are more (Chen et al., 2021)."""
+    if len(values) > count:
+        values = values[jax.random.choice(key, len(values), (count,), replace=False)]
+    return values.min(axis=0)

@@ -1,0 +1,23 @@
+"""Target networks."""
+
+from typing import Any
+
+import jax
+import optax
+from jax.typing import ArrayLike
+
+from jaxrl._core.agent import Clock
+
+__all__ = ["follow"]
+
+
+def follow(target: Any, online: Any, tau: ArrayLike, clock: Clock, period: int = 1) -> Any:
+    """Move `target` the share `tau` of the way to `online`, at every `period`-th update.
+
+    Call it in each `update`. A `tau` of 1 is a hard copy.
+    """
+
+    def moved() -> Any:
+        return optax.incremental_update(online, target, tau)
+
+    return moved() if period == 1 else jax.lax.cond(clock.every(period), moved, lambda: target)

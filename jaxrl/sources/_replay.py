@@ -1,0 +1,185 @@
+"""The off-policy source."""
+
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl._core.agent import Agent, Clock, Mean, Source
+from jaxrl._core.env import Env
+from jaxrl._core.errors import ConfigError
+from jaxrl._core.spaces import Box, Discrete, Space, Spec
+from jaxrl._core.struct import Struct, field, fields
+from jaxrl.sources._buffer import LARGEST_SIZE, ReplayBuffer
+from jaxrl.sources._collector import Collector
+
+
+class ReplayState(Struct):
+    collector: Collector
+    buffer: ReplayBuffer
+
+
+class Replay(Source):
+    """Each iteration steps every env once, stores that, and calls `update` on `Transitions`.
+
+    Until `warmup_steps` are stored, actions are uniformly random and there are no updates. For
+    priorities, `update` returns each sample's error as the metric `td_error`, which is not logged.
+    """
+
+    num_envs: int = field(static=True, min=1)
+    buffer_size: int = field(static=True, min=1)
+    batch_size: int = field(static=True, min=1)
+    warmup_steps: int = field(static=True, min=0)
+    updates_per_step: float = field(default=1.0, static=True, min=1e-3, max=1e6)
+    gamma: float = field(default=0.99, min=0, max=1)
+    n_step: int = field(default=1, static=True, min=1)
+    prioritized: bool = field(default=False, static=True)
+    priority_exponent: float = field(default=0.6, min=0, max=1)
+    importance_exponent: float = field(default=0.4, min=0, max=1)  # rises to 1 by the horizon
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        needs = {
+            f"num_envs={self.num_envs}": self.num_envs,
+            f"batch_size={self.batch_size}": self.batch_size,
+            f"warmup_steps={self.warmup_steps}": self.warmup_steps,
+            f"n_step={self.n_step} of {self.num_envs} envs": self.n_step * self.num_envs,
+        }
+        for setting, size in needs.items():
+            if size > self.buffer_size:
+                raise ConfigError(
+                    f"buffer_size={self.buffer_size} cannot hold {setting}. Lower that, or raise "
+                    f"buffer_size to {max(needs.values())} or more."
+                )
+
+    @classmethod
+    def of(cls, agent: Agent) -> "Replay":
+        """The source set by the agent's fields of the same names."""
+        return cls(
+            **{f.name: getattr(agent, f.name) for f in fields(cls) if hasattr(agent, f.name)}
+        )
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.num_envs
+
+    @property
+    def idle_iterations(self) -> int:
+        return -(-self.warmup_steps // self.num_envs)
+
+    def check(self, env: Env | None, data: Any) -> None:
+        if env is None or data is not None:
+            raise ConfigError(
+                "This agent learns from its own experience: pass an env, and leave out data."
+            )
+
+    def check_memory(self, env: Env, runs: int, available: int) -> None:
+        size = min(self.buffer_size, LARGEST_SIZE)
+        buffer = jax.eval_shape(lambda: self._empty(env, size))
+        per_transition = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(buffer)) / size
+        needed = runs * self.buffer_size * per_transition
+        if needed > available:
+            fits = min(int(0.8 * self.buffer_size * available / needed), 10**9)
+            fits = round(fits, 2 - len(str(fits)))
+            raise ConfigError(
+                f"buffer_size={self.buffer_size:_} needs {needed / 2**30:,.1f} GiB"
+                f"{f' for {runs} runs' if runs > 1 else ''}, but {available / 2**30:,.1f} GiB of "
+                f"memory is free. Lower buffer_size to {fits:_}"
+                f"{', or sweep fewer configs and seeds at once' if runs > 1 else ''}."
+            )
+
+    def init(
+        self, agent: Agent, agent_state: Any, env: Env, data: Any, key: jax.Array
+    ) -> ReplayState:
+        if jax.tree.leaves(agent.init_memory(agent_state, self.num_envs)):
+            raise ConfigError("Replay stores no memory, so it cannot serve a recurrent agent.")
+        collector = Collector.start(env, key, self.num_envs)
+        return ReplayState(collector=collector, buffer=self._empty(env, self.buffer_size))
+
+    def iterate(
+        self,
+        agent: Agent,
+        agent_state: Any,
+        source_state: ReplayState,
+        env: Env,
+        data: Any,
+        key: jax.Array,
+        clock: Clock,
+    ) -> tuple[Any, ReplayState, dict[str, Any]]:
+        collect_key, update_key = jax.random.split(key)
+        warming = clock.iteration < self.idle_iterations
+        actor = _WarmUp(agent=agent, warming=warming, space=Spec.of(env).action)
+        collector, rollout, episodes = source_state.collector.collect(
+            env, actor, agent_state, collect_key, length=1
+        )
+        # The counters come from the clock, which a population shares, so the write is one slice.
+        buffer = source_state.buffer._after(clock.iteration).add(rollout)
+        agent_state = agent.observe(agent_state, rollout, clock)
+        agent_state, buffer, metrics = self._learn(agent, agent_state, buffer, update_key, clock)
+        return agent_state, ReplayState(collector=collector, buffer=buffer), episodes | metrics
+
+    def _empty(self, env: Env, size: int) -> ReplayBuffer:
+        return ReplayBuffer.empty(Spec.of(env), size, self.num_envs, self.prioritized)
+
+    def _updates_before(self, iteration: jax.Array) -> jax.Array:
+        """floor(iterations since warm-up x updates_per_step), in integers. It may wrap."""
+        whole, part = divmod(Fraction(float(self.updates_per_step)).limit_denominator(1000), 1)
+        since = jnp.maximum(iteration - self.idle_iterations, 0)
+        cycles, rest = jnp.divmod(since, part.denominator)
+        return since * whole + cycles * part.numerator + rest * part.numerator // part.denominator
+
+    def _learn(
+        self, agent: Agent, agent_state: Any, buffer: ReplayBuffer, key: jax.Array, clock: Clock
+    ) -> tuple[Any, ReplayBuffer, dict[str, Mean]]:
+        first = self._updates_before(clock.iteration)
+        correction = self.importance_exponent + (1 - self.importance_exponent) * clock.progress
+
+        @jax.jit  # so that `eval_shape` and the loop share one trace
+        def update(i: jax.Array, state: Any, tree: Any) -> tuple[Any, Any, dict[str, Mean]]:
+            sample_key, update_key = jax.random.split(jax.random.fold_in(key, i))
+            now = buffer.replace(priorities=tree)
+            batch, slots = now.sample(
+                sample_key, self.batch_size, self.gamma, self.n_step, correction
+            )
+            state, metrics = agent.update(
+                state, batch, update_key, clock._replace(update=first + i)
+            )
+            if self.prioritized:
+                if "td_error" not in metrics:
+                    raise ConfigError("For priorities, update must return the metric 'td_error'.")
+                tree = now.prioritize(slots, metrics["td_error"], self.priority_exponent).priorities
+            return state, tree, {n: Mean.of(m) for n, m in metrics.items() if n != "td_error"}
+
+        def step(i: jax.Array, carry: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+            state, tree, metrics = update(i, *carry[:2])
+            return state, tree, jax.tree.map(jnp.add, carry[2], metrics)
+
+        shapes = update.eval_shape(jnp.int32(0), agent_state, buffer.priorities)[2]
+        start = agent_state, buffer.priorities, jax.tree.map(jnp.zeros_like, shapes)
+        count = self._updates_before(clock.iteration + 1) - first  # none during warm-up
+        agent_state, tree, totals = jax.lax.fori_loop(jnp.int32(0), count, step, start)
+        return agent_state, buffer.replace(priorities=tree), totals
+
+
+class _WarmUp(Agent):
+    """Acts at random while `warming`, and as `agent` after."""
+
+    agent: Agent
+    warming: jax.Array
+    space: Space = field(static=True)
+
+    def act(self, state: Any, memory: Any, obs: Any, key: Any) -> tuple[jax.Array, Any, Any]:
+        space = self.space
+        shape = len(jax.tree.leaves(obs)[0]), *space.shape
+
+        def at_random(key: jax.Array) -> jax.Array:
+            if isinstance(space, Box):
+                return jax.random.uniform(key, shape, space.dtype, -1, 1)
+            sizes = space.n if isinstance(space, Discrete) else jnp.array([space.sizes])
+            return jax.random.randint(key, shape, 0, sizes, space.dtype)
+
+        def chosen(key: jax.Array) -> jax.Array:
+            return self.agent.act(state, memory, obs, key)[0].astype(space.dtype)
+
+        return jax.lax.cond(self.warming, at_random, chosen, key), memory, ()
