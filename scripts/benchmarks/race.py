@@ -48,9 +48,13 @@ def measure(python: Path | str, side: str, workload: str, seed: int) -> dict[str
     return {**result, "speed": work.steps * work.seeds / result["train_s"]}
 
 
+def rounded(speed: float) -> str:
+    return f"{speed / 1000:.3g}k"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=list(WORKLOADS))
+    parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     pythons = {"jaxrl": sys.executable, "rejax": rejax_python()}
@@ -59,7 +63,7 @@ def main() -> None:
     print(
         "| Workload | Library | Steps/s (range) | Ratio | Compile s | Return |\n" + "|---" * 6 + "|"
     )
-    for name in [options.only] if options.only else WORKLOADS:
+    for name in options.only:
         runs: dict[str, list[dict[str, float]]] = {side: [] for side in pythons}
         for repeat in range(options.repeats):
             for side, python in pythons.items():
@@ -69,10 +73,10 @@ def main() -> None:
             for side, results in runs.items()
         }
         for side, median in medians.items():
-            speeds = [run["speed"] / 1000 for run in runs[side]]
+            speeds = [run["speed"] for run in runs[side]]
             print(
-                f"| {name} | {side} | {median['speed'] / 1000:.0f}k ({min(speeds):.0f}k to "
-                f"{max(speeds):.0f}k) | {median['speed'] / medians['rejax']['speed']:.2f} "
+                f"| {name} | {side} | {rounded(median['speed'])} ({rounded(min(speeds))} to "
+                f"{rounded(max(speeds))}) | {median['speed'] / medians['rejax']['speed']:.2f} "
                 f"| {median['compile_s']:.1f} | {median['return']:.0f} |",
                 flush=True,
             )

@@ -6,23 +6,19 @@ import sys
 from workloads import WORKLOADS
 
 import jaxrl
-from jaxrl import envs
-from jaxrl.agents import PPO
+from jaxrl import agents, envs
+
+# Defaults that Rejax does not share.
+PLAIN = {"ppo": {"normalize_reward": False}, "sac": {"temperature": 1.0}, "dqn": {"n_step": 1}}
 
 jaxrl.setup()
 work, seed = WORKLOADS[sys.argv[1]], int(sys.argv[2])
-agent = PPO(
-    learning_rate=work.learning_rate,
-    learning_rate_decay=0,
-    num_envs=work.num_envs,
-    rollout_length=work.rollout_length,
-    epochs=work.epochs,
-    num_minibatches=work.num_minibatches,
+agent = getattr(agents, work.agent.upper())(
     hidden_sizes=(64, 64),
-    activation="tanh",
-    entropy_coef=0.01,
+    learning_rate_decay=0,
     normalize_obs=False,
-    normalize_reward=False,
+    **PLAIN[work.agent],
+    **work.fields,
 )
 env = envs.make(work.env)
 if work.seeds == 1:

@@ -10,30 +10,45 @@ import rejax
 from rejax.evaluate import evaluate
 from workloads import WORKLOADS
 
+RENAMED = {
+    "rollout_length": "num_steps",
+    "epochs": "num_epochs",
+    "updates_per_step": "num_epochs",
+    "entropy_coef": "ent_coef",
+    "warmup_steps": "fill_buffer",
+    "double": "ddqn",
+    "epsilon_fraction": "exploration_fraction",
+}
+
 work, seed = WORKLOADS[sys.argv[1]], int(sys.argv[2])
-algorithm = rejax.PPO.create(
+config = {RENAMED.get(name, name): value for name, value in work.fields.items()}
+if "tau" in config:
+    config["polyak"] = 1 - config.pop("tau")
+    config["target_update_freq"] = config.pop("target_period", 1) * config["num_envs"]
+algorithm = getattr(rejax, work.agent.upper()).create(
     env=work.env,
-    agent_kwargs={"hidden_layer_sizes": (64, 64), "activation": "tanh"},
-    learning_rate=work.learning_rate,
-    num_envs=work.num_envs,
-    num_steps=work.rollout_length,
-    num_epochs=work.epochs,
-    num_minibatches=work.num_minibatches,
-    ent_coef=0.01,
-    max_grad_norm=0.5,
+    agent_kwargs={"activation": config.pop("activation")},  # its networks are 2x64 by default
     total_timesteps=work.steps,
     eval_freq=work.steps,
     skip_initial_evaluation=True,
-).replace(eval_callback=lambda *_: ())  # evaluation is not timed on either side
+    **config,
+)
+algorithm = algorithm.replace(eval_callback=lambda *_: ())  # evaluation is timed on neither side
 
 
 def train(key):
-    return algorithm.train(key)[0].actor_ts.params
+    state = algorithm.train(key)[0]
+    return (state.q_ts if work.agent == "dqn" else state.actor_ts).params
 
 
 def greedy_return(params):
     def act(obs, key):
-        return algorithm.actor.apply(params, obs[None], method="_action_dist").mode()[0]
+        if work.agent == "dqn":
+            return algorithm.agent.apply(params, obs[None])[0].argmax()
+        policy = algorithm.actor.apply(params, obs[None], method="_action_dist")
+        if work.agent == "sac":
+            return jnp.tanh(policy.mode()[0]) * algorithm.action_space.high
+        return policy.mode()[0]
 
     return evaluate(act, jax.random.PRNGKey(0), algorithm.env, algorithm.env_params, 32)[1].mean()
 
