@@ -54,7 +54,8 @@ def label(agent: Agent, env: Env) -> str:
 
 
 def init(task: Task, key: jax.Array, horizon: Any, weights: dict[str, Any] | None) -> TrainState:
-    agent, source = task.agent, task.agent.source()
+    agent = _in_float32(task.agent)
+    source = agent.source()
     agent_state = agent.init(jax.random.fold_in(key, _AGENT), Spec.of(task.env))
     if weights is not None:
         agent_state = warm_start.apply(agent_state, weights)
@@ -78,10 +79,16 @@ def _iterate(
     task: Task, agent_state: Any, source_state: Any, key: jax.Array, clock: Clock
 ) -> tuple[Any, Any, Totals]:
     key = jax.random.fold_in(jax.random.fold_in(key, _TRAIN), clock.iteration)
-    agent_state, source_state, metrics = task.agent.source().iterate(
-        task.agent, agent_state, source_state, task.env, task.data, key, clock
+    agent = _in_float32(task.agent)
+    agent_state, source_state, metrics = agent.source().iterate(
+        agent, agent_state, source_state, task.env, task.data, key, clock
     )
     return agent_state, source_state, as_totals(metrics)
+
+
+def _in_float32(agent: Agent) -> Agent:
+    """With x64 on, a float64 hyperparameter would widen the state that it touches."""
+    return jax.tree.map(lambda x: jnp.float32(x) if jnp.result_type(x) == np.float64 else x, agent)
 
 
 def advance(task: Task, state: TrainState, iterations: Any, new_log: Any) -> TrainState:
