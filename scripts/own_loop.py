@@ -22,8 +22,8 @@ class State(jaxrl.Struct):
 
 
 class A2C(jaxrl.Agent):
-    learning_rate: float = 2e-3
-    gamma: float = 0.98
+    learning_rate: float = 3e-3
+    gamma: float = 0.99
     num_envs: int = jaxrl.field(default=16, static=True)
     rollout_length: int = jaxrl.field(default=16, static=True)
 
@@ -49,7 +49,8 @@ class A2C(jaxrl.Agent):
         value = critic(obs).reshape(batch.reward.shape)
         next_value = batch.next_values(value, critic)
         flags = batch.terminated, batch.truncated
-        advantage = losses.gae(batch.reward, value, next_value, *flags, self.gamma, 0.9).ravel()
+        reward = (1 - self.gamma) * batch.reward  # so that values stay below 1
+        advantage = losses.gae(reward, value, next_value, *flags, self.gamma, 0.9).ravel()
 
         def loss(params: Any) -> jax.Array:
             policy, prediction = state.model.apply(params, obs)

@@ -102,7 +102,7 @@ for agent, name in (jaxrl.agents.{discrete}, "CartPole-v1"), (jaxrl.agents.{box}
 @pytest.mark.parametrize(
     ("script", "floor"),
     [
-        ("ppo.py", 300),
+        pytest.param("ppo.py", 300, marks=pytest.mark.full),
         ("own_loop.py", 300),
         pytest.param("dqn.py", 300, marks=pytest.mark.full),
         pytest.param("sac.py", -300, marks=pytest.mark.full),
@@ -115,7 +115,13 @@ def test_the_scripts_learn(python, script, floor):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/environments.md", "docs/training.md", "docs/ppo.md", "docs/off-policy.md"],
+    [
+        "README.md",
+        *(
+            pytest.param(f"docs/{name}.md", marks=pytest.mark.full)
+            for name in ("environments", "training", "ppo", "off-policy")
+        ),
+    ],
 )
 def test_the_examples_in_the_docs_run(python, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
