@@ -145,8 +145,20 @@ def _quiet() -> Iterator[None]:
         yield
 
 
+class _NumpyWithOldClip:
+    """`jax.numpy` for `brax.fluid`, which gives `clip` a keyword that JAX has dropped."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(jnp, name)
+
+    def clip(self, x: jax.Array, a_min: Any = None, a_max: Any = None) -> jax.Array:
+        return jnp.clip(x, a_min, a_max)
+
+
 def _brax_envs() -> Any:
     with _quiet(), jax.ensure_compile_time_eval():
         import brax.envs
+        import brax.fluid
 
+    brax.fluid.jp = _NumpyWithOldClip()
     return brax.envs

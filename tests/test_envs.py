@@ -79,6 +79,13 @@ def test_discounting_chain_ends_once_every_chain_has_paid(limit, terminated):
     assert np.flatnonzero(rollout.terminated).tolist() == terminated
 
 
+@pytest.mark.full
+def test_brax_fluid_forces_move_the_swimmer():
+    rollout, _ = collect(envs.make("brax/swimmer"), 20, agent=Fixed(action=1.0))
+    assert np.isfinite(rollout.next_obs).all()
+    assert np.abs(rollout.reward).max() > 0.01
+
+
 def test_brax_gravity_is_traced():
     def swing(gravity):
         env = envs.make("brax/inverted_pendulum", backend="spring", gravity=gravity)
