@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import subprocess
 import sys
@@ -14,14 +15,25 @@ ROOT = Path(__file__).resolve().parents[1]
 COMPILE = "/jax/core/compile/backend_compile_duration"
 
 
+def group(item):
+    """Tests of one file and one case share compiled programs."""
+    return item.path.stem, getattr(item, "callspec", None) and item.callspec.params.get("case")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        case = getattr(item, "callspec", None) and item.callspec.params.get("case")
-        # Tests that share compiled programs stay on one worker.
-        item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{case}"))
+        file, case = group(item)
+        item.add_marker(pytest.mark.xdist_group(f"{file}-{case}"))
         if item.get_closest_marker("costly") and case != "ppo":
             item.add_marker(pytest.mark.full)
+
+
+def pytest_runtest_teardown(item, nextitem):
+    # Each compiled program holds hundreds of memory maps, and Linux allows a process 65,530.
+    if nextitem is not None and group(nextitem) != group(item):
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
