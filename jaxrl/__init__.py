@@ -20,7 +20,7 @@ from jaxrl._training.results import Run, Sweep
 from jaxrl._training.runtime import setup
 
 if TYPE_CHECKING:
-    from jaxrl import agents, envs, parts, sources
+    from jaxrl import agents, data, envs, parts, sources
 
 __version__ = "0.1.0"
 
@@ -41,6 +41,7 @@ __all__ = [
     "Sweep",
     "TrainState",
     "agents",
+    "data",
     "envs",
     "evaluate",
     "field",

@@ -48,6 +48,26 @@ def test_help_comes_from_the_fields(name, capsys):
         assert spec.metadata["help"] in text
 
 
+def test_collect_describe_and_train(tmp_path, capsys, monkeypatch):
+    def output(command):
+        assert main(command.split()) == 0
+        return " ".join(capsys.readouterr().out.split())
+
+    monkeypatch.chdir(tmp_path)
+    output("data collect random Pendulum-v1 --steps 2k --out swings.h5")
+    summary = output("data info swings.h5")
+    for part in "jaxrl, version 1", "float32[1] from -2 to 2", "0 terminated, 10 truncated":
+        assert part in summary
+    flags = "--data swings.h5 --steps 20 --no-progress"
+    assert "Greedy return after 20 steps" in output(f"train bc Pendulum-v1 {flags}")
+    assert "held out action_error" in output(f"train bc {flags}")
+
+    (tmp_path / "log.csv").write_text("run;x;u;r\n1;0,5;1;1\n1;1,5;0;2\n2;2,5;1;4\n")
+    summary = output("data info log.csv --columns obs=x action=u episode=run")
+    assert "mean 3.5, from 3 to 4" in summary
+    assert "Assumed The file does not say why episodes ended" in summary
+
+
 def test_list(capsys):
     assert main(["list"]) == 0
     assert {"ppo", "CartPole-v1", "brax/hopper"} <= set(capsys.readouterr().out.split())
@@ -58,7 +78,15 @@ def test_list(capsys):
     [
         ("", "required: command"),
         ("trian", "Did you mean 'train'"),
-        ("train ppo", "required: env"),
+        ("train ppo", "needs an env"),
+        ("train iql Pendulum-v1", "learns from a data set"),
+        ("train iql Pendulum-v1 --data missing.h5", "missing.h5: there is no such file"),
+        ("train iql Pendulum-v1 --endings truncated", "needs it"),
+        ("data inf x", "Did you mean 'info'"),
+        ("data info x --colums a=b", "Did you mean '--columns'"),
+        ("data info x --columns obs", "ROLE=NAME"),
+        ("data collect random CartPole-v1 --out .", "exists"),
+        ("data collect sac CartPole-v1 --out x.h5 --epsilon 2", "[0, 1]"),
         ("train pop CartPole-v1", "Did you mean 'ppo'"),
         ("train ppo CartPole-v0", "Did you mean 'CartPole-v1'"),
         ("train ppo CartPole-v1 --lerning-rate 1", "Did you mean '--learning-rate'"),

@@ -16,14 +16,36 @@ from helpers import ADAPTERS, ROOT, arrays, assert_close, counter_through, ident
 import jaxrl
 from jaxrl import Box, Discrete, MultiDiscrete, agents, envs
 from jaxrl.envs import probes
+from jaxrl.sources import Offline
 
 
 class Case(NamedTuple):
     agent: Any  # small, and with every traced field in use
-    value: Callable  # (agent, agent state, a batch of observations) -> values
+    value: Callable  # (agent, agent state, a batch of observations) -> values, if it has any
     unscaled: dict  # the fields that make those values true returns
     budget: int = 40_000  # enough for the probes
     space: Any = Box(-1, 1, (1,))  # the kind of action that it is checked with
+    unused: tuple = ()  # traced fields that only the other kind of action uses
+
+    @property
+    def offline(self):
+        return isinstance(self.agent.source(), Offline)
+
+    def data(self, env):
+        """What it needs beside `env`. Random actions, if it is to learn from rewards."""
+        if not self.offline:
+            return None
+        data = jaxrl.data.collect("random", env, steps=2000)
+        if self.value is not None:
+            return data
+        best = data.reward >= np.quantile(data.reward, 0.95)  # for an agent that can only clone
+        rows = data.obs, data.action, data.reward, data.next_obs
+        return jaxrl.data.Dataset.from_arrays(*jax.tree.map(lambda x: x[best], rows))
+
+    def learn(self, env, **changes):
+        return jaxrl.train(
+            self.agent.replace(**changes), env, data=self.data(env), steps=self.budget
+        )
 
 
 def state_value(agent, state, obs):
@@ -57,6 +79,14 @@ REPLAY = SMALL | {
     "prioritized": True,
 }
 EPSILON = {"epsilon_end": 0.4, "epsilon_fraction": 1.0}
+OFFLINE = {
+    "hidden_sizes": (16,),
+    "batch_size": 64,
+    "learning_rate": 1e-2,
+    "max_grad_norm": 0.1,
+}
+VALUED = OFFLINE | {"tau": 0.2, "reward_shift": 0.1}
+DECAY, TRUE_REWARDS = {"learning_rate_decay": 1.0}, {"reward_shift": 0}
 CASES = {
     "ppo": Case(
         agents.PPO(
@@ -104,6 +134,41 @@ CASES = {
         {},
         space=Discrete(2),
     ),
+    "iql": Case(
+        agents.IQL(**VALUED, inverse_temperature=100, max_weight=50),
+        q_of_policy,
+        TRUE_REWARDS,
+        budget=3000,
+    ),
+    "iql-discrete": Case(
+        agents.IQL(**VALUED, inverse_temperature=100, max_weight=50, layer_norm=True),
+        q_of_policy,
+        TRUE_REWARDS,
+        budget=3000,
+        space=Discrete(2),
+    ),
+    "cql": Case(
+        agents.CQL(**VALUED, **DECAY, cql_weight=0.05, num_actions=2, temperature=0.02),
+        q_of_policy,
+        TRUE_REWARDS | {"cql_weight": 0},
+        budget=3000,
+        unused=("target_gap",),
+    ),
+    "cql-discrete": Case(
+        agents.CQL(**VALUED, **DECAY, cql_weight=0.05, target_gap=1.0),
+        q_of_policy,
+        TRUE_REWARDS | {"cql_weight": 0},
+        budget=3000,
+        space=Discrete(2),
+        unused=("actor_rate_factor", "temperature"),
+    ),
+    "td3bc": Case(
+        agents.TD3BC(**VALUED, **DECAY, alpha=25, target_noise_clip=0.2, activation="tanh"),
+        q_of_policy,
+        TRUE_REWARDS,
+        budget=3000,
+    ),
+    "bc": Case(agents.BC(**OFFLINE), None, {}, budget=1000),
 }
 FILES = agents.names()
 costly = pytest.mark.costly
@@ -121,7 +186,8 @@ def case(request):
 @pytest.fixture(scope="module")
 def env(case, size):
     name = "CartPole-v1" if isinstance(case.space, Discrete) else "Pendulum-v1"
-    return envs.make(name, max_episode_steps=min(20, 3 * size // case.agent.num_envs))
+    limit = 20 if case.offline else min(20, 3 * size // case.agent.num_envs)
+    return envs.make(name, max_episode_steps=limit)
 
 
 @pytest.fixture(scope="module")
@@ -130,8 +196,13 @@ def size(case):
 
 
 @pytest.fixture(scope="module")
-def train(case, env, size):
-    return functools.partial(jaxrl.train, env=env, steps=4 * size)
+def data(case, env):
+    return case.data(env)
+
+
+@pytest.fixture(scope="module")
+def train(env, data, size):
+    return functools.partial(jaxrl.train, env=env, data=data, steps=4 * size)
 
 
 @pytest.fixture(scope="module")
@@ -148,10 +219,18 @@ def params(run):
     return run.state.agent.params
 
 
-def variations(agent):
+def variations(case):
     """For each traced field, the agent with that field halved."""
+    agent = case.agent
     traced = [f.name for f in dataclasses.fields(agent) if f.metadata.get("pytree_node", True)]
-    return {name: agent.replace(**{name: getattr(agent, name) / 2}) for name in traced}
+    return {n: agent.replace(**{n: getattr(agent, n) / 2}) for n in traced if n not in case.unused}
+
+
+def learned_value(case, env, obs):
+    if case.value is None:
+        pytest.skip("it learns no values")
+    run = case.learn(env, gamma=0.9, **case.unscaled)
+    return case.value(run.agent, run.state.agent, jnp.full((1, 1), obs))[0], run
 
 
 def test_every_agent_has_a_case():
@@ -163,9 +242,8 @@ def test_a_time_limit_is_not_an_ending(case, adapter):
     if adapter == "brax" and isinstance(case.space, Discrete):
         pytest.skip("Brax has no discrete actions")
     env = counter_through(adapter, limit=5, slope=0.0, space=case.space)
-    agent = case.agent.replace(gamma=0.9, **case.unscaled)
-    run = jaxrl.train(agent, env, steps=case.budget)
-    assert case.value(agent, run.state.agent, jnp.zeros((1, 1)))[0] == pytest.approx(10, abs=0.2)
+    value, run = learned_value(case, env, 0.0)
+    assert value == pytest.approx(10, abs=0.2)
     assert run.returns[-1] == 5
 
 
@@ -175,16 +253,14 @@ def test_a_termination_is_an_ending(case):
         def step(self, key, state, action):
             return jnp.ones(1), state, 1.0, True, True
 
-    agent = case.agent.replace(gamma=0.9, **case.unscaled)
-    run = jaxrl.train(agent, Ending(action_space=case.space), steps=case.budget)
-    assert case.value(agent, run.state.agent, jnp.ones((1, 1)))[0] == pytest.approx(1, abs=0.05)
+    value, _ = learned_value(case, Ending(action_space=case.space), 1.0)
+    assert value == pytest.approx(1, abs=0.05)
 
 
 @costly
 def test_learns_within_the_action_bounds(case):
     env = probes.Bandit(action_space=Discrete(7) if case.space == Discrete(2) else Box(2, 6, (1,)))
-    run = jaxrl.train(case.agent, env, steps=case.budget)
-    assert run.policy(np.ones(1)).item() == pytest.approx(5, abs=0.15)
+    assert case.learn(env).policy(np.ones(1)).item() == pytest.approx(5, abs=0.15)
 
 
 @costly
@@ -192,10 +268,10 @@ def test_learns_within_the_action_bounds(case):
 def test_learns_from_a_dict_observation_or_refuses_the_space(case, space):
     env = probes.Match(action_space=space)
     if isinstance(space, case.agent.action_spaces):
-        assert jaxrl.train(case.agent, env, steps=case.budget).returns[-1] > 0.95
+        assert case.learn(env).returns[-1] > 0.95
     else:
         with pytest.raises(jaxrl.ConfigError, match="actions"):
-            jaxrl.train(case.agent, env, steps=case.budget)
+            case.learn(env)
 
 
 def test_a_seed_repeats_exactly(case, train, run):
@@ -213,31 +289,33 @@ def test_seeds_diverge_from_the_same_weights(case, train, run):
 @costly
 def test_no_key_is_used_twice(case, size):
     env = probes.Match(action_space=case.space)
+    data = case.data(env)
     with jax.debug_key_reuse(True):
-        result = jaxrl.make_train(env, steps=2 * size)(case.agent, jax.random.key(0))
+        result = jaxrl.make_train(env, steps=2 * size)(case.agent, jax.random.key(0), data)
     assert np.isfinite(result.returns).all()
 
 
 def test_every_traced_field_acts_and_compiles_nothing(case, train, run, no_compiling):
     with no_compiling():
-        results = {name: train(agent) for name, agent in variations(case.agent).items()}
+        results = {name: train(agent) for name, agent in variations(case).items()}
     assert [
         name for name, result in results.items() if identical(params(result), params(run))
     ] == []
 
 
-def test_every_traced_field_acts_on_a_run_under_way(case, pure, no_compiling):
-    half, _ = pure.advance(case.agent, pure.init(case.agent, jax.random.key(0)), 2)
-    usual, _ = pure.advance(case.agent, half, 2)
+def test_every_traced_field_acts_on_a_run_under_way(case, pure, data, no_compiling):
+    half, _ = pure.advance(case.agent, pure.init(case.agent, jax.random.key(0), data), 2, data)
+    usual, _ = pure.advance(case.agent, half, 2, data)
     with no_compiling():
-        results = {name: pure.advance(a, half, 2)[0] for name, a in variations(case.agent).items()}
+        results = {name: pure.advance(a, half, 2, data)[0] for name, a in variations(case).items()}
     assert [n for n, s in results.items() if identical(s.agent.params, usual.agent.params)] == []
 
 
 def test_seed_and_budget_compile_nothing(case, train, run, size, no_compiling):
     with no_compiling():
-        other = train(case.agent.replace(gamma=1), seed=7, steps=9 * size, num_evals=3, num_logs=2)
-        train(case.agent.replace(gamma=np.float32(0.5)))
+        agent = case.agent.replace(max_grad_norm=1)
+        other = train(agent, seed=7, steps=9 * size, num_evals=3, num_logs=2)
+        train(agent.replace(max_grad_norm=np.float32(0.5)))
     assert list(other.steps) == [3 * size, 6 * size, 9 * size]
 
 
@@ -251,33 +329,34 @@ def test_logging_and_evaluation_do_not_change_what_is_learned(case, train, run):
     assert other.returns[-1] == run.returns[-1]
 
 
-def test_stopping_half_way_changes_nothing(case, pure):
-    start = pure.init(case.agent, jax.random.key(0))
-    whole, _ = pure.advance(case.agent, start, 4)
-    half, _ = pure.advance(case.agent, start, 2)
-    resumed, _ = pure.advance(case.agent, half, 2)
+def test_stopping_half_way_changes_nothing(case, pure, data):
+    start = pure.init(case.agent, jax.random.key(0), data)
+    whole, _ = pure.advance(case.agent, start, 4, data)
+    half, _ = pure.advance(case.agent, start, 2, data)
+    resumed, _ = pure.advance(case.agent, half, 2, data)
     assert identical(resumed.replace(totals={}), whole.replace(totals={}))
 
 
 @costly
-def test_make_train_is_the_same_training(case, pure, run):
-    result = pure(case.agent, jax.random.key(0))
+def test_make_train_is_the_same_training(case, pure, data, run):
+    result = pure(case.agent, jax.random.key(0), data)
     assert_close(
         (params(result), result.returns, result.metrics), (params(run), run.returns, run.metrics)
     )
     assert list(result.steps) == list(run.steps)
 
 
-def test_a_sweep_member_is_its_solo_run(case, env, train, size):
+def test_a_sweep_member_is_its_solo_run(case, env, data, train, size):
     grid = {"learning_rate": [1e-3, 2e-3, 3e-3]}  # nine members on two devices
-    sweep = jaxrl.sweep(case.agent, env, steps=4 * size, grid=grid, seeds=[5, 3, 9])
+    sweep = jaxrl.sweep(case.agent, env, data=data, steps=4 * size, grid=grid, seeds=[5, 3, 9])
     for config, seed in [(0, 5), (1, 3), (2, 9)]:
         member, solo = (
             sweep.run(config, seed),
             train(case.agent.replace(**sweep.configs[config]), seed=seed),
         )
         assert_close((member.state.agent, member.returns), (solo.state.agent, solo.returns))
-        assert_close(member.metrics["episode_return"], solo.metrics["episode_return"])
+        name = "action_error" if case.offline else "episode_return"
+        assert_close(member.metrics[name], solo.metrics[name])
 
 
 def test_a_policy_is_all_in_its_leaves(env, run):
@@ -289,16 +368,19 @@ def test_a_policy_is_all_in_its_leaves(env, run):
     assert not identical(*(run.policy(obs, jax.random.key(i)) for i in range(2)))
 
 
-def test_metrics_are_finite(run):
-    assert {"episode_return", "episode_length"} < set(run.metrics)
+def test_metrics_are_finite(case, run):
+    usual = {"action_error"} if case.offline else {"episode_return", "episode_length"}
+    assert usual < set(run.metrics)
     assert all(np.isfinite(values[-1]) and len(values) == 4 for values in run.metrics.values())
 
 
 @costly
-def test_memory_does_not_grow_with_the_budget(case, env, size):
+def test_memory_does_not_grow_with_the_budget(case, env, data, size):
     def memory(steps):
         train = jaxrl.make_train(env, steps=steps)
-        stats = jax.jit(train).lower(case.agent, jax.random.key(0)).compile().memory_analysis()
+        stats = (
+            jax.jit(train).lower(case.agent, jax.random.key(0), data).compile().memory_analysis()
+        )
         return stats.temp_size_in_bytes + stats.output_size_in_bytes
 
     assert memory(10_000 * size) == pytest.approx(memory(1000 * size), rel=0.01)
@@ -306,8 +388,8 @@ def test_memory_does_not_grow_with_the_budget(case, env, size):
 
 @costly
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_lowers_for_accelerators(case, pure, platform):
-    returns = jax.jit(jax.vmap(lambda key: pure(case.agent, key).returns))
+def test_lowers_for_accelerators(case, pure, data, platform):
+    returns = jax.jit(jax.vmap(lambda key: pure(case.agent, key, data).returns))
     exported = jax.export.export(returns, platforms=[platform])(jax.random.split(jax.random.key(0)))
     text = exported.mlir_module()
     assert "callback" not in text

@@ -22,7 +22,7 @@ import sys, jax
 before = dict(jax.config.values)
 import jaxrl, jaxrl.agents, jaxrl.envs, jaxrl._cli
 assert before == {name: jax.config.values[name] for name in before}
-assert not {"gymnax", "brax", "mujoco", "matplotlib", "pandas"} & set(sys.modules)
+assert not {"gymnax", "brax", "mujoco", "matplotlib", "pandas", "h5py", "gymnasium"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
 """
     done = python("-c", code)
@@ -87,13 +87,17 @@ print(result.shape, len(jnp.unique(result)) > 16)
         ("PPO()", "PPO()"),
         pytest.param("DQN(prioritized=True)", "TD3()", marks=pytest.mark.full),
         pytest.param("PQN()", "SAC(num_critics=3)", marks=pytest.mark.full),
+        pytest.param("IQL()", "CQL(batch_size=8, target_gap=1)", marks=pytest.mark.full),
+        pytest.param("BC()", "TD3BC()", marks=pytest.mark.full),
     ],
 )
 def test_training_works_with_x64_on(python, discrete, box):
     code = f"""
 import jaxrl
 for agent, name in (jaxrl.agents.{discrete}, "CartPole-v1"), (jaxrl.agents.{box}, "Pendulum-v1"):
-    print(jaxrl.train(agent, jaxrl.envs.make(name), steps=2048, num_evals=2).returns.shape)
+    env, offline = jaxrl.envs.make(name), isinstance(agent.source(), jaxrl.sources.Offline)
+    data = jaxrl.data.collect("random", env, steps=500) if offline else None
+    print(jaxrl.train(agent, env, data=data, steps=2048, num_evals=2).returns.shape)
 """
     done = python("-c", code, JAX_ENABLE_X64="1")
     assert (done.stdout.split(), done.stderr) == (["(2,)"] * 2, "")
@@ -106,6 +110,7 @@ for agent, name in (jaxrl.agents.{discrete}, "CartPole-v1"), (jaxrl.agents.{box}
         ("own_loop.py", 300),
         pytest.param("dqn.py", 300, marks=pytest.mark.full),
         pytest.param("sac.py", -300, marks=pytest.mark.full),
+        pytest.param("offline.py", -300, marks=pytest.mark.full),
     ],
 )
 def test_the_scripts_learn(python, script, floor):
@@ -119,7 +124,7 @@ def test_the_scripts_learn(python, script, floor):
         "README.md",
         *(
             pytest.param(f"docs/{name}.md", marks=pytest.mark.full)
-            for name in ("environments", "training", "ppo", "off-policy")
+            for name in ("environments", "training", "ppo", "off-policy", "offline", "offline-data")
         ),
     ],
 )

@@ -6,9 +6,9 @@ from helpers import Fixed
 
 import jaxrl
 from jaxrl import Box, ConfigError, Discrete, MultiDiscrete, Spec, agents, envs
-from jaxrl._training import memory, programs
-from jaxrl._training.loop import Task
+from jaxrl._training import programs, task
 from jaxrl._training.population import Population, join, split
+from jaxrl._training.task import Task
 from jaxrl.envs import probes
 from jaxrl.parts import targets
 from jaxrl.sources import Replay, ReplayBuffer, Rollout
@@ -206,9 +206,9 @@ def test_a_budget_within_the_warm_up_warns():
 )
 def test_the_buffer_is_written_in_place(members, agent, name):
     agent = agent.replace(buffer_size=2_000_000, hidden_sizes=(8,), batch_size=8)
-    task = Task(agent=agent, env=envs.make(name), eval_env=None, data=None)
-    population = Population.of([task] * members, range(members), jax.devices()[:1])
-    population = Population.single(task, 0) if members == 1 else population.on_devices()
+    member = Task(agent=agent, env=envs.make(name), eval_env=None, data=None)
+    population = Population.of([member] * members, range(members), jax.devices()[:1])
+    population = Population.single(member, 0) if members == 1 else population.on_devices()
     init, advance, _ = programs._jitted("cpu")
     state = join(*population.put(*split(init.eval_shape(population, (1, None)))))
     stats = advance.lower(population, state, (1, False)).compile().memory_analysis()
@@ -268,8 +268,8 @@ def test_sizes_that_cannot_work_are_refused(agent, fields, message):
 
 
 def test_a_buffer_that_cannot_fit_is_refused(no_compiling, monkeypatch):
-    assert memory.available(jax.devices()) > 2**20
-    monkeypatch.setattr(memory, "available", lambda devices: 2**30)
+    assert task.free_on(jax.devices()) > 2**20
+    monkeypatch.setattr(task, "free_on", lambda devices: 2**30)
     env, agent = envs.make("Pendulum-v1"), agents.SAC(buffer_size=100_000_000)
     train = jaxrl.make_train(env, steps=2000)
     with no_compiling():

@@ -1,6 +1,6 @@
 """The agent protocol, and the source protocol through which an agent gets its batches."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, Spec
-from jaxrl._core.struct import Struct
+from jaxrl._core.struct import Struct, fields
 
 
 class Clock(NamedTuple):
@@ -85,6 +85,10 @@ class Agent(Struct):
         """The state after seeing new steps, for sources whose batches are not those steps."""
         return state
 
+    def observe_data(self, state: Any, data: Any) -> Any:
+        """A fresh state after seeing the whole `Dataset`, from which normalisers are set."""
+        return state
+
     def init_memory(self, state: Any, batch_size: int) -> Any:
         """The memory with which each of `batch_size` episodes starts. Empty unless recurrent."""
         return ()
@@ -94,7 +98,7 @@ class Agent(Struct):
         if not isinstance(action_space, self.action_spaces):
             served = " or ".join(kind.__name__ for kind in self.action_spaces)
             raise ConfigError(
-                f"{type(self).__name__} needs {served} actions, but the env has {action_space}. "
+                f"{type(self).__name__} needs {served} actions, but these are {action_space}. "
                 "Choose another agent."
             )
         if self.needs_bounds and isinstance(action_space, Box):
@@ -113,6 +117,13 @@ class Source(Struct):
     clock, so a `cond` on it stays a branch and a write at it stays a slice.
     """
 
+    @classmethod
+    def of(cls, agent: Agent) -> Self:
+        """The source set by the agent's fields of the same names."""
+        return cls(
+            **{f.name: getattr(agent, f.name) for f in fields(cls) if hasattr(agent, f.name)}
+        )
+
     @property
     def steps_per_iteration(self) -> int:
         """How much of the `steps` budget one iteration spends."""
@@ -128,6 +139,14 @@ class Source(Struct):
 
     def check(self, env: Env | None, data: Any) -> None:
         """Raise a `ConfigError` if the source cannot run on this env and data."""
+
+    def prepare(self, env: Env | None, data: Any) -> Any:
+        """`data` as the methods below get it. It is prepared once, and a population shares it."""
+        return data
+
+    def introduce(self, agent: Agent, agent_state: Any, data: Any) -> Any:
+        """The agent's fresh state, after it has seen what it should of `data`."""
+        return agent_state
 
     def init(self, agent: Agent, agent_state: Any, env: Env, data: Any, key: jax.Array) -> Any:
         """The source's own state."""

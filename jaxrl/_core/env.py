@@ -8,6 +8,10 @@ import jax.numpy as jnp
 from jaxrl._core.spaces import Space, map_spaces
 from jaxrl._core.struct import Struct, field
 
+# An env with no episode limit may never end under a greedy policy, and a compiled loop cannot be
+# interrupted.
+STEPS_WITHOUT_LIMIT = 10_000
+
 
 class Env(Struct):
     """An environment: a pytree of parameters with pure, unbatched `reset` and `step`.
@@ -59,6 +63,25 @@ class Env(Struct):
         also truncate at `max_episode_steps`, so an env need not count its own steps.
         """
         raise NotImplementedError(f"{self.name} must define step(key, state, action)")
+
+
+class HostEnv(Env):
+    """An env that steps in Python. A policy plays in it between compiled chunks."""
+
+    def open(self) -> Any:
+        """A new simulator with Gymnasium's `reset(seed=)`, `step` and `close`."""
+        raise NotImplementedError
+
+
+class NoEnv(Env):
+    """Stands in where there is only data: it has that data's spaces, and nothing to play."""
+
+    observation_space: Any
+    action_space: Space
+
+    @classmethod
+    def like(cls, data: Any) -> "NoEnv":
+        return cls(observation_space=data.observation_space, action_space=data.action_space)
 
 
 def reset_batch(env: Env, keys: jax.Array) -> tuple[Any, Any]:

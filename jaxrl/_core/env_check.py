@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.env import Env
+from jaxrl._core.env import Env, HostEnv
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.spaces import Box, is_space
 
@@ -24,6 +24,8 @@ def check(env: Env) -> None:
         )
         raise ConfigError(f"Expected a jaxrl.Env instance, but got {env!r}. {hint}")
     _check_spaces(env)
+    if isinstance(env, HostEnv):
+        return
     key = jax.eval_shape(jax.random.key, 0)
     obs, state = _trace(env, _reset, "reset", ("obs", "state"), key)
     _check_observation(env, "reset", obs)

@@ -1,6 +1,7 @@
 """The error for bad input, and checks that raise it."""
 
 import difflib
+import importlib
 import numbers
 from collections.abc import Iterable
 from typing import Any
@@ -20,6 +21,16 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> ConfigError:
         return ConfigError(f"Unknown {kind} {name!r}. Did you mean {names[near[0]]!r}?")
     choices = f"Choose from: {', '.join(names.values())}." if names else "There are none."
     return ConfigError(f"Unknown {kind} {name!r}. {choices}")
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """A module that comes with an extra."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"{purpose}: {module} is missing. Run pip install 'jaxrl[{extra}]'."
+        ) from error
 
 
 def whole(name: str, value: Any, minimum: int = 1) -> int:

@@ -116,10 +116,37 @@ def to_env_action(space: Space, action: jax.Array) -> jax.Array:
     """
     if not isinstance(space, Box):
         return action
-    low, high = (jnp.broadcast_to(bound, action.shape) for bound in (space.low, space.high))
+    low, high, centre, radius = _extent(space, action.shape)
+    return jnp.clip(centre + radius * action, low, high).astype(space.dtype)
+
+
+def to_agent_action(space: Space, action: jax.Array) -> jax.Array:
+    """The inverse of `to_env_action`. It too clips to the bounds."""
+    if not isinstance(space, Box):
+        return action
+    low, high, centre, radius = _extent(space, action.shape)
+    return (jnp.clip(action, low, high) - centre) / jnp.where(radius > 0, radius, 1)
+
+
+def _extent(space: Box, shape: tuple[int, ...]) -> tuple[jax.Array, ...]:
+    low, high = (jnp.broadcast_to(bound, shape) for bound in (space.low, space.high))
     bounded = jnp.isfinite(low) & jnp.isfinite(high)
     bottom, top = jnp.where(bounded, low, -1) / 2, jnp.where(bounded, high, 1) / 2
-    return jnp.clip((top + bottom) + (top - bottom) * action, low, high).astype(space.dtype)
+    return low, high, top + bottom, top - bottom
+
+
+def random_actions(space: Space, key: jax.Array, count: int) -> jax.Array:
+    """A uniformly random batch, in agent units."""
+    shape = count, *space.shape
+    if isinstance(space, Box):
+        return jax.random.uniform(key, shape, space.dtype, -1, 1)
+    sizes = space.n if isinstance(space, Discrete) else jnp.array([space.sizes])
+    return jax.random.randint(key, shape, 0, sizes, space.dtype)
+
+
+def box_dtype(dtype: Any) -> np.dtype[Any]:
+    """The type in which outside values are kept: float32, unless they are pixels or flags."""
+    return np.dtype(dtype if np.dtype(dtype) in (np.uint8, np.bool_) else np.float32)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,13 +10,13 @@ from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
 from jaxrl._core.errors import whole
 from jaxrl._training import grid as grids
-from jaxrl._training import inputs, loop, memory, runtime, warm_start
+from jaxrl._training import inputs, loop, runtime, warm_start
 from jaxrl._training.driver import drive
-from jaxrl._training.loop import Task
 from jaxrl._training.plan import Plan
 from jaxrl._training.population import Population
 from jaxrl._training.progress import Progress
 from jaxrl._training.results import Run, Sweep
+from jaxrl._training.task import Task
 
 
 def train(
@@ -39,9 +39,11 @@ def train(
         run.returns[-1]
 
     Args:
-        steps: Environment steps, rounded down to whole iterations. `run.steps[-1]` is the count.
+        env: An offline agent is only evaluated in it. Without one it reports held-out metrics.
+        steps: Env steps, rounded down to whole iterations, or an offline agent's updates.
+            `run.steps[-1]` is the count.
         seed: Stands for `jax.random.key(seed)`.
-        data: Handed to the agent's source, as an argument of the compiled program.
+        data: A `Dataset`, for an offline agent. It is an argument of the compiled program.
         init: An earlier run, whose weights and normalisers this one starts from.
         num_evals: Greedy evaluations, evenly spaced, the last at the end of training.
         eval_episodes: Episodes per evaluation.
@@ -53,9 +55,9 @@ def train(
     task = _task(agent, env, eval_env, data)
     plan = Plan.make(agent.source(), steps, num_evals, num_logs)
     weights = warm_start.weights_of(init, agent)
-    memory.check(task, 1, jax.local_devices()[:1])
+    task.check_memory(1, jax.local_devices()[:1])
     with Progress(progress, task.label, plan.steps) as bar:
-        outcome = drive(Population.single(task, seed), plan, weights, episodes, bar)
+        outcome = drive(Population.single(task, seed), [task], plan, weights, episodes, bar)
     return Run(
         returns=outcome.returns,
         steps=plan.eval_steps,
@@ -65,7 +67,7 @@ def train(
         state=outcome.state,
         timing=outcome.timing,
         agent=agent,
-        env=task.env,
+        env=task.simulator,
         seed=seed,
     )
 
@@ -105,9 +107,9 @@ def sweep(
     weights = warm_start.weights_of(init, agent)
     members = [task for task in tasks for _ in seeds]
     population = Population.of(members, seeds * len(tasks), runtime.sweep_devices(len(members)))
-    memory.check(tasks[0], len(population.seeds), population.devices)
+    tasks[0].check_memory(len(population.seeds), population.devices)
     with Progress(progress, f"{tasks[0].label} x{len(members)}", plan.steps, len(members)) as bar:
-        outcome = drive(population, plan, weights, episodes, bar)
+        outcome = drive(population, members, plan, weights, episodes, bar)
 
     def by_config(values: np.ndarray) -> np.ndarray:
         return values[: len(members)].reshape(len(tasks), len(seeds), -1)
@@ -126,6 +128,5 @@ def sweep(
 
 
 def _task(agent: Agent, env: Env | None, eval_env: Env | None, data: Any) -> Task:
-    env = inputs.check_envs(env, eval_env)
-    inputs.check_agent(agent, env, data)
-    return Task(agent=agent, env=env, eval_env=eval_env, data=data)
+    inputs.check_envs(env, eval_env)
+    return Task.make(agent, env, eval_env, data)

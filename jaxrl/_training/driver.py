@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl._training import metrics, programs
+from jaxrl._core.env import HostEnv
+from jaxrl._training import hosted, loop, metrics, programs
 from jaxrl._training.loop import TrainState
 from jaxrl._training.plan import Plan
-from jaxrl._training.population import Population
+from jaxrl._training.population import Population, member_state
 from jaxrl._training.progress import Progress
+from jaxrl._training.task import Task
 
 _CHUNK_SECONDS = 0.5
 
@@ -33,7 +35,12 @@ class Outcome(NamedTuple):
 
 
 def drive(
-    population: Population, plan: Plan, weights: Any, episodes: int, progress: Progress
+    population: Population,
+    members: list[Task],
+    plan: Plan,
+    weights: Any,
+    episodes: int,
+    progress: Progress,
 ) -> Outcome:
     began = time.perf_counter()
     program = programs.compile_all(population, plan.iterations, weights, episodes)
@@ -57,10 +64,26 @@ def drive(
             new_log = True
         if stop.evaluate:
             start = time.perf_counter()
-            returns.append(np.array(program.score(state)))
+            if isinstance(members[0].judge, HostEnv):
+                returns.append(_score_on_host(population, members, state, episodes))
+            else:
+                returns.append(np.array(program.score(state)))
             eval_s += time.perf_counter() - start
             progress.show_return(returns[-1])
 
     timing = Timing(compiled - began, time.perf_counter() - compiled - eval_s, eval_s)
     totals = {name: np.stack([log[name] for log in logs], axis=-2) for name in logs[0]}
     return Outcome(state, np.stack(returns, axis=-1), metrics.curves(totals), timing)
+
+
+def _score_on_host(
+    population: Population, members: list[Task], state: TrainState, episodes: int
+) -> np.ndarray:
+    def score(task: Any, state: TrainState) -> np.ndarray:
+        policy, key = loop.policy(task, state), loop.evaluation_key(state)
+        return np.asarray(hosted.play(policy, task.judge, key, episodes).mean())
+
+    if population.mesh is None:
+        return score(members[0], state)
+    state = state.replace(source=())  # which may be a replay buffer
+    return np.array([score(task, member_state(state, i)) for i, task in enumerate(members)])

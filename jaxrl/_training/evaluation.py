@@ -5,16 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.env import Env, reset_batch, step_batch
+from jaxrl._core.env import STEPS_WITHOUT_LIMIT, Env, HostEnv, reset_batch, step_batch
 from jaxrl._core.env_check import check
-from jaxrl._core.errors import ConfigError, whole
+from jaxrl._core.errors import whole
 from jaxrl._core.policy import Policy
-from jaxrl._core.spaces import Spec
-from jaxrl._training.inputs import check_same_spec, check_seed
-
-# An env with no episode limit may never end under a greedy policy, and a compiled loop cannot be
-# interrupted.
-STEPS_WITHOUT_LIMIT = 10_000
+from jaxrl._training import hosted
+from jaxrl._training.inputs import check_policy, check_seed
 
 
 def evaluate(policy: Policy, env: Env, *, episodes: int = 32, seed: Any = 0) -> jax.Array:
@@ -32,14 +28,9 @@ def evaluate(policy: Policy, env: Env, *, episodes: int = 32, seed: Any = 0) -> 
     )
     if not is_key:
         seed = jax.random.key(seed if isinstance(seed, jax.core.Tracer) else check_seed(seed))
-    if isinstance(policy, Policy):
-        check_same_spec(policy.spec, Spec.of(env), "The policy", env.name)
-    elif not callable(policy):
-        raise ConfigError(
-            f"Expected a policy, such as run.policy, but got {type(policy).__name__}."
-        )
-    elif jax.tree_util.all_leaves([policy]):
-        policy = jax.tree_util.Partial(policy)
+    policy = check_policy(policy, env)
+    if isinstance(env, HostEnv):
+        return jnp.asarray(hosted.play(policy, env, seed, episodes))
     return _compiled_play(policy, env, seed, episodes)
 
 

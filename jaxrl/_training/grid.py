@@ -10,7 +10,7 @@ import numpy as np
 from jaxrl._core.errors import ConfigError, whole
 from jaxrl._core.spaces import Spec
 from jaxrl._training import inputs
-from jaxrl._training.loop import Task
+from jaxrl._training.task import Task
 
 Config = dict[str, Any]
 _ENV = "env."
@@ -62,9 +62,11 @@ def tasks(base: Task, configs: list[Config]) -> list[Task]:
 def _configured(base: Task, config: Config) -> Task:
     of_env = {name.removeprefix(_ENV): v for name, v in config.items() if name.startswith(_ENV)}
     of_agent = {name: value for name, value in config.items() if not name.startswith(_ENV)}
+    if of_env and base.simulator is None:
+        raise ConfigError(f"{_ENV}{next(iter(of_env))} is an axis, but there is no env.")
     env = base.env.replace(**of_env) if of_env else base.env
     task = base.replace(agent=base.agent.replace(**of_agent), env=env)
-    inputs.check_agent(task.agent, env, task.data)
+    inputs.check_agent(task.agent, env)
     if of_env and task.eval_env is not None:
         inputs.check_same_spec(Spec.of(env), Spec.of(task.eval_env), env.name, "eval_env")
     return task

@@ -9,27 +9,32 @@ from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
 from jaxrl._core.env_check import check
 from jaxrl._core.errors import ConfigError, whole
+from jaxrl._core.policy import Policy
 from jaxrl._core.spaces import Spec
 from jaxrl._core.struct import fields, type_names
 
 
-def check_envs(env: Env | None, eval_env: Env | None) -> Env:
-    if env is None:
-        raise ConfigError("Training needs an env, such as envs.make('CartPole-v1').")
-    check(env)
-    if eval_env is not None:
-        check(eval_env)
+def check_envs(env: Env | None, eval_env: Env | None) -> None:
+    for each in env, eval_env:
+        if each is not None:
+            check(each)
+    if env is not None and eval_env is not None:
         check_same_spec(Spec.of(env), Spec.of(eval_env), env.name, "eval_env")
-    return env
 
 
-def check_agent(agent: Agent, env: Env, data: Any) -> None:
-    if not isinstance(agent, Agent):
+def check_policy(policy: Any, env: Env) -> Any:
+    """A `Policy` that fits `env`, or a function, as a pytree."""
+    if isinstance(policy, Policy):
+        check_same_spec(policy.spec, Spec.of(env), "The policy", env.name)
+    elif not callable(policy):
         raise ConfigError(
-            f"Expected an agent, such as PPO() or agents.preset('ppo').agent, but got {agent!r}."
+            f"Expected a policy, such as run.policy, but got {type(policy).__name__}."
         )
+    return jax.tree_util.Partial(policy) if jax.tree_util.all_leaves([policy]) else policy
+
+
+def check_agent(agent: Agent, env: Env) -> None:
     agent.check(env.action_space)
-    agent.source().check(env, data)
     for spec in fields(type(agent)):
         name, value = spec.name, getattr(agent, spec.name)
         is_number = isinstance(spec.default, float) or set(type_names(spec)) == {"float", "None"}

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._core.agent import Agent, Clock
-from jaxrl._core.env import Env
+from jaxrl._core.env import HostEnv, NoEnv
 from jaxrl._core.policy import Policy
 from jaxrl._core.spaces import Spec
 from jaxrl._core.struct import Struct, field
 from jaxrl._training import warm_start
 from jaxrl._training.evaluation import play
 from jaxrl._training.metrics import Totals, as_totals
+from jaxrl._training.task import Task
 
 # Each stream of keys is folded from the run's key, and then by iteration. So neither the size of a
 # chunk nor the number of evaluations can change what is learned.
@@ -36,27 +37,11 @@ class TrainState(Struct):
         return np.asarray(self.clock.iteration, np.int64) * self.steps_per_iteration
 
 
-class Task(Struct):
-    """What a member trains with. It is an argument of the compiled program, not a constant."""
-
-    agent: Agent
-    env: Env
-    eval_env: Env | None
-    data: Any
-
-    @property
-    def label(self) -> str:
-        return label(self.agent, self.env)
-
-
-def label(agent: Agent, env: Env) -> str:
-    return f"{type(agent).__name__} on {env.name}"
-
-
 def init(task: Task, key: jax.Array, horizon: Any, weights: dict[str, Any] | None) -> TrainState:
     agent = _in_float32(task.agent)
     source = agent.source()
     agent_state = agent.init(jax.random.fold_in(key, _AGENT), Spec.of(task.env))
+    agent_state = source.introduce(agent, agent_state, task.data)
     if weights is not None:
         agent_state = warm_start.apply(agent_state, weights)
     source_key = jax.random.fold_in(key, _SOURCE)
@@ -113,7 +98,11 @@ def policy(task: Task, state: TrainState) -> Policy:
 
 
 def score(task: Task, state: TrainState, episodes: int) -> jax.Array:
-    """The mean return of the greedy policy."""
-    key = jax.random.fold_in(jax.random.fold_in(state.key, _EVALUATE), state.clock.iteration)
-    env = task.env if task.eval_env is None else task.eval_env
-    return play(policy(task, state), env, key, episodes).mean()
+    """The mean return of the greedy policy, or NaN if there is no JAX env to play in."""
+    if isinstance(task.judge, HostEnv | NoEnv):
+        return jnp.float32(jnp.nan)
+    return play(policy(task, state), task.judge, evaluation_key(state), episodes).mean()
+
+
+def evaluation_key(state: TrainState) -> jax.Array:
+    return jax.random.fold_in(jax.random.fold_in(state.key, _EVALUATE), state.clock.iteration)

@@ -11,7 +11,7 @@ class Curve(NamedTuple):
     returns: np.ndarray  # (seed, evaluation)
 
 
-def learning_curves(curves: list[Curve], title: str, path: Any, ax: Any) -> Any:
+def learning_curves(curves: list[Curve], title: str, quantity: str, path: Any, ax: Any) -> Any:
     from matplotlib import figure, ticker
 
     if ax is None and path is not None:
@@ -28,7 +28,7 @@ def learning_curves(curves: list[Curve], title: str, path: Any, ax: Any) -> Any:
             ax.fill_between(steps, *band, color=line.get_color(), alpha=0.2, linewidth=0)
     seeds = len(curves[0].returns)
     spread = f" (mean and range of {seeds} seeds)" if seeds > 1 else ""
-    ax.set(title=title, xlabel="Steps", ylabel="Return" + spread)
+    ax.set(title=title, xlabel="Steps", ylabel=quantity.replace("_", " ").capitalize() + spread)
     ax.set_xlim(left=0)
     ax.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     ax.grid(alpha=0.3)

@@ -10,7 +10,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrl._core.struct import Struct, field
-from jaxrl._training.loop import Task, TrainState
+from jaxrl._training.loop import TrainState
+from jaxrl._training.task import Task
 
 _AXIS = "members"
 

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from jaxrl._training import loop
-from jaxrl._training.loop import Task, TrainState
+from jaxrl._training.loop import TrainState
 from jaxrl._training.population import Population, join, split
+from jaxrl._training.task import Task
 
 # XLA's default CPU schedule hands independent operations to other threads, which costs more than a
 # small network's operations take. This one keeps them in line; large ones still use every core.

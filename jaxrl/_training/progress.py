@@ -54,7 +54,7 @@ class Progress:
 
     def show_return(self, returns: np.ndarray) -> None:
         mean = returns.reshape(-1)[: self._members].mean()
-        self._bar.set_postfix_str(f"return {mean:.4g}", refresh=False)
+        self._bar.set_postfix_str("" if np.isnan(mean) else f"return {mean:.4g}", refresh=False)
 
 
 def _in_notebook() -> bool:

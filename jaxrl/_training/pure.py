@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._core.agent import Agent
-from jaxrl._core.env import Env
-from jaxrl._core.errors import whole
+from jaxrl._core.env import Env, HostEnv
+from jaxrl._core.errors import ConfigError, whole
 from jaxrl._core.policy import Policy
 from jaxrl._core.struct import Struct, field
-from jaxrl._training import inputs, loop, memory, metrics, warm_start
-from jaxrl._training.loop import Task, TrainState
+from jaxrl._training import inputs, loop, metrics, warm_start
+from jaxrl._training.loop import TrainState
 from jaxrl._training.plan import Plan
+from jaxrl._training.task import Task
 
 
 class TrainResult(Struct):
@@ -41,7 +42,7 @@ class TrainResult(Struct):
 class TrainFunction:
     """What `make_train` returns. Call it, or drive `init` and `advance` from a loop of your own."""
 
-    _env: Env
+    _env: Env | None
     _eval_env: Env | None
     _steps: int
     _num_evals: int
@@ -53,13 +54,13 @@ class TrainFunction:
     ) -> TrainResult:
         """Train from `key`. `jax.random.key(s)` gives the run of `train(seed=s)`."""
         task, plan = self._prepare(agent, data)
-        memory.check(task, 1, jax.local_devices()[:1])
+        task.check_memory(1, jax.local_devices()[:1])
         return _train(task, key, warm_start.weights_of(init, agent), plan, self._eval_episodes)
 
     def init(self, agent: Agent, key: jax.Array, data: Any = None, init: Any = None) -> TrainState:
         """The state before the first iteration. Schedules span the `steps` of `make_train`."""
         task, plan = self._prepare(agent, data)
-        memory.check(task, 1, jax.local_devices()[:1])
+        task.check_memory(1, jax.local_devices()[:1])
         return _init(task, key, plan.iterations, warm_start.weights_of(init, agent))
 
     def advance(
@@ -72,9 +73,8 @@ class TrainFunction:
         return _advance(task, state, iterations)
 
     def _prepare(self, agent: Agent, data: Any) -> tuple[Task, Plan]:
-        inputs.check_agent(agent, self._env, data)
-        plan = Plan.make(agent.source(), self._steps, self._num_evals, self._num_logs)
-        return Task(agent=agent, env=self._env, eval_env=self._eval_env, data=data), plan
+        task = Task.make(agent, self._env, self._eval_env, data)
+        return task, Plan.make(agent.source(), self._steps, self._num_evals, self._num_logs)
 
 
 def make_train(
@@ -91,8 +91,14 @@ def make_train(
     train = jaxrl.make_train(env, steps=100_000)
     returns = jax.jit(jax.vmap(lambda key: train(PPO(), key).returns))(keys)
     """
+    inputs.check_envs(env, eval_env)
+    if isinstance(judge := env if eval_env is None else eval_env, HostEnv):
+        raise ConfigError(
+            f"{judge.name} is not written in JAX, so a pure function cannot evaluate in it. Use "
+            "train or sweep, or leave out the env and call evaluate on the policy afterwards."
+        )
     return TrainFunction(
-        inputs.check_envs(env, eval_env),
+        env,
         eval_env,
         whole("steps", steps),
         whole("num_evals", num_evals),

@@ -13,8 +13,9 @@ from jaxrl._core.errors import ConfigError, unknown
 from jaxrl._core.policy import Policy
 from jaxrl._training import loop, plots
 from jaxrl._training.driver import Timing
-from jaxrl._training.loop import Task, TrainState
+from jaxrl._training.loop import TrainState
 from jaxrl._training.population import member_state
+from jaxrl._training.task import Task, label
 
 Path = str | os.PathLike[str]
 
@@ -23,7 +24,7 @@ Path = str | os.PathLike[str]
 class Run:
     """One finished run."""
 
-    returns: np.ndarray  # the mean return of each evaluation
+    returns: np.ndarray  # the mean return of each evaluation; NaN if there was no env
     steps: np.ndarray  # where each evaluation was taken; the last is the true length of the run
     metrics: dict[str, np.ndarray]  # one value per log
     log_steps: np.ndarray  # where each log was taken
@@ -31,24 +32,30 @@ class Run:
     state: TrainState
     timing: Timing
     agent: Agent
-    env: Env
+    env: Env | None
     seed: int
 
     def to_frame(self) -> Any:
-        """A pandas frame with a row per evaluation: `seed`, `step` and `return`."""
+        """A pandas frame with a row per evaluation: `seed`, `step` and `return`.
+
+        With no env, it has a row per log, and a column for each metric in place of `return`.
+        """
         import pandas
 
-        return pandas.DataFrame({"seed": self.seed, "step": self.steps, "return": self.returns})
+        steps, columns = _reported(self, self.env)
+        return pandas.DataFrame({"seed": self.seed, "step": steps, **columns})
 
     def plot(self, path: Path | None = None, *, ax: Any = None) -> Any:
         """Draw the learning curve and return its matplotlib axes. With `path`, save it there."""
-        curve = plots.Curve("", self.steps, self.returns[None])
-        return plots.learning_curves([curve], loop.label(self.agent, self.env), path, ax)
+        name, steps, values = headline(self, self.env)
+        curve = plots.Curve("", steps, values[None])
+        return plots.learning_curves([curve], label(self.agent, self.env), name, path, ax)
 
     def __repr__(self) -> str:
+        name, _, values = headline(self, self.env)
         return (
-            f"Run({loop.label(self.agent, self.env)}, seed {self.seed}, {self.steps[-1]:,} steps, "
-            f"return {self.returns[-1]:.4g})"
+            f"Run({label(self.agent, self.env)}, seed {self.seed}, {self.steps[-1]:,} steps, "
+            f"{name} {values[-1]:.4g})"
         )
 
 
@@ -88,16 +95,22 @@ class Sweep:
             state=state,
             timing=self.timing,
             agent=task.agent,
-            env=task.env,
+            env=task.simulator,
             seed=self.seeds[column],
         )
 
     def best(self, metric: str | Callable[[Run], float] | None = None) -> Run:
-        """The median seed (the lower of two) of the config with the highest mean over seeds.
+        """The median seed (the lower of two) of the config with the best mean over seeds.
 
         Runs are ranked by their final return, by the last value of the metric named, or by a
-        function of the `Run`. A config with a non-finite value is passed over.
+        function of the `Run`. Higher is better, but for a name that ends in "loss" or "error". A
+        config with a non-finite value is passed over.
         """
+        if metric is None and self._tasks[0].simulator is None:
+            raise ConfigError(
+                "With no env there are no returns to rank by. Name a metric, as in "
+                f"best({headline(self, None)[0]!r}), but know that a low loss is no high return."
+            )
         if metric is None:
             values = self.returns[..., -1]
         elif callable(metric):
@@ -106,7 +119,7 @@ class Sweep:
                 [[metric(self.run(row, seed)) for seed in self.seeds] for row in rows]
             )
         elif metric in self.metrics:
-            values = self.metrics[metric][..., -1]
+            values = _sign(metric) * self.metrics[metric][..., -1]
         else:
             raise unknown("metric", metric, self.metrics)
         finite = np.isfinite(values).all(axis=1)
@@ -121,36 +134,62 @@ class Sweep:
         return self.returns[..., -1].T
 
     def to_frame(self) -> Any:
-        """A frame with a row per evaluation: `config`, the axes, `seed`, `step`, `return`."""
+        """A frame with a row per evaluation: `config`, the axes, `seed`, `step`, `return`.
+
+        With no env, it has a row per log, and a column for each metric in place of `return`.
+        """
         import pandas
 
+        steps, columns = _reported(self, self._tasks[0].simulator)
         return pandas.DataFrame(
-            {"config": row, **config, "seed": seed, "step": step, "return": value}
+            {"config": row, **config, "seed": seed, "step": step}
+            | {f"mean_{n}" if n in config else n: x[row, column, i] for n, x in columns.items()}
             for row, config in enumerate(self.configs)
-            for seed, values in zip(self.seeds, self.returns[row], strict=True)
-            for step, value in zip(self.steps[row], values, strict=True)
+            for column, seed in enumerate(self.seeds)
+            for i, step in enumerate(steps[row])
         )
 
     def plot(self, path: Path | None = None, *, ax: Any = None) -> Any:
         """Draw each config's mean and range over seeds. Otherwise as `Run.plot`."""
-        labels = map(_describe, self.configs)
-        curves = list(map(plots.Curve, labels, self.steps, self.returns))
-        return plots.learning_curves(curves, self._tasks[0].label, path, ax)
+        name, steps, values = headline(self, self._tasks[0].simulator)
+        curves = list(map(plots.Curve, map(_describe, self.configs), steps, values))
+        return plots.learning_curves(curves, self._tasks[0].label, name, path, ax)
 
     def __repr__(self) -> str:
-        means = self.returns[..., -1].mean(axis=1)
-        ranked = np.argsort(-means, kind="stable")
+        name, _, values = headline(self, self._tasks[0].simulator)
+        means = values[..., -1].mean(axis=1)
+        ranked = np.argsort(-_sign(name) * means, kind="stable")
         lines = [
             f"  {means[row]:10.4g}  {_describe(self.configs[row])}".rstrip() for row in ranked[:10]
         ]
         return "\n".join(
             [
                 f"Sweep({self._tasks[0].label}, {len(self.configs)} configs x {len(self.seeds)} "
-                f"seeds, {self.steps.max():,} steps). Mean final return:",
+                f"seeds, {self.steps.max():,} steps). Mean final {name}:",
                 *lines,
                 *([f"  and {len(ranked) - 10} more"] if len(ranked) > 10 else []),
             ]
         )
+
+
+def _reported(result: Run | Sweep, env: Env | None) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The steps and values that say how training went."""
+    if env is None and result.metrics:
+        return result.log_steps, result.metrics
+    return result.steps, {"return": result.returns}
+
+
+def headline(result: Run | Sweep, env: Env | None) -> tuple[str, np.ndarray, np.ndarray]:
+    """The name, steps and values of one curve: the return, or with no env a held-out loss."""
+    steps, columns = _reported(result, env)
+    name = max(
+        columns, key=lambda n: (n.startswith("held_out_"), n.endswith("loss"), "critic" in n)
+    )
+    return name, steps, columns[name]
+
+
+def _sign(name: str) -> int:
+    return -1 if name.endswith(("loss", "error")) else 1
 
 
 def _describe(config: dict[str, Any]) -> str:

@@ -15,6 +15,7 @@ from jaxrl.parts.networks import dense, flat
 
 __all__ = [
     "ActorCritic",
+    "BoundedActor",
     "DeterministicActor",
     "PolicyHead",
     "SoftActor",
@@ -116,6 +117,27 @@ class SoftActor(nn.Module):
         mean, spread = jnp.unstack(_outputs(features, 2, *space.shape), axis=1)
         # A smooth bound to [-5, 2], since a clip would lose the gradient. It starts near -0.6.
         return SquashedNormal(mean, -5 + 7 * nn.sigmoid(spread + 0.5))
+
+
+class BoundedActor(nn.Module):
+    """Maps a batch to a categorical, or to a Gaussian whose mean is in [-1, 1].
+
+    The Gaussian is not squashed, so actions at the bounds have an ordinary likelihood. Its spread
+    is learned, and the same in every state.
+    """
+
+    action_space: Space
+    torso: nn.Module
+
+    @nn.compact
+    def __call__(self, obs: Any) -> distrax.Distribution:
+        space, features = self.action_space, self.torso(obs)
+        if not isinstance(space, Box):
+            return PolicyHead(space)(features)
+        mean = jnp.tanh(_outputs(features, *space.shape))
+        log_std = self.param("log_std", nn.initializers.zeros, space.shape, jnp.float32)
+        std = jnp.broadcast_to(jnp.exp(jnp.clip(log_std, -5, 2)), mean.shape)
+        return distrax.Independent(distrax.Normal(mean, std), len(space.shape))
 
 
 class DeterministicActor(nn.Module):

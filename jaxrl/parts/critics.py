@@ -1,4 +1,4 @@
-"""Action-value networks, as Flax modules around a torso."""
+"""Value networks, as Flax modules around a torso."""
 
 import inspect
 from typing import Any
@@ -10,7 +10,17 @@ import jax.numpy as jnp
 from jaxrl._core.spaces import Discrete, Space
 from jaxrl.parts import networks
 
-__all__ = ["Ensemble", "QNetwork", "chosen", "pessimistic"]
+__all__ = ["Ensemble", "QNetwork", "StateValue", "chosen", "pessimistic"]
+
+
+class StateValue(nn.Module):
+    """Maps a batch to the value of each state."""
+
+    torso: nn.Module
+
+    @nn.compact
+    def __call__(self, obs: Any) -> jax.Array:
+        return networks.dense(1, 0.1, name="value")(networks.flat(self.torso(obs)))[:, 0]
 
 
 class QNetwork(nn.Module):

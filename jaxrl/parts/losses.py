@@ -7,8 +7,12 @@ import optax
 from jax.typing import ArrayLike
 
 __all__ = [
+    "action_error",
+    "advantage_weight",
     "approx_kl",
     "clipped_surrogate",
+    "cql_gap",
+    "expectile_loss",
     "explained_variance",
     "gae",
     "q_lambda",
@@ -88,6 +92,35 @@ def value_loss(value: jax.Array, target: jax.Array) -> jax.Array:
     """Half the mean squared error. No gradient flows into `target`."""
     chex.assert_equal_shape([value, target])
     return 0.5 * jnp.square(value - jax.lax.stop_gradient(target)).mean()
+
+
+def expectile_loss(error: jax.Array, expectile: ArrayLike) -> jax.Array:
+    """mean(|expectile - 1(error < 0)| error^2), where `error` is the target minus the estimate."""
+    return (jnp.where(error < 0, 1 - expectile, expectile) * jnp.square(error)).mean()
+
+
+def advantage_weight(
+    advantage: jax.Array, inverse_temperature: ArrayLike, cap: ArrayLike = 100.0
+) -> jax.Array:
+    """min(exp(inverse_temperature x advantage), cap), with no gradient."""
+    return jax.lax.stop_gradient(jnp.minimum(jnp.exp(inverse_temperature * advantage), cap))
+
+
+def cql_gap(values: jax.Array, data_value: jax.Array, axis: int = -1) -> jax.Array:
+    """CQL's penalty: the mean of logsumexp(values) over the actions in `axis`, minus `data_value`.
+
+    Sampled continuous actions each give their Q minus their log density.
+    """
+    soft_maximum = jax.nn.logsumexp(values, axis=axis)
+    chex.assert_equal_shape([soft_maximum, data_value])
+    return (soft_maximum - data_value).mean()
+
+
+def action_error(action: jax.Array, wanted: jax.Array) -> jax.Array:
+    """The mean squared difference of box actions, or the share of discrete ones that differ."""
+    chex.assert_equal_shape([action, wanted])
+    is_box = jnp.issubdtype(action.dtype, jnp.floating)
+    return (jnp.square(action - wanted) if is_box else action != wanted).mean(dtype=jnp.float32)
 
 
 def approx_kl(log_ratio: jax.Array) -> jax.Array:

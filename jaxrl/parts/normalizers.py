@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxrl._core.errors import unknown
 from jaxrl._core.spaces import Box, Space, map_spaces
-from jaxrl._core.struct import Struct
+from jaxrl._core.struct import Struct, field
 
-__all__ = ["Moments", "ObsNormalizer", "RewardScaler"]
+__all__ = ["Moments", "ObsNormalizer", "RewardScaler", "RewardUnit"]
 
 _CLIP = 10.0  # standard deviations
+_UNITS = ("rms", "returns", "raw")
 
 
 class Moments(Struct):
@@ -40,32 +42,37 @@ class Moments(Struct):
         var = (1 - share) * self.var + share * batch.var(0) + share * (1 - share) * shift**2
         return Moments(mean=self.mean + share * shift, var=var, count=count)
 
-    def normalize(self, x: jax.Array) -> jax.Array:
-        """Standardise `x`, and clip it to ten standard deviations."""
+    def normalize(self, x: jax.Array, epsilon: float = 0.0) -> jax.Array:
+        """Standardise `x` by `std + epsilon`, and clip it to ten standard deviations."""
         mean, std = jnp.broadcast_to(self.mean, x.shape), jnp.broadcast_to(self.std, x.shape)
-        return jnp.clip((x - mean) / std, -_CLIP, _CLIP)
+        return jnp.clip((x - mean) / (std + epsilon), -_CLIP, _CLIP)
 
 
 class ObsNormalizer(Struct):
     """Standardises the boxes of an observation. Images and discrete entries pass unchanged."""
 
     moments: Any  # shaped like the observation, with None for what passes
+    epsilon: float = field(default=0.0, static=True)  # added to each standard deviation
 
     @classmethod
-    def init(cls, observation_space: Any, enabled: bool = True) -> "ObsNormalizer":
+    def init(
+        cls, observation_space: Any, enabled: bool = True, epsilon: float = 0.0
+    ) -> "ObsNormalizer":
         def moments(space: Space) -> Moments | None:
             wanted = enabled and isinstance(space, Box) and len(space.shape) < 3
             return Moments.init(space.shape) if wanted else None
 
-        return cls(moments=map_spaces(moments, observation_space))
+        return cls(moments=map_spaces(moments, observation_space), epsilon=epsilon)
 
     def update(self, obs: Any) -> "ObsNormalizer":
         """Take in observations with any number of leading axes."""
         updated = jax.tree.map(lambda x, m: None if m is None else m.update(x), obs, self.moments)
-        return ObsNormalizer(moments=updated)
+        return self.replace(moments=updated)
 
     def __call__(self, obs: Any) -> Any:
-        return jax.tree.map(lambda x, m: x if m is None else m.normalize(x), obs, self.moments)
+        return jax.tree.map(
+            lambda x, m: x if m is None else m.normalize(x, self.epsilon), obs, self.moments
+        )
 
 
 class RewardScaler(Struct):
@@ -92,3 +99,41 @@ class RewardScaler(Struct):
 
     def __call__(self, reward: jax.Array) -> jax.Array:
         return jnp.clip(reward / self.moments.std, -_CLIP, _CLIP)
+
+
+class RewardUnit(Struct):
+    """A fixed size in which rewards are measured, taken from a data set.
+
+    It is part of an agent's state and is applied to each batch, so a transition has the same reward
+    whichever source it comes from, and in a run that starts from this one.
+    """
+
+    size: jax.Array
+
+    @classmethod
+    def init(cls) -> "RewardUnit":
+        return cls(size=jnp.float32(1))
+
+    @classmethod
+    def of(cls, data: Any, method: str) -> "RewardUnit":
+        """ "rms" is the root mean square reward, "returns" a thousandth of the range of the episode
+        returns, and "raw" 1. A size of zero counts as 1."""
+        cls.check(method)
+        if method == "raw":
+            return cls.init()
+        if method == "rms":
+            size = jnp.sqrt(jnp.square(data.reward).mean())
+        else:
+            size = jnp.ptp(data.episode_returns) / 1000
+        return cls(size=jnp.where(size > 0, size, 1))
+
+    @staticmethod
+    def check(method: Any) -> None:
+        """Raise a `ConfigError` unless `of` knows the method."""
+        if method not in _UNITS:
+            raise unknown("reward_unit", method, _UNITS)
+
+    def __call__(
+        self, reward: jax.Array, scale: ArrayLike = 1.0, shift: ArrayLike = 0.0
+    ) -> jax.Array:
+        return reward / self.size * scale + shift

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._core.agent import Agent, Mean
-from jaxrl._core.env import Env, reset_batch, step_batch
+from jaxrl._core.env import Env, HostEnv, reset_batch, step_batch
+from jaxrl._core.errors import ConfigError
 from jaxrl._core.spaces import to_env_action
 from jaxrl._core.struct import Struct
 
@@ -150,6 +151,22 @@ class Collector(Struct):
             for name, value in zip(("episode_return", "episode_length"), so_far, strict=True)
         }
         return collector, rollout.replace(memory=self.memory), metrics
+
+
+def check_online(env: Env | None, data: Any) -> None:
+    """Raise a `ConfigError` unless a source can collect from `env`, and ignores no data."""
+    if data is not None:
+        raise ConfigError(
+            "This agent learns from its own experience, so leave out data. IQL, CQL, TD3BC and BC "
+            "learn from a data set."
+        )
+    if env is None:
+        raise ConfigError("This agent needs an env, such as envs.make('CartPole-v1').")
+    if isinstance(env, HostEnv):
+        raise ConfigError(
+            f"{env.name} is not written in JAX, so it can evaluate a policy but not train one "
+            "online. Use a gymnax or Brax env, or an offline agent."
+        )
 
 
 def _where(done: jax.Array, fresh: Any, running: Any) -> Any:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jaxrl._core.agent import Agent, Clock, Mean, Source
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError
-from jaxrl._core.spaces import Box, Discrete, Space, Spec
-from jaxrl._core.struct import Struct, field, fields
+from jaxrl._core.spaces import Space, Spec, random_actions
+from jaxrl._core.struct import Struct, field
 from jaxrl.sources._buffer import LARGEST_SIZE, ReplayBuffer
-from jaxrl.sources._collector import Collector
+from jaxrl.sources._collector import Collector, check_online
 
 
 class ReplayState(Struct):
@@ -53,13 +53,6 @@ class Replay(Source):
                     f"buffer_size to {max(needs.values())} or more."
                 )
 
-    @classmethod
-    def of(cls, agent: Agent) -> "Replay":
-        """The source set by the agent's fields of the same names."""
-        return cls(
-            **{f.name: getattr(agent, f.name) for f in fields(cls) if hasattr(agent, f.name)}
-        )
-
     @property
     def steps_per_iteration(self) -> int:
         return self.num_envs
@@ -69,10 +62,7 @@ class Replay(Source):
         return -(-self.warmup_steps // self.num_envs)
 
     def check(self, env: Env | None, data: Any) -> None:
-        if env is None or data is not None:
-            raise ConfigError(
-                "This agent learns from its own experience: pass an env, and leave out data."
-            )
+        check_online(env, data)
 
     def check_memory(self, env: Env, runs: int, available: int) -> None:
         size = min(self.buffer_size, LARGEST_SIZE)
@@ -170,16 +160,10 @@ class _WarmUp(Agent):
     space: Space = field(static=True)
 
     def act(self, state: Any, memory: Any, obs: Any, key: Any) -> tuple[jax.Array, Any, Any]:
-        space = self.space
-        shape = len(jax.tree.leaves(obs)[0]), *space.shape
-
         def at_random(key: jax.Array) -> jax.Array:
-            if isinstance(space, Box):
-                return jax.random.uniform(key, shape, space.dtype, -1, 1)
-            sizes = space.n if isinstance(space, Discrete) else jnp.array([space.sizes])
-            return jax.random.randint(key, shape, 0, sizes, space.dtype)
+            return random_actions(self.space, key, len(jax.tree.leaves(obs)[0]))
 
         def chosen(key: jax.Array) -> jax.Array:
-            return self.agent.act(state, memory, obs, key)[0].astype(space.dtype)
+            return self.agent.act(state, memory, obs, key)[0].astype(self.space.dtype)
 
         return jax.lax.cond(self.warming, at_random, chosen, key), memory, ()

@@ -6,9 +6,8 @@ import jax
 
 from jaxrl._core.agent import Agent, Clock, Source
 from jaxrl._core.env import Env
-from jaxrl._core.errors import ConfigError
 from jaxrl._core.struct import field
-from jaxrl.sources._collector import Collector
+from jaxrl.sources._collector import Collector, check_online
 
 
 class Rollouts(Source):
@@ -22,10 +21,7 @@ class Rollouts(Source):
         return self.num_envs * self.rollout_length
 
     def check(self, env: Env | None, data: Any) -> None:
-        if env is None or data is not None:
-            raise ConfigError(
-                "This agent learns from its own rollouts: pass an env, and leave out data."
-            )
+        check_online(env, data)
 
     def init(
         self, agent: Agent, agent_state: Any, env: Env, data: Any, key: jax.Array

@@ -1,4 +1,4 @@
-"""Races jaxrl against Rejax on the same work and the same jax. Run it on an idle machine.
+"""Races jaxrl against its peers on the same work and the same jax. Run it on an idle machine.
 
 The sides alternate, each in a fresh process with an empty compilation cache.
 """
@@ -18,17 +18,24 @@ from workloads import WORKLOADS
 HERE = Path(__file__).resolve().parent
 
 
-def rejax_python() -> Path:
-    """Rejax needs gymnax 0.0.9, which jaxrl cannot use, so it gets a venv of its own."""
-    venv = HERE.parents[1] / f".venv-rejax-jax{version('jax')}"
+def peer_python(peer: str) -> Path:
+    """Each peer has a venv of its own. Rejax needs gymnax 0.0.9, which jaxrl cannot use."""
+    common = "jax jaxlib flax optax chex distrax tfp-nightly numpy gymnasium matplotlib seaborn"
+    name, *installs = {
+        "rejax": (
+            f"rejax-jax{version('jax')}",
+            [f"{package}=={version(package)}" for package in common.split()],
+            ["--no-deps", "rejax==0.1.3", "gymnax==0.0.9"],
+        ),
+        "d3rlpy": ("d3rlpy", ["d3rlpy==2.8.1"]),
+    }[peer]
+    venv = HERE.parents[1] / f".venv-{name}"
     python, installed = venv / "bin" / "python", venv / ".installed"
     if not installed.exists():
-        print(f"Installing Rejax into {venv.name}", file=sys.stderr)
-        common = "jax jaxlib flax optax chex distrax tfp-nightly numpy gymnasium matplotlib seaborn"
-        pip = [python, "-m", "pip", "install", "--quiet"]
+        print(f"Installing {peer} into {venv.name}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-        subprocess.run([*pip, *(f"{name}=={version(name)}" for name in common.split())], check=True)
-        subprocess.run([*pip, "--no-deps", "rejax==0.1.3", "gymnax==0.0.9"], check=True)
+        for arguments in installs:
+            subprocess.run([python, "-m", "pip", "install", "--quiet", *arguments], check=True)
         installed.touch()
     return python
 
@@ -49,7 +56,7 @@ def measure(python: Path | str, side: str, workload: str, seed: int) -> dict[str
 
 
 def rounded(speed: float) -> str:
-    return f"{speed / 1000:.3g}k"
+    return f"{speed / 1000:.3g}k" if speed >= 1000 else f"{speed:.3g}"
 
 
 def main() -> None:
@@ -57,13 +64,15 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    pythons = {"jaxrl": sys.executable, "rejax": rejax_python()}
+    peers = {peer: peer_python(peer) for peer in {WORKLOADS[name].peer for name in options.only}}
 
     print(f"jax {version('jax')}, {os.cpu_count()} cores, medians of {options.repeats}\n")
     print(
         "| Workload | Library | Steps/s (range) | Ratio | Compile s | Return |\n" + "|---" * 6 + "|"
     )
     for name in options.only:
+        peer = WORKLOADS[name].peer
+        pythons = {"jaxrl": sys.executable, peer: peers[peer]}
         runs: dict[str, list[dict[str, float]]] = {side: [] for side in pythons}
         for repeat in range(options.repeats):
             for side, python in pythons.items():
@@ -76,7 +85,7 @@ def main() -> None:
             speeds = [run["speed"] for run in runs[side]]
             print(
                 f"| {name} | {side} | {rounded(median['speed'])} ({rounded(min(speeds))} to "
-                f"{rounded(max(speeds))}) | {median['speed'] / medians['rejax']['speed']:.2f} "
+                f"{rounded(max(speeds))}) | {median['speed'] / medians[peer]['speed']:.2f} "
                 f"| {median['compile_s']:.1f} | {median['return']:.0f} |",
                 flush=True,
             )

@@ -1,4 +1,4 @@
-"""Refuses a run whose source cannot fit in memory."""
+"""How much memory is free."""
 
 import contextlib
 import os
@@ -7,25 +7,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrl._training.loop import Task
 
-
-def check(task: Task, runs: int, devices: Sequence[Any]) -> None:
-    if (free := available(devices)) is not None:
-        task.agent.source().check_memory(task.env, runs, free)
-
-
-def available(devices: Sequence[Any]) -> int | None:
+def free_on(devices: Sequence[Any]) -> int | None:
     """The bytes that are free on these devices together, or None if they do not say."""
     if devices[0].platform == "cpu":
-        return min(_host_limits(), default=None)
+        return free_on_host()
     stats = [device.memory_stats() or {} for device in devices]
     if not all("bytes_limit" in each for each in stats):
         return None
     return len(stats) * min(each["bytes_limit"] - each.get("bytes_in_use", 0) for each in stats)
 
 
-def _host_limits() -> list[int]:
+def free_on_host() -> int | None:
     limits = []
     with contextlib.suppress(AttributeError, OSError, ValueError):  # not on Windows
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
@@ -35,7 +28,7 @@ def _host_limits() -> list[int]:
     for name in "memory.max", "memory/memory.limit_in_bytes":  # a container's, cgroup v2 and v1
         if (cap := _read(f"/sys/fs/cgroup/{name}").strip()).isdigit():
             limits.append(max(int(cap) - (int(resident[1]) * 1024 if resident else 0), 0))
-    return limits
+    return min(limits, default=None)
 
 
 def _read(path: str) -> str:

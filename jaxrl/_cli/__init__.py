@@ -1,0 +1,81 @@
+"""The command line."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jaxrl
+from jaxrl import agents, envs
+from jaxrl._cli import data, train
+from jaxrl._core.errors import ConfigError, unknown
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False)
+        self.set_defaults(parser=self)
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See `{self.prog} --help`.")
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.choices is not None and value not in action.choices:
+            raise unknown(action.dest, value, action.choices)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        options = _parse(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_: print(f"jaxrl: {text}", file=sys.stderr)
+            options.run(options)
+        sys.stdout.flush()
+    except ConfigError as error:
+        print(f"jaxrl: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("jaxrl: interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `jaxrl list | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="jaxrl", description="Reinforcement learning, compiled end to end.")
+    parser.add_argument("--version", action="version", version=jaxrl.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(group: Any, name: str, run: Any) -> argparse.ArgumentParser:
+        command = group.add_parser(name, help=run.__doc__, description=run.__doc__)
+        command.set_defaults(run=run)
+        return command
+
+    train.add_flags(add(commands, "train", train.run), arguments)
+    text = "Describe or collect a data set."
+    on_data = commands.add_parser("data", help=text, description=text)
+    data_commands = on_data.add_subparsers(dest="command", required=True)
+    data.add_info_flags(add(data_commands, "info", data.info))
+    data.add_collect_flags(add(data_commands, "collect", data.collect))
+    add(commands, "list", _list)
+
+    options, extra = parser.parse_known_args(arguments)
+    if extra:
+        raise unknown("option", extra[0].partition("=")[0], options.parser._option_string_actions)
+    return options
+
+
+def _list(options: argparse.Namespace) -> None:
+    """List agents and envs."""
+    print("Agents")
+    for name in agents.names():
+        summary = type(agents.preset(name).agent).__doc__ or ""
+        print(f"  {name:<8}{summary.splitlines()[0]}")
+    print("Environments")
+    for name in envs.names():
+        print(f"  {name}")
+    print("  gymnasium/<any id>, to evaluate and to collect data")

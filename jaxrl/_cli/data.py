@@ -1,0 +1,108 @@
+"""`jaxrl data info` and `jaxrl data collect`, and the flags that say how to read a file."""
+
+import argparse
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jaxrl
+from jaxrl import agents, envs
+from jaxrl._cli import flags
+from jaxrl._core.errors import ConfigError, whole
+from jaxrl._data.episodes import ENDINGS
+from jaxrl._data.names import ROLES
+
+FILE_HELP = "HDF5, npz, CSV, Parquet or JSON Lines, or a Minari folder or id."
+_READING = ("columns", "decimal", "endings", "max_episode_steps", "terminals_reset")
+
+
+def add_reading_flags(group: Any) -> None:
+    add = group.add_argument
+    add(
+        "--columns",
+        nargs="+",
+        action="extend",
+        type=_role,
+        metavar="ROLE=NAMES",
+        help=f"Unusual names, as in obs=x,speed 'action=motor_*'. Roles: {', '.join(ROLES)}.",
+    )
+    add("--decimal", choices=[".", ","], metavar="MARK", help="A table's decimal mark: . or ,")
+    add("--endings", choices=ENDINGS, help="What to take the ends of episodes for.")
+    add("--max-episode-steps", type=flags.count, metavar="N", help="The limit, if it is unmarked.")
+    add(
+        "--terminals-reset",
+        action=argparse.BooleanOptionalAction,
+        help="Whether a termination ends its episode. In antmaze it does not.",
+    )
+
+
+def _role(text: str) -> tuple[str, list[str]]:
+    role, equals, names = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form ROLE=NAME,NAME")
+    return role, [name for name in names.split(",") if name]
+
+
+def read(options: argparse.Namespace, env: Any = None) -> Any:
+    """The data set of `options.data`, if there is one."""
+    given = {name: value for name in _READING if (value := getattr(options, name)) is not None}
+    if options.data is None:
+        if given:
+            raise ConfigError(
+                f"--{next(iter(given)).replace('_', '-')} is about --data, so needs it."
+            )
+        return None
+    given["columns"] = dict(given.get("columns", []))
+    if env is not None:
+        given |= {"observation_space": env.observation_space, "action_space": env.action_space}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*does not say why")  # the summary has it
+        return jaxrl.data.load(options.data, **given)
+
+
+def add_info_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="FILE", help=FILE_HELP)
+    add_reading_flags(parser)
+
+
+def info(options: argparse.Namespace) -> None:
+    """Show a file's format, shapes, episodes and returns, and what was assumed."""
+    print(read(options))
+
+
+def add_collect_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("policy", help="random, or an online agent, which is first trained from its preset.")
+    add("env", help="A name from `jaxrl list`.")
+    add("--out", type=Path, required=True, metavar="FILE", help="A new file, such as data.h5.")
+    add("--steps", type=flags.count, default=100_000, metavar="N", help="(default: 100k)")
+    add(
+        "--train-steps",
+        type=flags.count,
+        metavar="N",
+        help="Fewer than the preset's, for medium data.",
+    )
+    add("--greedy", action="store_true", help="Take the best action, and not a sampled one.")
+    add("--epsilon", type=float, default=0.0, metavar="X", help="Share of random actions.")
+    add("--seed", type=int, default=0, metavar="S", help="(default: 0)")
+    flags.add_env_params(parser)
+
+
+def collect(options: argparse.Namespace) -> None:
+    """Record a policy's episodes in a file."""
+    if options.out.exists():
+        raise ConfigError(f"--out {options.out} exists. Remove it, or choose another name.")
+    flags.check_writable("--out", options.out)
+    whole("steps", options.steps)
+    if not 0 <= options.epsilon <= 1:
+        raise ConfigError(f"--epsilon {options.epsilon} must be in [0, 1].")
+    jaxrl.setup()
+    env, policy = envs.make(options.env, **dict(options.env_params)), options.policy
+    if policy != "random":
+        agent, steps = agents.preset(policy, options.env)
+        steps = steps if options.train_steps is None else options.train_steps
+        policy = jaxrl.train(agent, env, steps=steps, seed=options.seed, num_evals=1).policy
+    settings = {name: getattr(options, name) for name in ("steps", "seed", "greedy", "epsilon")}
+    dataset = jaxrl.data.collect(policy, env, **settings)
+    dataset.save(options.out)
+    print(f"{dataset}\nSaved in {options.out}")

@@ -1,0 +1,127 @@
+"""Transitions that were gathered earlier."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl._core.errors import unknown
+from jaxrl._core.spaces import Box, Space, map_spaces
+from jaxrl._data import episodes, minari, rows, scores, spaces, stored
+from jaxrl._data.origin import Origin
+
+_WRITERS = {"jaxrl": stored.write, "minari": minari.write}
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Dataset:
+    """Transitions in episode order, with actions in the env's units. It is a pytree.
+
+    Get one from `data.load`, `data.collect` or `Dataset.from_arrays`, and print it for a summary.
+    """
+
+    obs: Any
+    action: Any
+    reward: Any
+    next_obs: Any
+    terminated: Any
+    truncated: Any
+    episode_returns: Any  # with the rewards of rows that were left out for want of a successor
+    observation_space: Any
+    action_space: Space
+    _last: Any  # where episodes end, which a termination need not do
+    reference_scores: tuple[float, float] | None = None  # the returns that score 0 and 100
+    _origin: Origin = dataclasses.field(default_factory=Origin)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any = None,
+        terminated: Any = None,
+        truncated: Any = None,
+        *,
+        observation_space: Any = None,
+        action_space: Space | None = None,
+        reference_scores: tuple[float, float] | None = None,
+    ) -> "Dataset":
+        """A checked copy of arrays with a row per step. Observations may be dicts or tuples.
+
+        Either flag ends an episode. Without `next_obs`, each row's successor is the next row, and
+        a row that ends an episode without terminating it is left out.
+
+            data = Dataset.from_arrays(obs, action, reward, terminated=fell, truncated=timed_out)
+        """
+        optional = {"next_obs": next_obs, "terminated": terminated, "truncated": truncated}
+        columns = {"obs": obs, "action": action, "reward": reward}
+        columns |= {role: values for role, values in optional.items() if values is not None}
+        found = rows.Rows(columns, Origin(), terminals_reset=True)
+        fields = rows.assemble(found, episodes.Rules(), observation_space, action_space)
+        return cls(**fields, reference_scores=scores.checked(reference_scores))
+
+    def __len__(self) -> int:
+        return len(self.reward)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What was assumed in reading it."""
+        return self._origin.notes
+
+    def save(self, path: str | os.PathLike[str], format: str = "jaxrl") -> None:
+        """Write one versioned HDF5 file, or with `format="minari"` a new folder for Minari."""
+        if format not in _WRITERS:
+            raise unknown("format", format, _WRITERS)
+        _WRITERS[format](jax.device_get(self), Path(path).expanduser())
+
+    def __repr__(self) -> str:
+        if not isinstance(self.reward, np.ndarray):  # traced, or mapped to something else
+            return "Dataset(...)"
+        returns, ends = self.episode_returns, np.flatnonzero(self._last)
+        lengths, failures = np.diff(ends, prepend=-1), self.terminated[ends].sum()
+        lines = {
+            "Format": self._origin.format,
+            "Transitions": f"{len(self):,}",
+            "Observations": str(map_spaces(_describe, self.observation_space)),
+            "Actions": _describe(self.action_space, bounds=True),
+            "Episodes": f"{len(returns):,}, of {lengths.min():,} to {lengths.max():,} transitions",
+            "Endings": f"{failures:,} terminated, {len(returns) - failures:,} truncated",
+            "Returns": (
+                f"mean {returns.mean(dtype=float):.5g}, from {returns.min():.5g} to "
+                f"{returns.max():.5g}"
+            ),
+        }
+        if self.reference_scores is not None:
+            low, high = self.reference_scores
+            lines["References"] = f"{low:.5g} scores 0, and {high:.5g} scores 100"
+        pairs = [*lines.items(), *(("Assumed", note) for note in self.notes)]
+        title = "Dataset" if self._origin.name == Origin.name else f"Dataset {self._origin.name}"
+        return "\n".join([title, *(f"  {name:<14}{text}" for name, text in pairs)])
+
+
+def fitted(data: Dataset, env: Any) -> Dataset:
+    """`data` in the spaces of `env`, or a `ConfigError` that says why it cannot be."""
+    changes = {"observation_space": env.observation_space, "action_space": env.action_space}
+    for role in "obs", "next_obs", "action":
+        space = env.action_space if role == "action" else env.observation_space
+        spaces.check_fit(space, getattr(data, role), role, data._origin, env.name)
+        changes[role] = spaces.cast(space, getattr(data, role))
+    return dataclasses.replace(data, **changes)
+
+
+def _describe(space: Space, bounds: bool = False) -> str:
+    if not isinstance(space, Box):
+        return str(space)
+    within = f" from {np.min(space.low):.4g} to {np.max(space.high):.4g}"
+    return f"{space.dtype}{list(space.shape)}{within if bounds else ''}"
+
+
+# The rest describes the file, and must not set one compiled program apart from another.
+_LEAVES = [
+    f.name for f in dataclasses.fields(Dataset) if f.name not in ("reference_scores", "_origin")
+]
+jax.tree_util.register_dataclass(Dataset, _LEAVES, [], ["reference_scores", "_origin"])

@@ -1,0 +1,182 @@
+"""Reads and writes the data sets of Minari. Only reading its HDF5 form needs no extra."""
+
+import io
+import json
+import math
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl._core.errors import ConfigError, import_extra
+from jaxrl._core.spaces import Space, is_space, map_spaces
+from jaxrl._data import episodes, keyed, scores, spaces
+from jaxrl._data.origin import Origin
+from jaxrl._data.rows import Rows
+
+_KEYS = {
+    "obs": "observations",
+    "action": "actions",
+    "reward": "rewards",
+    "terminated": "terminations",
+}
+MAIN_FILE, _METADATA = "main_data.hdf5", "metadata.json"
+
+
+def root() -> Path:
+    """The folder in which Minari keeps data sets by id."""
+    return Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets")
+
+
+def data_folder(path: Path) -> Path | None:
+    """Of a data set's folder, or of its `data` folder."""
+    for folder in path / "data", path:
+        if (folder / MAIN_FILE).is_file() or (folder / _METADATA).is_file():
+            return folder
+    return None
+
+
+def episode_names(file: Any) -> list[str]:
+    found = [key for key in file if re.fullmatch(r"episode_\d+", key)]
+    return sorted(found, key=lambda key: int(key.removeprefix("episode_")))
+
+
+def read_hdf5(file: Any, folder: Path, origin: Origin) -> Rows:
+    metadata = {**file.attrs, **_metadata(folder)}  # older sets keep it in the file
+    labels, space = episode_names(file), _space(metadata, "observation_space")
+
+    def episode(label: str) -> dict[str, Any]:
+        arrays = {role: keyed.tree_of(file[f"{label}/{key}"]) for role, key in _KEYS.items()}
+        return arrays | {"obs": _within(space, arrays["obs"])}
+
+    declared = sum(x.nbytes for label in labels for x in jax.tree.leaves(episode(label)))
+    origin.require_memory(max(declared, _declared_size(metadata)))
+    found = [jax.tree.map(lambda x: x[()], episode(label)) for label in labels]
+    if space is not None:
+        for each in found:
+            each["obs"] = map_spaces(_unzipped, space, each["obs"])
+    return _rows(found, labels, metadata, origin.replace(format="Minari, HDF5"))
+
+
+def read_arrow(folder: Path, origin: Origin) -> Rows:
+    metadata = _metadata(folder)
+    form, space = metadata.get("data_format"), _space(metadata, "observation_space")
+    if form not in ("arrow", "parquet"):
+        raise origin.error(f"{MAIN_FILE} is missing from this Minari folder.")
+    if space is None or "action_space" not in metadata:
+        # Minari would import the code that the file names, to ask the env.
+        raise origin.error(f"{_METADATA} does not describe spaces that jaxrl can use.")
+    origin.require_memory(_declared_size(metadata))
+    import_extra("pyarrow", "minari", "Minari's Arrow and Parquet sets")
+    minari = import_extra("minari", "minari", "Minari's Arrow and Parquet sets")
+    storage = minari.dataset.minari_storage.MinariStorage.read(folder)
+    found = []
+    for number in range(storage.total_episodes):
+        (episode,) = storage.get_episodes([number])
+        arrays = {role: episode[key] for role, key in _KEYS.items()}
+        found.append(arrays | {"obs": _within(space, arrays["obs"])})
+    labels = [f"episode {number}" for number in range(len(found))]
+    return _rows(found, labels, metadata, origin.replace(format=f"Minari, {form.title()}"))
+
+
+def write(data: Any, path: Path) -> None:
+    minari = import_extra("minari", "minari", "Exporting to Minari")
+    if not re.fullmatch(r"[-\w]+-v\d+", path.name):
+        raise ConfigError(f"Minari needs a name with a version. Try {path.parent / path.stem}-v0.")
+    if path.exists():
+        raise ConfigError(f"{path} exists. Remove it, or choose another name.")
+    inside = path.resolve().is_relative_to(root().resolve())
+    name = path.resolve().relative_to(root().resolve()).as_posix() if inside else path.name
+    metadata = {"dataset_id": name, "minari_version": minari.__version__}
+    if data.reference_scores is not None:
+        metadata |= dict(
+            zip(("ref_min_score", "ref_max_score"), data.reference_scores, strict=True)
+        )
+
+    # Minari keeps one chain of observations per episode, so an episode ends where that breaks.
+    ends = np.flatnonzero(data._last | episodes.jumps_after(data.obs, data.next_obs)) + 1
+
+    def episode(start: int, end: int) -> Any:
+        truncations = np.zeros(end - start, bool)
+        truncations[-1] = data.truncated[end - 1] or not data.terminated[end - 1]
+        return minari.data_collector.EpisodeBuffer(
+            observations=jax.tree.map(
+                lambda now, then: np.concatenate([now[start:end], then[end - 1 : end]]),
+                data.obs,
+                data.next_obs,
+            ),
+            actions=data.action[start:end],
+            rewards=data.reward[start:end],
+            terminations=data.terminated[start:end],
+            truncations=truncations,
+        )
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
+        partial = Path(scratch) / path.name
+        partial.mkdir()
+        storage = minari.dataset.minari_storage.MinariStorage.new(
+            partial / "data",
+            minari.serialization.deserialize_space(spaces.to_json(data.observation_space)),
+            minari.serialization.deserialize_space(spaces.to_json(data.action_space)),
+            jpeg_encoding=False,
+        )
+        storage.update_episodes(map(episode, [0, *ends[:-1]], ends))
+        storage.update_metadata(metadata)
+        shutil.move(partial, path)
+
+
+def _metadata(folder: Path) -> dict[str, Any]:
+    path = folder / _METADATA
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+
+def _space(metadata: dict[str, Any], name: str) -> Any:
+    return spaces.from_json(metadata[name]) if name in metadata else None
+
+
+def _declared_size(metadata: dict[str, Any]) -> int:
+    both = [_space(metadata, name) for name in ("observation_space", "action_space")]
+    row = sum(math.prod(s.shape) * s.dtype.itemsize for s in jax.tree.leaves(both, is_space))
+    return int(metadata.get("total_steps", 0)) * row
+
+
+def _within(space: Any, obs: Any) -> Any:
+    """Without the entries that `space` leaves out, such as text."""
+    if isinstance(space, dict):
+        return {key: _within(each, obs[key]) for key, each in space.items()}
+    return tuple(map(_within, space, obs)) if isinstance(space, tuple) else obs
+
+
+def _unzipped(space: Space, values: np.ndarray) -> np.ndarray:
+    """Minari stores large pictures as JPEG."""
+    if space.dtype != np.uint8 or len(space.shape) < 2 or values.ndim > 2:
+        return values
+    from PIL import Image  # comes with matplotlib
+
+    return np.stack([Image.open(io.BytesIO(each.tobytes()), formats=["JPEG"]) for each in values])
+
+
+def _rows(
+    found: list[dict[str, Any]], labels: list[str], metadata: dict[str, Any], origin: Origin
+) -> Rows:
+    if len(found) < metadata.get("total_episodes", 0):
+        raise origin.error(
+            f"it holds {len(found)} episodes of the {metadata['total_episodes']} that it declares."
+        )
+    if '"Text"' in metadata.get("observation_space", ""):
+        origin = origin.noting("Text in the observations is left out.")
+    origin = origin.replace(keys={role: [key] for role, key in _KEYS.items()})
+    result = keyed.join_episodes(found, labels, origin)
+    result.observation_space = _space(metadata, "observation_space")
+    action_space = _space(metadata, "action_space")
+    result.action_space = action_space if is_space(action_space) else None
+    low, high = metadata.get("ref_min_score"), metadata.get("ref_max_score")
+    if low is not None and high is not None and low < high:
+        result.reference_scores = scores.checked((low, high))
+    return result

@@ -1,0 +1,79 @@
+"""Where a data set came from, so that a message can name the file, the key and the row."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
+
+import numpy as np
+
+from jaxrl._core.errors import ConfigError
+from jaxrl._core.memory import free_on_host
+
+CHUNK = 2**18  # values handled at once, so that no temporary array grows with the data
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Origin:
+    name: str = "The data"
+    format: str = "arrays"
+    keys: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)  # by role
+    rows: np.ndarray | None = None  # the file's number for each row here, if that differs
+    episodes: tuple[np.ndarray, Sequence[str]] | None = (
+        None  # first rows and names, if rows restart
+    )
+    notes: tuple[str, ...] = ()  # what was assumed
+
+    def replace(self, **changes: object) -> Self:
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
+
+    def noting(self, *notes: str) -> Self:
+        return self.replace(notes=self.notes + notes)
+
+    def select(self, index: np.ndarray) -> Self:
+        """The origin of the rows `index`."""
+        return self.replace(rows=index if self.rows is None else self.rows[index])
+
+    def key(self, role: str, column: int | None = None) -> str:
+        names = self.keys.get(role) or [role]
+        if len(names) == 1 or (column is not None and column < len(names)):
+            return repr(names[0 if len(names) == 1 else column or 0])
+        return f"{names[0]!r} to {names[-1]!r}"
+
+    def error(self, problem: str) -> ConfigError:
+        return ConfigError(f"{self.name}: {problem}")
+
+    def bad_row(self, key: str, index: int, problem: str) -> ConfigError:
+        row = int(index if self.rows is None else self.rows[index])
+        if self.episodes is not None:
+            starts, names = self.episodes
+            episode = np.searchsorted(starts, row, side="right") - 1
+            key, row = f"{key} of {names[episode]}", row - starts[episode]
+        return self.error(f"{key}, row {row}, {problem}")
+
+    def require(
+        self, role: str, values: np.ndarray, test: Callable[[np.ndarray], np.ndarray], problem: str
+    ) -> None:
+        """Raise at the first of `values` that fails `test`. `problem` follows "which"."""
+        rows = rows_per_chunk(values)
+        for start in range(0, len(values), rows):
+            chunk = values[start : start + rows]
+            with np.errstate(invalid="ignore", over="ignore"):
+                passed = test(chunk).reshape(len(chunk), -1)
+            if not passed.all():
+                row, column = map(int, np.argwhere(~passed)[0])
+                value = chunk[row].reshape(-1)[column]
+                key = self.key(role, column)
+                raise self.bad_row(key, start + row, f"holds {value}, which {problem}")
+
+    def require_memory(self, size: float) -> None:
+        """Raise unless a file that declares arrays of `size` bytes can be loaded."""
+        needed, free = 2 * size, free_on_host()  # as read, and as a data set
+        if free is not None and needed > free:
+            raise self.error(
+                f"it declares {size / 2**30:,.1f} GiB of data, and loading takes twice that, but "
+                f"{free / 2**30:,.1f} GiB of memory is free. Load a smaller part of it."
+            )
+
+
+def rows_per_chunk(values: np.ndarray) -> int:
+    return max(1, CHUNK // max(1, values[:1].size))

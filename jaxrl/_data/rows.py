@@ -1,0 +1,192 @@
+"""Turns rows, as any reader finds them, into checked transitions."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl._core.errors import ConfigError
+from jaxrl._core.spaces import Box, Space, is_space, map_spaces
+from jaxrl._data import episodes, spaces
+from jaxrl._data.arrays import copy_rows
+from jaxrl._data.origin import Origin
+
+FLAGS = ("terminated", "truncated", "done", "last")
+_LARGEST = np.finfo(np.float32).max
+
+
+@dataclasses.dataclass
+class Rows:
+    """What a reader returns. `columns` holds obs, action, reward, and maybe next_obs and flags."""
+
+    columns: dict[str, Any]
+    origin: Origin
+    finals: tuple[np.ndarray, Any] | None = None  # some last rows, and the observations after them
+    observation_space: Any = None
+    action_space: Space | None = None
+    discrete: bool | None = None  # whether actions are, for a file that says no more of them
+    terminals_reset: bool | None = None
+    reference_scores: tuple[float, float] | None = None
+
+
+def as_numbers(values: Any, role: str, origin: Origin) -> Any:
+    """An array of numbers with a row per step, or for observations a dict or tuple of them."""
+    if role in ("obs", "next_obs") and isinstance(values, Mapping) and values:
+        return {str(key): as_numbers(each, role, origin) for key, each in values.items()}
+    if role in ("obs", "next_obs") and isinstance(values, tuple) and values:
+        return tuple(as_numbers(each, role, origin) for each in values)
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise origin.error(f"the rows of {origin.key(role)} differ in shape.") from error
+    if array.dtype.kind not in "buif" or array.ndim == 0 or 0 in array.shape[1:]:
+        raise origin.error(
+            f"{origin.key(role)} must hold a row of numbers per step, but has type {array.dtype} "
+            f"and shape {array.shape}."
+        )
+    return array
+
+
+def as_column(values: Any, role: str, origin: Origin, flags: bool = True) -> np.ndarray:
+    """One number per row. With `flags`, those roles become booleans."""
+    array = as_numbers(values, role, origin)
+    if array.size != len(array):
+        raise origin.error(
+            f"{origin.key(role)} has shape {array.shape}: one value per row is needed."
+        )
+    array = array.reshape(-1)
+    if not flags or role not in FLAGS:
+        return array
+    origin.require(role, array, lambda x: (x == 0) | (x == 1), "is neither 0 nor 1.")
+    return array.astype(bool)
+
+
+def require_finite(values: Any, role: str, origin: Origin) -> None:
+    for leaf in jax.tree.leaves(values):
+        if leaf.dtype.kind == "f":
+            problem = "is not a finite float32. Mend it, or remove that episode."
+            origin.require(role, leaf, lambda x: np.abs(x) <= _LARGEST, problem)
+
+
+def require_one_length(columns: dict[str, Any], origin: Origin) -> int:
+    base = "obs" if "obs" in columns else next(iter(columns))
+    count = len(jax.tree.leaves(columns[base])[0])
+    for role, values in columns.items():
+        for size in map(len, jax.tree.leaves(values)):
+            if size != count:
+                raise origin.error(
+                    f"{origin.key(role)} has {size:,} rows, but {origin.key(base)} has {count:,}, "
+                    f"so row {min(size, count)} is incomplete. Each needs a row per step."
+                )
+    return count
+
+
+def checked(columns: dict[str, Any], origin: Origin) -> dict[str, Any]:
+    """`columns` as arrays of one length, with finite values."""
+    result = {
+        role: (as_column if role in ("reward", *FLAGS) else as_numbers)(values, role, origin)
+        for role, values in columns.items()
+    }
+    count = require_one_length(result, origin)
+    if not 0 < count < 2**31:
+        raise origin.error("it holds no steps." if count == 0 else "it has 2**31 rows or more.")
+    for role, values in result.items():
+        require_finite(values, role, origin)
+    return result
+
+
+def assemble(
+    rows: Rows, rules: episodes.Rules, observation_space: Any, action_space: Any
+) -> dict[str, Any]:
+    """The fields of a `Dataset`. `rows` is emptied, so that each array is freed once copied."""
+    columns = checked(rows.columns, rows.origin)
+    rows.columns.clear()
+    observation_space, action_space, origin = _spaces(
+        rows, columns, observation_space, action_space
+    )
+
+    if rules.terminals_reset is None:
+        rules = dataclasses.replace(rules, terminals_reset=rows.terminals_reset)
+    flags = {role: columns[role] for role in FLAGS if role in columns}
+    terminated, last, notes = episodes.find(
+        flags, columns["obs"], columns.get("next_obs"), rules, origin.name
+    )
+    starts = np.flatnonzero(np.roll(last, 1))
+    returns = np.add.reduceat(columns["reward"], starts, dtype=np.float64).astype(np.float32)
+    truncated = last & (~terminated | flags.get("truncated", False))
+
+    # After a termination the next observation is never used, but a time limit needs it.
+    lost = np.zeros_like(last) if "next_obs" in columns else last & ~terminated
+    if rows.finals is not None:
+        lost[rows.finals[0]] = False
+    if lost.all():
+        raise origin.error("no row has a next observation or a termination, so none can be used.")
+    if lost.any():
+        notes.append(
+            f"{lost.sum():,} rows at time limits have no next observation and are left out. Their "
+            "rewards count in the returns."
+        )
+    kept = np.flatnonzero(~lost).astype(np.int32)
+    new_last = np.roll(lost, -1) & ~last
+
+    def take(spaces: Any, values: Any, index: np.ndarray = kept) -> Any:
+        return map_spaces(
+            lambda s, x: copy_rows(x, s.dtype, index).reshape(-1, *s.shape), spaces, values
+        )
+
+    fields = {
+        "action": take(action_space, columns.pop("action")),
+        "reward": copy_rows(columns.pop("reward"), np.float32, kept),
+        "terminated": copy_rows(terminated, bool, kept),
+        "truncated": copy_rows(truncated | new_last, bool, kept),
+        "_last": copy_rows(last | new_last, bool, kept),
+        "episode_returns": copy_rows(returns, np.float32),
+    }
+    if "next_obs" in columns:
+        fields["next_obs"] = take(observation_space, columns.pop("next_obs"))
+    else:
+        fields["next_obs"] = take(observation_space, columns["obs"], kept + ~last[kept])
+        if rows.finals is not None:
+            where = np.searchsorted(kept, rows.finals[0])
+            for leaf, final in zip(
+                *map(jax.tree.leaves, (fields["next_obs"], rows.finals[1])), strict=True
+            ):
+                leaf[where] = final.reshape(-1, *leaf.shape[1:])
+    return fields | {
+        "obs": take(observation_space, columns.pop("obs")),
+        "observation_space": observation_space,
+        "action_space": action_space,
+        "_origin": origin.noting(*notes).select(kept),
+    }
+
+
+def _spaces(
+    rows: Rows, columns: dict[str, Any], observation_space: Any, action_space: Any
+) -> tuple[Any, Space, Origin]:
+    """The user's, else the file's, else inferred. They are checked against the values."""
+    origin = rows.origin
+    if not all(map(is_space, jax.tree.leaves(observation_space, is_space))):
+        raise ConfigError(f"observation_space={observation_space!r} must be made of jaxrl spaces.")
+    if action_space is not None and not is_space(action_space):
+        raise ConfigError(f"action_space={action_space!r} must be a jaxrl Box or Discrete.")
+
+    whose = "observation_space" if observation_space else "its description"
+    observation_space = (
+        observation_space or rows.observation_space or spaces.infer_observation(columns["obs"])
+    )
+    for role in "obs", "next_obs":
+        if role in columns:
+            spaces.check_fit(observation_space, columns[role], role, origin, whose)
+
+    whose = "action_space" if action_space else "its description"
+    stated = rows.action_space
+    unbounded = isinstance(stated, Box) and not np.isfinite(stated.high - stated.low).all()
+    action_space = action_space or (None if unbounded else stated)
+    if action_space is None:
+        discrete = False if unbounded else rows.discrete
+        action_space, note = spaces.infer_action(columns["action"], discrete)
+        origin = origin.noting(note)
+    spaces.check_fit(action_space, columns["action"], "action", origin, whose)
+    return observation_space, action_space, origin

@@ -1,0 +1,145 @@
+"""The spaces of a data set: inferred from its values, imposed on them, and written as JSON."""
+
+import json
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, box_dtype, is_space, map_spaces
+from jaxrl._data.arrays import copy_rows
+from jaxrl._data.origin import Origin
+
+_SLACK = 0.1  # of a box's width: an action this far outside is clipped, and one further is refused
+_MOST_CHOICES = 10_000  # whole numbers beyond this are taken for quantities
+
+
+def infer_observation(obs: Any) -> Any:
+    return jax.tree.map(lambda x: Box(shape=x.shape[1:] or (1,), dtype=box_dtype(x.dtype)), obs)
+
+
+def infer_action(action: np.ndarray, discrete: bool | None) -> tuple[Space, str]:
+    """A space that holds `action`, and a note that says so."""
+    low, high = action.min(axis=0), action.max(axis=0)
+    space: Space
+    if discrete is None:
+        countable = action.ndim <= 2 and np.min(low) >= 0 and np.max(high) < _MOST_CHOICES
+        discrete = bool(countable and _whole(action[:100]).all() and _whole(action).all())
+    if discrete:
+        sizes = [max(int(top) + 1, 1) for top in np.ravel(high)]
+        space = Discrete(sizes[0]) if len(sizes) == 1 else MultiDiscrete(sizes)
+        seen = "choices, up to the highest that was made"
+    else:
+        low, high = np.float32(low), np.float32(high)
+        margin = np.where(low == high, np.maximum(np.abs(low), 1), 0)
+        space = Box(low - margin, high + margin, action.shape[1:] or (1,))
+        seen = "quantities, bounded by the range that was taken"
+    return space, f"Actions are taken for {seen}. An env, or action_space=, overrides that."
+
+
+def check_fit(spaces: Any, values: Any, role: str, origin: Origin, whose: str) -> None:
+    """Raise unless the rows of `values` belong in `spaces`. Tracers have their shapes checked."""
+    shapes = jax.tree.map(lambda x: x.shape[1:], values)
+    misfit = origin.error(
+        f"{origin.key(role)} has rows of shape {shapes}, but {whose} has "
+        f"{map_spaces(lambda space: space.shape, spaces)}. Is it data for another env?"
+    )
+    if jax.tree.structure(spaces, is_space) != jax.tree.structure(values):
+        raise misfit
+    for space, x in zip(jax.tree.leaves(spaces, is_space), jax.tree.leaves(values), strict=True):
+        # A table's flat rows may be folded. Any other change of shape could scramble axes.
+        flat = x.ndim == 2 and x.shape[1] == math.prod(space.shape)
+        if not flat and _without_ones(x.shape[1:]) != _without_ones(space.shape):
+            raise misfit
+        if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((space, x))):
+            _check_values(space, np.asarray(x).reshape(len(x), *space.shape), role, origin, whose)
+
+
+def _check_values(space: Space, x: np.ndarray, role: str, origin: Origin, whose: str) -> None:
+    if not isinstance(space, Box):
+        sizes = np.asarray(space.n if isinstance(space, Discrete) else space.sizes)
+        problem = f"is outside {space}, as {whose} has it. Choices are whole numbers from 0."
+        origin.require(role, x, lambda x: _whole(x) & (x >= 0) & (x < sizes), problem)
+    elif role == "action":
+        slack = _SLACK * np.nan_to_num(space.high - space.low, posinf=0)
+        low, high = space.low - slack, space.high + slack
+        bounds = f"{np.min(space.low):g} to {np.max(space.high):g}"
+        problem = (
+            f"is far outside the bounds that {whose} has, {bounds}. Actions must be in the env's "
+            "units: rescale them, or clip them if the env did."
+        )
+        origin.require(role, x, lambda x: (x >= low) & (x <= high), problem)
+    elif space.dtype.kind != "f" and x.dtype != space.dtype:
+        problem = f"is no {space.dtype}, as {whose} has them."
+        origin.require(role, x, lambda x: x.astype(space.dtype) == x, problem)
+
+
+def cast(spaces: Any, values: Any) -> Any:
+    """`values` with the shapes and types of `spaces`. They are copied only for another type."""
+
+    def leaf(space: Space, x: Any) -> Any:
+        if x.dtype != space.dtype:
+            x = copy_rows(x, space.dtype) if isinstance(x, np.ndarray) else x.astype(space.dtype)
+        return x.reshape(len(x), *space.shape)
+
+    return map_spaces(leaf, spaces, values)
+
+
+def to_json(spaces: Any) -> str:
+    """In Minari's notation."""
+
+    def describe(node: Any) -> dict[str, Any]:
+        if isinstance(node, dict):
+            return {"type": "Dict", "subspaces": {k: describe(v) for k, v in node.items()}}
+        if isinstance(node, tuple | list):
+            return {"type": "Tuple", "subspaces": [describe(each) for each in node]}
+        if isinstance(node, Discrete):
+            return {"type": "Discrete", "dtype": "int64", "start": 0, "n": node.n}
+        if isinstance(node, MultiDiscrete):
+            start = [0] * len(node.sizes)
+            return {"type": "MultiDiscrete", "dtype": "int64", "start": start, "nvec": node.sizes}
+        low, high = (np.broadcast_to(bound, node.shape) for bound in (node.low, node.high))
+        if node.dtype.kind in "bui":  # Gymnasium takes no bounds that the type cannot hold
+            limits = (0, 1) if node.dtype == bool else _limits(node.dtype)
+            low, high = (np.clip(np.float64(b), *limits).astype(node.dtype) for b in (low, high))
+        bounds = {"low": low.tolist(), "high": high.tolist()}
+        return {"type": "Box", "dtype": str(node.dtype), "shape": node.shape, **bounds}
+
+    return json.dumps(describe(spaces))
+
+
+def from_json(text: str, exact: bool = False) -> Any:
+    """The spaces that `text` describes, or None for one that jaxrl lacks. Dicts leave those out."""
+
+    def build(node: dict[str, Any]) -> Any:
+        kind, counts_from_zero = node["type"], not np.any(node.get("start", 0))
+        if kind == "Dict":
+            built = {key: build(each) for key, each in node["subspaces"].items()}
+            return {key: space for key, space in built.items() if space is not None} or None
+        if kind == "Tuple":
+            spaces = tuple(map(build, node["subspaces"]))
+            return None if any(space is None for space in spaces) else spaces
+        if kind == "Box":
+            dtype = node["dtype"] if exact else box_dtype(node["dtype"])
+            with np.errstate(over="ignore"):  # a bound beyond float32 is none
+                return Box(node["low"], node["high"], tuple(node["shape"]), dtype)
+        if kind == "Discrete" and counts_from_zero:
+            return Discrete(node["n"])
+        if kind == "MultiDiscrete" and counts_from_zero:
+            return MultiDiscrete(np.ravel(node["nvec"]).tolist())
+        return MultiDiscrete([2] * np.prod(node["n"])) if kind == "MultiBinary" else None
+
+    return build(json.loads(text))
+
+
+def _limits(dtype: Any) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+def _whole(x: np.ndarray) -> np.ndarray:
+    return x == np.rint(x) if x.dtype.kind == "f" else np.ones(x.shape, bool)
+
+
+def _without_ones(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]

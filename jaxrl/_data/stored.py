@@ -1,0 +1,76 @@
+"""jaxrl's own format for data sets. docs/offline-data.md describes it."""
+
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl._core.errors import ConfigError
+from jaxrl._core.spaces import is_space
+from jaxrl._data import rows, scores, spaces
+from jaxrl._data.arrays import copy_rows
+from jaxrl._data.origin import Origin
+
+FORMAT, VERSION = "jaxrl.dataset", 1
+_PLAIN = ("action", "reward", "terminated", "truncated")
+
+
+def write(data: Any, path: Path) -> None:
+    """Through a second file, so that a failure leaves an earlier one whole."""
+    import h5py
+
+    if path.is_dir() or not path.parent.is_dir():
+        raise ConfigError(f"{path} must name a file in a folder that exists.")
+    arrays = {name: getattr(data, name) for name in (*_PLAIN, "episode_returns")}
+    for role in "obs", "next_obs":
+        arrays |= {f"{role}/{i}": x for i, x in enumerate(jax.tree.leaves(getattr(data, role)))}
+    description = {
+        "observation_space": spaces.to_json(data.observation_space),
+        "action_space": spaces.to_json(data.action_space),
+        "reference_scores": data.reference_scores,
+        "notes": data.notes,
+    }
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with h5py.File(partial, "w") as file:
+            file.attrs.update(format=FORMAT, version=VERSION)
+            file["description"] = json.dumps(description)
+            for name, values in (arrays | {"last": data._last}).items():
+                file.create_dataset(name, data=values, fletcher32=True)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(file: Any, origin: Origin) -> dict[str, Any]:
+    """The fields of a `Dataset`."""
+    version = file.attrs["version"]
+    if version != VERSION:
+        raise origin.error(
+            f"it has format version {version}, but this jaxrl reads up to {VERSION}. Upgrade jaxrl."
+        )
+    description = json.loads(file["description"][()])
+    observation_space = spaces.from_json(description["observation_space"], exact=True)
+    structure = jax.tree.structure(observation_space, is_space)
+    stored = {name: file[name] for name in (*_PLAIN, "last", "episode_returns")}
+    for role in "obs", "next_obs":
+        stored[role] = structure.unflatten(file[f"{role}/{i}"] for i in range(structure.num_leaves))
+    origin.require_memory(sum(x.nbytes for x in jax.tree.leaves(stored)))
+
+    fields = jax.tree.map(lambda x: copy_rows(x[()], x.dtype), stored)
+    rows.checked({k: v for k, v in fields.items() if k != "episode_returns"}, origin)
+    fields["_last"] = fields.pop("last")
+    return fields | {
+        "observation_space": observation_space,
+        "action_space": spaces.from_json(description["action_space"], exact=True),
+        "reference_scores": scores.checked(description["reference_scores"]),
+        "_origin": origin.replace(format=f"jaxrl, version {version}").noting(*description["notes"]),
+    }
+
+
+def is_stored(file: Any) -> bool:
+    return bool(np.array_equal(file.attrs.get("format"), FORMAT))

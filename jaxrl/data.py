@@ -1,0 +1,8 @@
+"""Data sets for offline agents: load one, collect one, or make one from arrays."""
+
+from jaxrl._data.dataset import Dataset
+from jaxrl._data.files import load
+from jaxrl._data.scores import normalized_score
+from jaxrl._training.collection import collect
+
+__all__ = ["Dataset", "collect", "load", "normalized_score"]

@@ -1,0 +1,123 @@
+"""The source that draws from a data set."""
+
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl._core.agent import Agent, Clock, Mean, Source
+from jaxrl._core.env import Env
+from jaxrl._core.errors import ConfigError
+from jaxrl._core.spaces import to_agent_action
+from jaxrl._core.struct import Struct, field
+from jaxrl._data.arrays import copy_rows
+from jaxrl._data.dataset import Dataset, fitted
+from jaxrl.parts import batches
+from jaxrl.sources._buffer import Transitions
+
+_HELD_OUT_PERIOD = 10  # updates per held-out batch
+
+
+class _Split(Struct):
+    data: Dataset
+    order: Any = None  # the rows to train on, then those held out; None if all are trained on
+    trained: Any = None  # how many are
+
+
+class Offline(Source):
+    """Each iteration calls `update` once, on `Transitions` drawn uniformly from a `Dataset`.
+
+    With no env, the share `held_out` of the episodes is not trained on. The metrics that `update`
+    gives on those are logged as `held_out_<name>`.
+    """
+
+    batch_size: int = field(static=True, min=1)
+    gamma: float = field(default=0.99, min=0, max=1)
+    held_out: float = field(default=0.1, static=True, min=0, max=0.5)
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return 1
+
+    def check(self, env: Env | None, data: Any) -> None:
+        if not isinstance(data, Dataset):
+            path = repr(str(data)) if isinstance(data, str | os.PathLike) else "FILE"
+            raise ConfigError(
+                f"This agent learns from a data set: pass data=jaxrl.data.load({path}) (--data), "
+                "or use Dataset.from_arrays."
+            )
+
+    def prepare(self, env: Env | None, data: Dataset) -> _Split:
+        if env is not None or not self.held_out:
+            return _Split(data=data if env is None else fitted(data, env))
+        if len(data) < 2:
+            raise ConfigError("One transition leaves none to hold out. Pass held_out=0.")
+        xp: Any = np if isinstance(data._last, np.ndarray) else jnp
+        # Evenly spaced episodes, since logs often improve with time. If too few, the last rows.
+        spacing = round(1000 * self.held_out) or 1
+        episode = (xp.cumsum(data._last) - data._last) % 1000
+        held = (episode + 1) * spacing // 1000 > episode * spacing // 1000
+        tail = xp.arange(len(data)) >= len(data) - max(1, int(self.held_out * len(data)))
+        held = xp.where(held.any(), held, tail)
+        order = xp.argsort(held, stable=True)
+        order = copy_rows(order, np.int32) if xp is np else order
+        return _Split(data=data, order=order, trained=(~held).sum(dtype=np.int32))
+
+    def introduce(self, agent: Agent, agent_state: Any, data: _Split) -> Any:
+        return agent.observe_data(agent_state, data.data)
+
+    def init(self, agent: Agent, agent_state: Any, env: Env, data: Any, key: jax.Array) -> Any:
+        if jax.tree.leaves(agent.init_memory(agent_state, 1)):
+            raise ConfigError("A data set holds no memory, so it cannot serve a recurrent agent.")
+        return ()
+
+    def iterate(
+        self,
+        agent: Agent,
+        agent_state: Any,
+        source_state: Any,
+        env: Env,
+        data: _Split,
+        key: jax.Array,
+        clock: Clock,
+    ) -> tuple[Any, Any, dict[str, Any]]:
+        @jax.jit  # so that both uses share one trace
+        def update(key: jax.Array, low: Any, high: Any, clock: Clock) -> tuple[Any, Any]:
+            sample_key, update_key = jax.random.split(key)
+            rows = jax.random.randint(sample_key, (self.batch_size,), low, high, jnp.int32)
+            rows = rows if data.order is None else batches.take(data.order, rows)
+            batch = self._batch(data.data, rows, env)
+            state, metrics = agent.update(agent_state, batch, update_key, clock)
+            return state, {n: Mean.of(m) for n, m in metrics.items() if n != "td_error"}
+
+        size, (train_key, held_key) = jnp.int32(len(data.data)), jax.random.split(key)
+        trained = size if data.order is None else data.trained
+        state, metrics = update(
+            train_key, jnp.int32(0), trained, clock._replace(update=clock.iteration)
+        )
+        if data.order is not None:
+            # The state that this returns is dropped, so its gradients are never computed. An
+            # `update` of -1 makes `clock.every` true, so that delayed losses are measured too.
+            held = jax.lax.cond(
+                (clock.iteration % _HELD_OUT_PERIOD == 0) | (clock.iteration == clock.horizon - 1),
+                lambda key: update(key, trained, size, clock._replace(update=jnp.int32(-1)))[1],
+                lambda key: jax.tree.map(jnp.zeros_like, metrics),
+                held_key,
+            )
+            metrics |= {f"held_out_{name}": value for name, value in held.items()}
+        return state, source_state, metrics
+
+    def _batch(self, data: Dataset, rows: jax.Array, env: Env) -> Transitions:
+        obs, action, reward, next_obs, terminated = batches.take(
+            (data.obs, data.action, data.reward, data.next_obs, data.terminated), rows
+        )
+        return Transitions(
+            obs=obs,
+            action=to_agent_action(env.action_space, action),
+            reward=reward,
+            next_obs=next_obs,
+            discount=jnp.where(terminated, 0, jnp.float32(self.gamma)),
+            weight=jnp.ones_like(reward),
+        )

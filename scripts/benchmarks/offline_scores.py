@@ -1,0 +1,74 @@
+"""Trains offline presets on seeds that were not used in tuning (those were 0 to 7).
+
+Each of the files below that is anywhere in FOLDER gets its rows. With --brax, the data is collected
+from a PPO policy that was stopped early.
+"""
+
+import argparse
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+import jaxrl
+from jaxrl import agents, envs
+
+SEEDS, EPISODES = [1000, 1001, 1002], 100
+BOX, DISCRETE = ["iql", "cql", "td3bc", "bc"], ["iql", "cql", "bc"]
+FILES = {
+    "pendulum_random_v1.1.0.h5": ("Pendulum-v1", BOX),
+    "pendulum_v1.1.0.h5": ("Pendulum-v1", BOX),
+    "cartpole_random_v1.1.0.h5": ("CartPole-v1", DISCRETE),
+    "expert_cartpole.npz": ("CartPole-v1", DISCRETE),
+    "acrobot_dataset.csv": ("Acrobot-v1", DISCRETE),
+}
+
+
+def row(label: str, data: jaxrl.data.Dataset, env: jaxrl.Env, name: str) -> str:
+    agent, steps = agents.preset(name, env)
+    options = {"data": data, "steps": steps, "num_evals": 1, "eval_episodes": EPISODES}
+    runs = [jaxrl.train(agent, env, seed=seed, **options) for seed in SEEDS]
+    scores = [run.returns[-1] for run in runs]
+    return (
+        f"| {label} | {data.episode_returns.mean():.0f} | {type(agent).__name__} | {steps:,} "
+        f"| {np.median(scores):.0f} | {min(scores):.0f} to {max(scores):.0f} "
+        f"| {max(run.timing.train_s for run in runs):.0f} |"
+    )
+
+
+def medium_hopper() -> tuple[jaxrl.data.Dataset, jaxrl.Env]:
+    env = envs.make("brax/hopper", backend="spring")
+    agent = agents.preset("ppo", env).agent
+    run = jaxrl.train(agent, env, steps=300_000, seed=SEEDS[0], num_evals=1, eval_episodes=EPISODES)
+    print(f"The collecting policy returns {run.returns[-1]:.0f} when greedy.\n")
+    return jaxrl.data.collect(run.policy, env, steps=200_000, seed=SEEDS[0]), env
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument("folder", nargs="?", type=Path, metavar="FOLDER")
+    which.add_argument("--brax", action="store_true")
+    parser.add_argument("--agents", nargs="+", choices=BOX, default=BOX)
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", ".*does not say why")
+    jaxrl.setup()
+
+    if options.brax:
+        cases = [("Brax hopper, medium", *medium_hopper(), BOX)]
+    else:
+        cases = [
+            (path.name, jaxrl.data.load(path), envs.make(env), names)
+            for file, (env, names) in FILES.items()
+            for path in options.folder.rglob(file)
+        ]
+    print("| Data | Its return | Agent | Updates | Median return | Range | Seconds |")
+    print("|---" * 7 + "|")
+    for label, data, env, names in cases:
+        for name in names:
+            if name in options.agents:
+                print(row(label, data, env, name), flush=True)
+
+
+if __name__ == "__main__":
+    main()
