@@ -219,7 +219,8 @@ def test_minari_dicts_pictures_and_text(path, form):
 
     def observe(x):
         image = np.broadcast_to(np.uint8(10 * x[:, :1, None, None]), (len(x), 32, 32, 3)).copy()
-        return {"image": image, "mission": ["go"] * len(x), "pair": (np.int64(x[:, 0]), x[:, 1:])}
+        pair = np.int64(x[:, 0]), np.float32(x[:, 1:])
+        return {"image": image, "mission": ["go"] * len(x), "pair": pair}
 
     data = load(minari_folder(path, form, space, observe))
     assert set(data.obs) == {"image", "pair"}

@@ -81,9 +81,7 @@ def _is_blank(cell: Any) -> bool:
 
 
 def _array(cell: Any) -> np.ndarray:
-    nested = (
-        isinstance(cell, np.ndarray) and cell.dtype == object
-    )  # as Parquet gives lists of lists
+    nested = isinstance(cell, np.ndarray) and cell.dtype == object  # Parquet's lists of lists
     return np.array([_array(each) for each in cell]) if nested else np.asarray(cell, float)
 
 

@@ -76,7 +76,8 @@ class Dataset:
         """Write one versioned HDF5 file, or with `format="minari"` a new folder for Minari."""
         if format not in _WRITERS:
             raise unknown("format", format, _WRITERS)
-        _WRITERS[format](jax.device_get(self), Path(path).expanduser())
+        on_host = jax.device_get({name: getattr(self, name) for name in _LEAVES})
+        _WRITERS[format](dataclasses.replace(self, **on_host), Path(path).expanduser())
 
     def __repr__(self) -> str:
         if not isinstance(self.reward, np.ndarray):  # traced, or mapped to something else

@@ -89,12 +89,10 @@ def find(
     elif rules.endings == "by_length" or (rules.endings is None and not tells_why and ended.any()):
         ended = ended.copy()
         ended[np.flatnonzero(last)[lengths == limit]] = False
-        cut = f"the {(lengths == limit).sum():,} of {limit:,} steps for time limits, and " * (
-            limit > 0
-        )
+        cut = f"the {(lengths == limit).sum():,} of {limit:,} steps for time limits, and "
         notes.append(
             f"The file does not say why episodes ended. Of {len(lengths):,}, jaxrl takes "
-            f"{cut}{ended.sum():,} for terminations. {_OTHERWISE}"
+            f"{cut if limit else ''}{ended.sum():,} for terminations. {_OTHERWISE}"
         )
         if rules.endings is None and rules.max_episode_steps is None:
             warnings.warn(f"{name}: {notes[-1]}", stacklevel=4)

@@ -52,10 +52,8 @@ def load(
         )
     if decimal not in (None, ".", ","):
         raise ConfigError(f"decimal={decimal!r} must be '.' or ','.")
-    given, rules = (
-        names.checked(columns),
-        episodes.Rules(endings, max_episode_steps, terminals_reset),
-    )
+    given = names.checked(columns)
+    rules = episodes.Rules(endings, max_episode_steps, terminals_reset)
     reference_scores, origin = scores.checked(reference_scores), Origin(name=os.fspath(path))
     with _naming_the_file(origin):
         found = _read(_locate(Path(path).expanduser(), origin), given, decimal, origin)

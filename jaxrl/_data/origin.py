@@ -18,9 +18,7 @@ class Origin:
     format: str = "arrays"
     keys: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)  # by role
     rows: np.ndarray | None = None  # the file's number for each row here, if that differs
-    episodes: tuple[np.ndarray, Sequence[str]] | None = (
-        None  # first rows and names, if rows restart
-    )
+    episodes: tuple[np.ndarray, Sequence[str]] | None = None  # first rows and names
     notes: tuple[str, ...] = ()  # what was assumed
 
     def replace(self, **changes: object) -> Self:
@@ -46,7 +44,7 @@ class Origin:
         row = int(index if self.rows is None else self.rows[index])
         if self.episodes is not None:
             starts, names = self.episodes
-            episode = np.searchsorted(starts, row, side="right") - 1
+            episode = int(np.searchsorted(starts, row, side="right")) - 1
             key, row = f"{key} of {names[episode]}", row - starts[episode]
         return self.error(f"{key}, row {row}, {problem}")
 

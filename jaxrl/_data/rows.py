@@ -125,7 +125,7 @@ def assemble(
         raise origin.error("no row has a next observation or a termination, so none can be used.")
     if lost.any():
         notes.append(
-            f"{lost.sum():,} rows at time limits have no next observation and are left out. Their "
+            f"Rows at time limits with no next observation are left out: {lost.sum():,}. Their "
             "rewards count in the returns."
         )
     kept = np.flatnonzero(~lost).astype(np.int32)

@@ -5,6 +5,7 @@ import gzip
 import io
 import itertools
 import json
+import re
 import warnings
 from pathlib import Path
 from typing import IO, Any
@@ -48,7 +49,7 @@ def read_text(path: Path, given: names.Columns, decimal: str | None, origin: Ori
         text.seek(0)
         if not start:
             raise origin.error("the file is empty.")
-        if "\0" in start:
+        if re.search("[\0-\x08]", start):
             raise origin.error("it is not HDF5, npz, Parquet, CSV or JSON Lines.")
         if start[0] == "{" or start[0] + start[1:].lstrip()[:1] == "[{":
             frame = _read_json(text, start[0] == "[", origin)
