@@ -74,10 +74,14 @@ def test_cql_lowers_values_outside_the_data_as_its_weight_rises(narrow):
 
 @pytest.mark.full
 def test_the_lagrange_weight_is_steered_to_the_gap(narrow):
+    # Rewards that rise towards the data's edge make Q rise beyond it, which the penalty resists.
+    data = bandit_data(narrow.action, 20 * narrow.action, action_space=narrow.action_space)
     agent = CQL(**TINY, num_actions=4, cloning_steps=50, max_backup=True, held_out=0)
-    runs = [jaxrl.train(agent.replace(target_gap=g), data=narrow, steps=2000) for g in (2.2, 2.8)]
-    assert [run.metrics["gap"][-10:].mean() for run in runs] == pytest.approx([2.2, 2.8], abs=0.1)
-    assert runs[0].metrics["cql_weight"][-1] > runs[1].metrics["cql_weight"][-1]
+    agent = agent.replace(cql_weight=1e-3, target_gap=0)
+    sweep = jaxrl.sweep(agent, data=data, steps=1500, grid={"target_gap": [2.2, 100]})
+    gap, weight = (sweep.metrics[name][:, 0, -10:].mean(axis=1) for name in ("gap", "cql_weight"))
+    assert 1.6 < gap[0] < 2.3 < 4 < gap[1]  # the target is a ceiling
+    assert weight[1] < 1e-3 < sweep.metrics["cql_weight"][0].max() / 10
 
 
 def batch_of(action, reward=1.0):
@@ -200,7 +204,7 @@ def test_a_sweep_with_no_env_is_ranked_by_a_loss_that_is_named(narrow):
 def test_a_population_holds_one_copy_of_the_data():
     def lowered(rows):
         obs = np.zeros((rows, 1))
-        data = Dataset.from_arrays(obs, obs + 4, obs, obs, terminated=np.arange(rows) % 9 == 0)
+        data = Dataset.from_arrays(obs, obs + 4.5, obs, obs, terminated=np.arange(rows) % 9 == 0)
         task = Task.make(BC(hidden_sizes=(4,)), probes.Bandit(), None, data)
         population = Population.of([task] * 16, range(16), jax.devices()).on_devices()
         init, advance, _ = programs._jitted("cpu")
