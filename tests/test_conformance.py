@@ -141,7 +141,7 @@ CASES = {
         budget=3000,
     ),
     "iql-discrete": Case(
-        agents.IQL(**VALUED, inverse_temperature=100, max_weight=50, layer_norm=True),
+        agents.IQL(**VALUED, inverse_temperature=10, max_weight=20, layer_norm=True),
         q_of_policy,
         TRUE_REWARDS,
         budget=3000,
@@ -155,7 +155,7 @@ CASES = {
         unused=("target_gap",),
     ),
     "cql-discrete": Case(
-        agents.CQL(**VALUED, **DECAY, cql_weight=0.05, target_gap=1.0),
+        agents.CQL(**VALUED, **DECAY, cql_weight=0.05, target_gap=4.0),
         q_of_policy,
         TRUE_REWARDS | {"cql_weight": 0},
         budget=3000,
@@ -305,9 +305,9 @@ def test_every_traced_field_acts_and_compiles_nothing(case, train, run, no_compi
 
 def test_every_traced_field_acts_on_a_run_under_way(case, pure, data, no_compiling):
     half, _ = pure.advance(case.agent, pure.init(case.agent, jax.random.key(0), data), 2, data)
-    usual, _ = pure.advance(case.agent, half, 2, data)
+    usual, _ = pure.advance(case.agent, half, 4, data)
     with no_compiling():
-        results = {name: pure.advance(a, half, 2, data)[0] for name, a in variations(case).items()}
+        results = {name: pure.advance(a, half, 4, data)[0] for name, a in variations(case).items()}
     assert [n for n, s in results.items() if identical(s.agent.params, usual.agent.params)] == []
 
 
