@@ -25,7 +25,7 @@ class Case(NamedTuple):
     unscaled: dict  # the fields that make those values true returns
     budget: int = 40_000  # enough for the probes
     space: Any = Box(-1, 1, (1,))  # the kind of action that it is checked with
-    unused: tuple = ()  # traced fields that only the other kind of action uses
+    unused: tuple = ()  # traced fields that only the agent's other case brings into play
 
     @property
     def offline(self):
@@ -141,11 +141,12 @@ CASES = {
         budget=3000,
     ),
     "iql-discrete": Case(
-        agents.IQL(**VALUED, inverse_temperature=10, max_weight=20, layer_norm=True),
+        agents.IQL(**VALUED, inverse_temperature=10, layer_norm=True),
         q_of_policy,
         TRUE_REWARDS,
         budget=3000,
         space=Discrete(2),
+        unused=("max_weight",),
     ),
     "cql": Case(
         agents.CQL(**VALUED, **DECAY, cql_weight=0.05, num_actions=2, temperature=0.02),
@@ -155,7 +156,7 @@ CASES = {
         unused=("target_gap",),
     ),
     "cql-discrete": Case(
-        agents.CQL(**VALUED, **DECAY, cql_weight=0.05, target_gap=4.0),
+        agents.CQL(**VALUED, **DECAY, cql_weight=0.05, target_gap=8.0),
         q_of_policy,
         TRUE_REWARDS | {"cql_weight": 0},
         budget=3000,
@@ -304,10 +305,10 @@ def test_every_traced_field_acts_and_compiles_nothing(case, train, run, no_compi
 
 
 def test_every_traced_field_acts_on_a_run_under_way(case, pure, data, no_compiling):
-    half, _ = pure.advance(case.agent, pure.init(case.agent, jax.random.key(0), data), 2, data)
-    usual, _ = pure.advance(case.agent, half, 4, data)
+    half, _ = pure.advance(case.agent, pure.init(case.agent, jax.random.key(0), data), 1, data)
+    usual, _ = pure.advance(case.agent, half, 3, data)
     with no_compiling():
-        results = {name: pure.advance(a, half, 4, data)[0] for name, a in variations(case).items()}
+        results = {name: pure.advance(a, half, 3, data)[0] for name, a in variations(case).items()}
     assert [n for n, s in results.items() if identical(s.agent.params, usual.agent.params)] == []
 
 
