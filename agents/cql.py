@@ -29,6 +29,7 @@ class CQLState(Struct):
     opt_state: dict[str, optax.OptState]
     obs_normalizer: ObsNormalizer
     reward_unit: RewardUnit
+    least_error: jax.Array  # of the actor on a batch, which bounds the variance of the actions
     updates: jax.Array  # gradient steps so far
     spec: Spec = field(static=True)
 
@@ -49,6 +50,7 @@ class CQL(Agent):
     target_gap: float | None = field(default=None, help="If set, the weight is steered to it.")
     actor_rate_factor: float = field(default=1.0, min=0, help="On the rate. Box actions only.")
     temperature: float = field(default=0.2, min=0, help="First entropy weight. Box actions only.")
+    cloning_weight: float = field(default=0.0, min=0, help="For narrow data. Box actions only.")
     reward_scale: float = field(default=1.0, help="Factor on rewards, in their unit.")
     reward_shift: float = field(default=0.0, help="Added to rewards after that.")
     max_grad_norm: float | None = field(default=None, min=1e-9, help="Cap on a network's gradient.")
@@ -117,6 +119,7 @@ class CQL(Agent):
             opt_state={name: self.optimizer_of(name, 0.0).init(p) for name, p in learned.items()},
             obs_normalizer=ObsNormalizer.init(spec.observation, self.normalize_obs, epsilon=1e-3),
             reward_unit=RewardUnit.init(),
+            least_error=jnp.float32(1),
             updates=jnp.int32(0),
             spec=spec,
         )
@@ -155,6 +158,7 @@ class CQL(Agent):
             params=params,
             target_params=targets.follow(state.target_params, params["critic"], self.tau, clock),
             opt_state=opt_state,
+            least_error=jnp.minimum(state.least_error, metrics["action_error"]),
             updates=optax.safe_increment(state.updates),
         ), metrics
 
@@ -224,15 +228,13 @@ class CQL(Agent):
     def actor_loss(
         self, params: dict[str, Any], state: CQLState, batch: Transitions, key: jax.Array
     ) -> tuple[jax.Array, Metrics]:
-        """SAC's, and its temperature's. At first the data's likelihood may stand in for Q."""
+        """SAC's, and its temperature's. The data's likelihood may add to Q, or stand in for it."""
         policy: Any = self.actor(state.spec).apply(params["actor"], batch.obs)
         action, log_prob = policy.sample_and_log_prob(seed=key)
         q: Any = self.critic(state.spec).apply(state.params["critic"], batch.obs, action)
-        merit = q.min(axis=0)
-        if self.cloning_steps:
-            merit = jnp.where(
-                state.updates < self.cloning_steps, policy.log_prob(batch.action), merit
-            )
+        likelihood = policy.log_prob(batch.action)
+        merit = q.min(axis=0) + self.cloning_weight / (state.least_error + 1e-3) * likelihood
+        merit = jnp.where(state.updates < self.cloning_steps, likelihood, merit)
         temperature = self.temperature * jnp.exp(state.params["temperature"])
         loss, entropy = (temperature * log_prob - merit).mean(), -log_prob.mean()
         surplus = jax.lax.stop_gradient(entropy) + math.prod(state.spec.action.shape)

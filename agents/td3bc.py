@@ -24,6 +24,7 @@ class TD3BCState(Struct):
     opt_state: dict[str, optax.OptState]
     obs_normalizer: ObsNormalizer
     reward_unit: RewardUnit
+    least_error: jax.Array  # of the actor on a batch, which bounds the variance of the actions
     updates: jax.Array  # the critic's gradient steps so far
     spec: Spec = field(static=True)
 
@@ -50,6 +51,7 @@ class TD3BC(Agent):
     batch_size: int = field(default=256, static=True, min=1, help="Samples per update.")
     held_out: float = field(default=0.1, static=True, help="Share of episodes, if there is no env.")
     policy_delay: int = field(default=2, static=True, min=1, help="Updates per actor step.")
+    adaptive_alpha: bool = field(default=False, static=True, help="Lower alpha on narrow data.")
     normalize_obs: bool = field(default=True, static=True, help="Standardise vector observations.")
     reward_unit: str = field(default="rms", static=True, help="From the data: rms, returns or raw.")
 
@@ -99,6 +101,7 @@ class TD3BC(Agent):
             opt_state={name: optimizer.init(part) for name, part in params.items()},
             obs_normalizer=ObsNormalizer.init(spec.observation, self.normalize_obs, epsilon=1e-3),
             reward_unit=RewardUnit.init(),
+            least_error=jnp.float32(1),
             updates=jnp.int32(0),
             spec=spec,
         )
@@ -142,7 +145,8 @@ class TD3BC(Agent):
         def improve_actor(state: TD3BCState) -> tuple[TD3BCState, dict[str, Mean]]:
             state, metrics = descend(state, "actor", self.actor_loss)
             moved = targets.follow(state.target_params, state.params, self.tau, clock)
-            return state.replace(target_params=moved), metrics
+            least = jnp.minimum(state.least_error, metrics["action_error"].total)
+            return state.replace(target_params=moved, least_error=least), metrics
 
         def wait(state: TD3BCState) -> tuple[TD3BCState, dict[str, Mean]]:
             nothing = Mean(jnp.float32(0), jnp.float32(0))
@@ -174,5 +178,6 @@ class TD3BC(Agent):
         q: Any = self.critic(state.spec).clone(size=1).apply(first, obs, action)
         size = jax.lax.stop_gradient(jnp.abs(q).mean()) + 1e-6
         error = losses.action_error(action, batch.action)
-        loss = error - self.alpha * q.mean() / size
+        alpha = self.alpha * state.least_error if self.adaptive_alpha else self.alpha
+        loss = error - alpha * q.mean() / size
         return loss, {"actor_loss": loss, "action_error": error}

@@ -149,7 +149,9 @@ CASES = {
         unused=("max_weight",),
     ),
     "cql": Case(
-        agents.CQL(**VALUED, **DECAY, cql_weight=0.05, num_actions=2, temperature=0.02),
+        agents.CQL(
+            **VALUED, **DECAY, cql_weight=0.05, num_actions=2, temperature=0.02, cloning_weight=1e-3
+        ),
         q_of_policy,
         TRUE_REWARDS | {"cql_weight": 0},
         budget=3000,
@@ -161,7 +163,7 @@ CASES = {
         TRUE_REWARDS | {"cql_weight": 0},
         budget=3000,
         space=Discrete(2),
-        unused=("actor_rate_factor", "temperature"),
+        unused=("actor_rate_factor", "cloning_weight", "temperature"),
     ),
     "td3bc": Case(
         agents.TD3BC(**VALUED, **DECAY, alpha=25, target_noise_clip=0.2, activation="tanh"),

@@ -1,4 +1,4 @@
-"""Every format gives the same transitions, and a bad file gives a message that locates the fault."""
+"""Every format gives the same transitions, and a bad file a message that locates the fault."""
 
 import json
 import os

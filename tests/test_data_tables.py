@@ -1,4 +1,4 @@
-"""A table gives the same data set however it was saved, or a message that says where it is wrong."""
+"""A table gives the same data set however it was saved, or a message that locates its fault."""
 
 import gzip
 import io

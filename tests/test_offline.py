@@ -115,6 +115,22 @@ def test_td3bc_scales_q_with_no_gradient_through_the_scale():
     assert_close(*(jax.jit(f)(state.params["actor"]) for f in (ours, jax.grad(by_hand))), rtol=1e-3)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "agent",
+    [TD3BC(**TINY, alpha=30, adaptive_alpha=True), CQL(**TINY, cql_weight=0, cloning_weight=0.01)],
+    ids=lambda a: type(a).__name__,
+)
+def test_one_setting_clones_narrow_data_and_improves_on_wide_data(agent):
+    def learned(spread):
+        action = np.random.default_rng(0).uniform(-spread, spread, (500, 1))
+        data = bandit_data(action, 5 + action, action_space=Box(-1, 1, (1,)))
+        run = jaxrl.train(agent.replace(held_out=0, reward_unit="raw"), data=data, steps=1000)
+        return run.policy(np.ones(1)).item()
+
+    assert abs(learned(0.05)) < 0.1 < 0.5 < learned(1.0)
+
+
 @pytest.mark.parametrize(
     "agent", [IQL(), CQL(cloning_steps=9), BC()], ids=lambda a: type(a).__name__
 )

@@ -22,7 +22,8 @@ import sys, jax
 before = dict(jax.config.values)
 import jaxrl, jaxrl.agents, jaxrl.envs, jaxrl._cli
 assert before == {name: jax.config.values[name] for name in before}
-assert not {"gymnax", "brax", "mujoco", "matplotlib", "pandas", "h5py", "gymnasium"} & set(sys.modules)
+late = {"gymnax", "brax", "mujoco", "matplotlib", "pandas", "h5py", "gymnasium"}
+assert not late & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
 """
     done = python("-c", code)

@@ -1,7 +1,7 @@
 """Trains offline presets on seeds that were not used in tuning (those were 0 to 7).
 
-Each of the files below that is anywhere in FOLDER gets its rows. With --brax, the data is collected
-from a PPO policy that was stopped early.
+Each of the files below that is anywhere in FOLDER gets its rows. With --collect, the data comes
+from one of jaxrl's own agents.
 """
 
 import argparse
@@ -22,6 +22,10 @@ FILES = {
     "expert_cartpole.npz": ("CartPole-v1", DISCRETE),
     "acrobot_dataset.csv": ("Acrobot-v1", DISCRETE),
 }
+COLLECTED = {  # the agent, its env and budget, the steps collected, and whether greedily
+    "hopper-medium": ("ppo", "brax/hopper", 400_000, 200_000, False),
+    "pendulum-expert": ("sac", "Pendulum-v1", 20_000, 50_000, True),
+}
 
 
 def row(label: str, data: jaxrl.data.Dataset, env: jaxrl.Env, name: str) -> str:
@@ -36,26 +40,27 @@ def row(label: str, data: jaxrl.data.Dataset, env: jaxrl.Env, name: str) -> str:
     )
 
 
-def medium_hopper() -> tuple[jaxrl.data.Dataset, jaxrl.Env]:
-    env = envs.make("brax/hopper", backend="spring")
-    agent = agents.preset("ppo", env).agent
-    run = jaxrl.train(agent, env, steps=300_000, seed=SEEDS[0], num_evals=1, eval_episodes=EPISODES)
+def collected(label: str) -> tuple[jaxrl.data.Dataset, jaxrl.Env]:
+    name, env_name, training, size, greedy = COLLECTED[label]
+    env = envs.make(env_name)
+    options = {"seed": SEEDS[0], "num_evals": 1, "eval_episodes": EPISODES}
+    run = jaxrl.train(agents.preset(name, env).agent, env, steps=training, **options)
     print(f"The collecting policy returns {run.returns[-1]:.0f} when greedy.\n")
-    return jaxrl.data.collect(run.policy, env, steps=200_000, seed=SEEDS[0]), env
+    return jaxrl.data.collect(run.policy, env, steps=size, seed=SEEDS[0], greedy=greedy), env
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     which = parser.add_mutually_exclusive_group(required=True)
     which.add_argument("folder", nargs="?", type=Path, metavar="FOLDER")
-    which.add_argument("--brax", action="store_true")
+    which.add_argument("--collect", choices=list(COLLECTED))
     parser.add_argument("--agents", nargs="+", choices=BOX, default=BOX)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", ".*does not say why")
     jaxrl.setup()
 
-    if options.brax:
-        cases = [("Brax hopper, medium", *medium_hopper(), BOX)]
+    if options.collect:
+        cases = [(options.collect, *collected(options.collect), BOX)]
     else:
         cases = [
             (path.name, jaxrl.data.load(path), envs.make(env), names)
