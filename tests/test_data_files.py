@@ -453,3 +453,12 @@ def test_files_made_by_others(name, episodes, transitions, terminations, mean):
     counts = len(data.episode_returns), len(data), data.terminated.sum()
     assert counts == (episodes, transitions, terminations)
     assert data.episode_returns.mean() == pytest.approx(mean, abs=0.05)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not (REAL / "minari").exists(), reason="set JAXRL_TEST_DATA")
+def test_iql_trains_on_the_door_demonstrations():
+    run = jaxrl.train(jaxrl.agents.IQL(), data=load(REAL / "minari/door/human-v2"), steps=1000)
+    assert all(np.isfinite(values).all() for values in run.metrics.values())
+    for name in "actor_loss", "critic_loss", "action_error", "held_out_action_error":
+        assert run.metrics[name][-10:].mean() < run.metrics[name][0] / 2

@@ -23,7 +23,8 @@ FILES = {
     "acrobot_dataset.csv": ("Acrobot-v1", DISCRETE),
 }
 COLLECTED = {  # the agent, its env and budget, the steps collected, and whether greedily
-    "hopper-medium": ("ppo", "brax/hopper", 400_000, 200_000, False),
+    "hopper-medium": ("ppo", "brax/hopper", 200_000, 200_000, False),
+    "hopper-good": ("ppo", "brax/hopper", 400_000, 200_000, False),
     "pendulum-expert": ("sac", "Pendulum-v1", 20_000, 50_000, True),
 }
 
