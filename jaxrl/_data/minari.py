@@ -101,7 +101,7 @@ def write(data: Any, path: Path) -> None:
     # Minari keeps one chain of observations per episode, so an episode ends where that breaks.
     ends = np.flatnonzero(data._last | episodes.jumps_after(data.obs, data.next_obs)) + 1
 
-    def episode(start: int, end: int) -> Any:
+    def episode(start: Any, end: Any) -> Any:
         truncations = np.zeros(end - start, bool)
         truncations[-1] = data.truncated[end - 1] or not data.terminated[end - 1]
         return minari.data_collector.EpisodeBuffer(
@@ -159,7 +159,8 @@ def _unzipped(space: Space, values: np.ndarray) -> np.ndarray:
         return values
     from PIL import Image  # comes with matplotlib
 
-    return np.stack([Image.open(io.BytesIO(each.tobytes()), formats=["JPEG"]) for each in values])
+    files = (io.BytesIO(each.tobytes()) for each in values)
+    return np.stack([np.asarray(Image.open(file, formats=["JPEG"])) for file in files])
 
 
 def _rows(

@@ -45,7 +45,8 @@ def check_fit(spaces: Any, values: Any, role: str, origin: Origin, whose: str) -
         f"{origin.key(role)} has rows of shape {shapes}, but {whose} has "
         f"{map_spaces(lambda space: space.shape, spaces)}. Is it data for another env?"
     )
-    if jax.tree.structure(spaces, is_space) != jax.tree.structure(values):
+    expected: Any = jax.tree.structure(spaces, is_space)
+    if expected != jax.tree.structure(values):
         raise misfit
     for space, x in zip(jax.tree.leaves(spaces, is_space), jax.tree.leaves(values), strict=True):
         # A table's flat rows may be folded. Any other change of shape could scramble axes.

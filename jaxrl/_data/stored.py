@@ -55,7 +55,7 @@ def read(file: Any, origin: Origin) -> dict[str, Any]:
         )
     description = json.loads(file["description"][()])
     observation_space = spaces.from_json(description["observation_space"], exact=True)
-    structure = jax.tree.structure(observation_space, is_space)
+    structure: Any = jax.tree.structure(observation_space, is_space)
     stored = {name: file[name] for name in (*_PLAIN, "last", "episode_returns")}
     for role in "obs", "next_obs":
         stored[role] = structure.unflatten(file[f"{role}/{i}"] for i in range(structure.num_leaves))

@@ -133,7 +133,8 @@ def _compiled(
     behaviour: _Behaviour, env: Env, key: jax.Array, lanes: int, steps: int
 ) -> Iterator[dict[str, Any]]:
     """Each env's steps up to the first ending past its share, which favours no short episodes."""
-    share, chunks, ends = -(-steps // lanes), [], np.zeros(lanes, int)
+    share, ends = -(-steps // lanes), np.zeros(lanes, int)
+    chunks: list[dict[str, Any]] = []
     collector = _start(env, jax.random.fold_in(key, 0), lanes, behaviour.init_memory((), lanes))
     while not ends.all():
         taken = _CHUNK * len(chunks) + np.arange(1, _CHUNK + 1)[:, None]
