@@ -45,6 +45,7 @@ class BC(Agent):
     network: Torso = field(default="auto", static=True, help="Torso: auto, mlp, cnn or a module.")
     hidden_sizes: tuple[int, ...] = field(default=(64, 64), static=True, min=1, help="Widths.")
     activation: Activation = field(default="relu", static=True, help="Hidden layers' activation.")
+    dtype: str = field(default="float32", static=True, help="Of hidden layers: or bfloat16.")
     optimizer: Optimizer = field(default="adam", static=True, help="Name, or optax optimiser.")
 
     needs_bounds = True
@@ -54,13 +55,14 @@ class BC(Agent):
         super().__post_init__()
         self.source()  # checks held_out
         optimizers.check(self.optimizer, self.learning_rate, default=type(self).learning_rate)
-        networks.check(self.network, self.activation)
+        networks.check(self.network, self.activation, self.dtype)
 
     def source(self) -> Offline:
         return Offline.of(self)
 
     def actor(self, spec: Spec) -> actors.BoundedActor:
-        torso = networks.torso(self.network, spec.observation, self.hidden_sizes, self.activation)
+        layers = self.hidden_sizes, self.activation
+        torso = networks.torso(self.network, spec.observation, *layers, dtype=self.dtype)
         return actors.BoundedActor(spec.action, torso)
 
     def policy(self, params: Any, state: BCState, obs: Any) -> Any:

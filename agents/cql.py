@@ -12,7 +12,7 @@ import optax
 
 from jaxrl import Agent, Box, Clock, Discrete, Spec, Struct, field
 from jaxrl.data import Dataset
-from jaxrl.parts import actors, critics, losses, networks, optimizers, schedules, targets
+from jaxrl.parts import actors, critics, losses, networks, optimizers, replicas, schedules, targets
 from jaxrl.parts.networks import Activation, Torso
 from jaxrl.parts.normalizers import ObsNormalizer, RewardUnit
 from jaxrl.parts.optimizers import Optimizer
@@ -71,6 +71,7 @@ class CQL(Agent):
     critic_network: Torso | None = field(default=None, static=True, help="If unlike the actor's.")
     hidden_sizes: tuple[int, ...] = field(default=(64, 64), static=True, min=1, help="Widths.")
     activation: Activation = field(default="relu", static=True, help="Hidden layers' activation.")
+    dtype: str = field(default="float32", static=True, help="Of hidden layers: or bfloat16.")
     optimizer: Optimizer = field(default="adam", static=True, help="Name, or optax optimiser.")
 
     action_spaces = (Box, Discrete)
@@ -82,18 +83,19 @@ class CQL(Agent):
         self.source()  # checks held_out
         RewardUnit.check(self.reward_unit)
         optimizers.check(self.optimizer, self.learning_rate, default=type(self).learning_rate)
-        networks.check(self.network, self.activation)
-        networks.check(self.critic_network or self.network, self.activation)
+        networks.check(self.network, self.activation, self.dtype)
+        networks.check(self.critic_network or self.network, self.activation, self.dtype)
 
     def source(self) -> Offline:
         return Offline.of(self)
 
     def actor(self, spec: Spec) -> actors.SoftActor:
-        torso = networks.torso(self.network, spec.observation, self.hidden_sizes, self.activation)
+        layers = self.hidden_sizes, self.activation
+        torso = networks.torso(self.network, spec.observation, *layers, dtype=self.dtype)
         return actors.SoftActor(spec.action, torso)
 
     def critic(self, spec: Spec) -> critics.Ensemble:
-        layers = self.hidden_sizes, self.activation, self.layer_norm
+        layers = self.hidden_sizes, self.activation, self.layer_norm, self.dtype
         torso = networks.torso(self.critic_network or self.network, spec.observation, *layers)
         return critics.Ensemble(spec.action, self.num_critics, torso, networks.MLP(*layers))
 
@@ -158,7 +160,7 @@ class CQL(Agent):
             params=params,
             target_params=targets.follow(state.target_params, params["critic"], self.tau, clock),
             opt_state=opt_state,
-            least_error=jnp.minimum(state.least_error, metrics["action_error"]),
+            least_error=jnp.minimum(state.least_error, replicas.mean(metrics["action_error"])),
             updates=optax.safe_increment(state.updates),
         ), metrics
 

@@ -63,6 +63,7 @@ class DQN(Agent):
     network: Torso = field(default="auto", static=True, help="Torso: auto, mlp, cnn or a module.")
     hidden_sizes: tuple[int, ...] = field(default=(64, 64), static=True, min=1, help="Widths.")
     activation: Activation = field(default="relu", static=True, help="Hidden layers' activation.")
+    dtype: str = field(default="float32", static=True, help="Of hidden layers: or bfloat16.")
     optimizer: Optimizer = field(default="adam", static=True, help="Name, or optax optimiser.")
 
     action_spaces = (Discrete,)
@@ -72,13 +73,13 @@ class DQN(Agent):
         super().__post_init__()
         self.source()  # checks the buffer's sizes
         optimizers.check(self.optimizer, self.learning_rate, default=type(self).learning_rate)
-        networks.check(self.network, self.activation)
+        networks.check(self.network, self.activation, self.dtype)
 
     def source(self) -> Replay:
         return Replay.of(self)
 
     def model(self, spec: Spec) -> critics.QNetwork:
-        layers = self.hidden_sizes, self.activation, self.layer_norm
+        layers = self.hidden_sizes, self.activation, self.layer_norm, self.dtype
         torso = networks.torso(self.network, spec.observation, *layers)
         return critics.QNetwork(spec.action, torso, self.dueling)
 

@@ -10,7 +10,7 @@ import optax
 from jaxrl import Agent, Clock, ConfigError, Spec, Struct, field
 from jaxrl.parts import actors, batches, losses, networks, optimizers, schedules
 from jaxrl.parts.networks import Activation, Torso
-from jaxrl.parts.normalizers import ObsNormalizer, RewardScaler
+from jaxrl.parts.normalizers import ObsNormalizer, RewardScaler, standardize
 from jaxrl.parts.optimizers import Optimizer
 from jaxrl.parts.schedules import Scheduled
 from jaxrl.sources import Rollout, Rollouts
@@ -73,6 +73,7 @@ class PPO(Agent):
         default=(64, 64), static=True, min=1, help="Layer widths."
     )
     activation: Activation = field(default="tanh", static=True, help="Hidden layers' activation.")
+    dtype: str = field(default="float32", static=True, help="Of hidden layers: or bfloat16.")
     optimizer: Optimizer = field(default="adam", static=True, help="Name, or optax optimiser.")
 
     weights = ("params", "obs_normalizer", "reward_scaler.moments")
@@ -81,8 +82,8 @@ class PPO(Agent):
         super().__post_init__()
         batches.check_minibatches(self.num_minibatches, self.num_envs, self.rollout_length)
         optimizers.check(self.optimizer, self.learning_rate, default=type(self).learning_rate)
-        networks.check(self.network, self.activation)
-        networks.check(self.critic_network or self.network, self.activation)
+        networks.check(self.network, self.activation, self.dtype)
+        networks.check(self.critic_network or self.network, self.activation, self.dtype)
         if self.share_network and self.critic_network is not None:
             raise ConfigError("share_network=True leaves no critic_network. Set only one of them.")
 
@@ -90,8 +91,9 @@ class PPO(Agent):
         return Rollouts(num_envs=self.num_envs, rollout_length=self.rollout_length)
 
     def model(self, spec: Spec) -> actors.ActorCritic:
+        layers = self.hidden_sizes, self.activation
         actor, critic = (
-            networks.torso(network, spec.observation, self.hidden_sizes, self.activation)
+            networks.torso(network, spec.observation, *layers, dtype=self.dtype)
             for network in (self.network, self.critic_network or self.network)
         )
         return actors.ActorCritic(spec.action, actor, None if self.share_network else critic)
@@ -168,7 +170,7 @@ class PPO(Agent):
         )
         target = value + advantage
         if self.normalize_advantage:
-            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+            advantage = standardize(advantage)
         samples = Sample(
             state.obs_normalizer(obs), action, log_prob, advantage.ravel(), target.ravel()
         )

@@ -53,6 +53,7 @@ class PQN(Agent):
     network: Torso = field(default="auto", static=True, help="Torso: auto, mlp, cnn or a module.")
     hidden_sizes: tuple[int, ...] = field(default=(64, 64), static=True, min=1, help="Widths.")
     activation: Activation = field(default="relu", static=True, help="Hidden layers' activation.")
+    dtype: str = field(default="float32", static=True, help="Of hidden layers: or bfloat16.")
     optimizer: Optimizer = field(default="adam", static=True, help="Name, or optax optimiser.")
 
     action_spaces = (Discrete,)
@@ -62,13 +63,13 @@ class PQN(Agent):
         super().__post_init__()
         batches.check_minibatches(self.num_minibatches, self.num_envs, self.rollout_length)
         optimizers.check(self.optimizer, self.learning_rate, default=type(self).learning_rate)
-        networks.check(self.network, self.activation)
+        networks.check(self.network, self.activation, self.dtype)
 
     def source(self) -> Rollouts:
         return Rollouts(num_envs=self.num_envs, rollout_length=self.rollout_length)
 
     def model(self, spec: Spec) -> critics.QNetwork:
-        layers = self.hidden_sizes, self.activation, self.layer_norm
+        layers = self.hidden_sizes, self.activation, self.layer_norm, self.dtype
         return critics.QNetwork(
             spec.action, networks.torso(self.network, spec.observation, *layers)
         )

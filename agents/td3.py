@@ -62,6 +62,7 @@ class TD3(Agent):
     critic_network: Torso | None = field(default=None, static=True, help="If unlike the actor's.")
     hidden_sizes: tuple[int, ...] = field(default=(64, 64), static=True, min=1, help="Widths.")
     activation: Activation = field(default="relu", static=True, help="Hidden layers' activation.")
+    dtype: str = field(default="float32", static=True, help="Of hidden layers: or bfloat16.")
     optimizer: Optimizer = field(default="adam", static=True, help="Name, or optax optimiser.")
 
     action_spaces = (Box,)
@@ -72,18 +73,19 @@ class TD3(Agent):
         super().__post_init__()
         self.source()  # checks the buffer's sizes
         optimizers.check(self.optimizer, self.learning_rate, default=type(self).learning_rate)
-        networks.check(self.network, self.activation)
-        networks.check(self.critic_network or self.network, self.activation)
+        networks.check(self.network, self.activation, self.dtype)
+        networks.check(self.critic_network or self.network, self.activation, self.dtype)
 
     def source(self) -> Replay:
         return Replay.of(self)
 
     def actor(self, spec: Spec) -> actors.DeterministicActor:
-        torso = networks.torso(self.network, spec.observation, self.hidden_sizes, self.activation)
+        layers = self.hidden_sizes, self.activation
+        torso = networks.torso(self.network, spec.observation, *layers, dtype=self.dtype)
         return actors.DeterministicActor(spec.action, torso)
 
     def critic(self, spec: Spec) -> critics.Ensemble:
-        layers = self.hidden_sizes, self.activation, self.layer_norm
+        layers = self.hidden_sizes, self.activation, self.layer_norm, self.dtype
         torso = networks.torso(self.critic_network or self.network, spec.observation, *layers)
         return critics.Ensemble(spec.action, self.num_critics, torso, networks.MLP(*layers))
 

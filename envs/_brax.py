@@ -16,7 +16,7 @@ from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, unknown
 from jaxrl._core.spaces import Box
 from jaxrl._core.struct import field
-from jaxrl.envs._cache import build_once
+from jaxrl.envs._cache import build_once, options_of
 
 PREFIX = "brax/"
 _BACKENDS = ("generalized", "positional", "spring", "mjx")
@@ -57,6 +57,19 @@ class BraxEnv(Env):
         truncated = self.max_episode_steps is not None and elapsed + 1 >= self.max_episode_steps
         reward = jnp.asarray(after.reward, jnp.float32)
         return after.obs, (after, elapsed + 1), reward, jnp.asarray(after.done) != 0, truncated
+
+    def _viewer(self, states: list[Any]) -> str:
+        with _quiet(), _physics():
+            from brax.io import html
+
+            system = self.unwrapped.sys.tree_replace({"opt.timestep": self.unwrapped.dt})
+            return str(html.render(system, [state.pipeline_state for state, _ in states]))
+
+    def _recipe(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        if (options := options_of(self.unwrapped, self.name)) is None:
+            return None
+        fixed = {"backend": self.unwrapped.backend, "max_episode_steps": self.max_episode_steps}
+        return {"gravity": self.gravity}, options | fixed
 
     def _simulator(self) -> Any:
         if self.gravity is None:

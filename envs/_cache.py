@@ -10,6 +10,12 @@ from jaxrl._core.errors import ConfigError
 _built: dict[tuple[str, Any], Any] = {}
 
 
+def options_of(simulator: Any, name: str) -> dict[str, Any] | None:
+    """What `build_once` built it with, or None if it came from elsewhere."""
+    found = (dict(options) for (n, options), x in _built.items() if x is simulator and n == name)
+    return next(found, None)
+
+
 def build_once(name: str, constructor: Callable[..., Any], options: dict[str, Any]) -> Any:
     options = {key: tuple(v) if isinstance(v, list) else v for key, v in sorted(options.items())}
     for key, value in options.items():

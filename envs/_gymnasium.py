@@ -32,9 +32,10 @@ class GymnasiumEnv(HostEnv):
         return PREFIX + self.recipe.id
 
     def open(self) -> Any:
-        return _open(
-            self.recipe.id, {**self.recipe.options, "max_episode_steps": self.max_episode_steps}
-        )
+        return _open(self.recipe.id, self._recipe()[1])
+
+    def _recipe(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return {}, {**self.recipe.options, "max_episode_steps": self.max_episode_steps}
 
 
 def make(name: str, options: dict[str, Any]) -> GymnasiumEnv:

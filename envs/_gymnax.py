@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 from typing import Any, Self
 
@@ -13,7 +14,8 @@ from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, unknown
 from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, map_spaces
 from jaxrl._core.struct import field
-from jaxrl.envs._cache import build_once
+from jaxrl.envs import _drawing, _late
+from jaxrl.envs._cache import build_once, options_of
 
 _LIMIT = "max_steps_in_episode"
 
@@ -113,6 +115,27 @@ class GymnaxEnv(Env):
             traced=traced, constants=tuple(constants.items()), max_episode_steps=limit
         )
 
+    def render(self, obs: Any, state: Any) -> Any:
+        if self.name in _drawing.SCENES:
+            return _drawing.scene(self.name, state, self.params)
+        if isinstance(obs, np.ndarray) and obs.ndim in (2, 3):
+            return _drawing.board(obs)
+        return super().render(obs, state)
+
+    @property
+    def _frame_seconds(self) -> float:
+        return float(
+            self.traced.get(
+                "tau", self.traced.get("dt", 0.04 if self.name in _drawing.SCENES else 0.1)
+            )
+        )
+
+    def _recipe(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        if (options := options_of(self.unwrapped, self.name)) is None:
+            return None
+        limit = {"max_episode_steps": self.max_episode_steps}
+        return self.traced, dict(self.constants) | options | limit
+
     def _parameters(self) -> list[str]:
         return [*self.traced, *dict(self.constants), "max_episode_steps"]
 
@@ -154,17 +177,14 @@ def from_gymnax(env: Any, params: Any = None) -> Env:
 
 
 def names() -> list[str]:
-    import gymnax
-
-    return [name for name in gymnax.registered_envs if name != "MNISTBandit-bsuite"]  # downloads
+    return [name for name in _gymnax().registered_envs if name != "MNISTBandit-bsuite"]  # downloads
 
 
 def make(name: str, params: dict[str, Any]) -> Env:
     """`params` go to the env's constructor where it takes them, else to its `EnvParams`."""
-    import gymnax
 
     def construct(**options: Any) -> Any:
-        return gymnax.make(name, **options)[0]
+        return _gymnax().make(name, **options)[0]
 
     default = build_once(name, construct, {})
     keywords = list(inspect.signature(type(default)).parameters)
@@ -177,6 +197,15 @@ def make(name: str, params: dict[str, Any]) -> Env:
     if options:
         wrapped = from_gymnax(build_once(name, construct, options))
     return wrapped.replace(**{key: value for key, value in params.items() if key not in options})
+
+
+@functools.cache
+def _gymnax() -> Any:
+    # These take longer to import than JAX does.
+    with _late.put_off("matplotlib", "matplotlib.pyplot", "matplotlib.colors", "seaborn"):
+        import gymnax
+
+    return gymnax
 
 
 def _lenient() -> contextlib.AbstractContextManager[Any]:

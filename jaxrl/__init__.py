@@ -8,19 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 from jaxrl._core.agent import Agent, Clock, Mean, Source
 from jaxrl._core.env import Env
-from jaxrl._core.errors import ConfigError
+from jaxrl._core.errors import ConfigError, NonFiniteError
 from jaxrl._core.policy import Policy
 from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Spec
 from jaxrl._core.struct import Struct, field
+from jaxrl._loading.policies import load_policy
+from jaxrl._loading.runs import load, resume
 from jaxrl._training.api import sweep, train
 from jaxrl._training.evaluation import evaluate
 from jaxrl._training.loop import TrainState
 from jaxrl._training.pure import make_train
-from jaxrl._training.results import Run, Sweep
+from jaxrl._training.rendering import render
+from jaxrl._training.results import Sweep
+from jaxrl._training.run import Run
 from jaxrl._training.runtime import setup
+from jaxrl._tuning.api import tune
 
 if TYPE_CHECKING:
-    from jaxrl import agents, data, envs, parts, sources
+    from jaxrl import agents, data, envs, loggers, parts, plots, sources, stats, tuning
 
 __version__ = "0.1.0"
 
@@ -33,6 +38,7 @@ __all__ = [
     "Env",
     "Mean",
     "MultiDiscrete",
+    "NonFiniteError",
     "Policy",
     "Run",
     "Source",
@@ -45,12 +51,21 @@ __all__ = [
     "envs",
     "evaluate",
     "field",
+    "load",
+    "load_policy",
+    "loggers",
     "make_train",
     "parts",
+    "plots",
+    "render",
+    "resume",
     "setup",
     "sources",
+    "stats",
     "sweep",
     "train",
+    "tune",
+    "tuning",
 ]
 
 

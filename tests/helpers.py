@@ -28,6 +28,26 @@ def assert_close(first, second, rtol=1e-4, atol=1e-5):
         np.testing.assert_allclose(a, b, rtol=rtol, atol=atol)
 
 
+def stop_at(step):
+    """A callback that acts as Ctrl-C does."""
+
+    def callback(report):
+        if report.step >= step:
+            raise KeyboardInterrupt
+
+    return callback
+
+
+def same_result(first, second):
+    fields = ["returns", "steps", "metrics", "log_steps"]
+    if isinstance(first, jaxrl.Run):
+        return identical(*([getattr(r, n) for n in [*fields, "state"]] for r in (first, second)))
+    members = [(row, seed) for row in range(len(first.configs)) for seed in first.seeds]
+    return identical(*([getattr(r, n) for n in fields] for r in (first, second))) and all(
+        same_result(first.run(*member), second.run(*member)) for member in members
+    )
+
+
 class Fixed(jaxrl.Agent):
     """Always takes one action, and learns nothing."""
 

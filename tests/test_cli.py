@@ -5,6 +5,7 @@ import pytest
 import jaxrl
 from jaxrl import agents, envs
 from jaxrl._cli import main
+from jaxrl.tuning import LogUniform, Uniform
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +37,127 @@ def test_flags_override_the_preset(monkeypatch):
     )
     assert (env.params.g, env.max_episode_steps) == (5, 9)
     assert (options["steps"], options["seed"]) == (1_500_000, 3)
+
+
+@pytest.fixture
+def called(monkeypatch, tmp_path):
+    """The keywords with which a command calls `sweep` or `tune`."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, toml=""):
+        calls = []
+
+        def record(**options):
+            calls.append(options)
+            raise KeyboardInterrupt
+
+        (tmp_path / "job.toml").write_text(toml)
+        monkeypatch.setattr(jaxrl, command.split()[0], record)
+        assert main(command.split()) == 130
+        return calls[0]
+
+    return run
+
+
+def test_a_sweep_from_flags_equals_one_from_a_file(called):
+    axes = "learning-rate=1e-4,1e-3 hidden_sizes=8,16x16 env.length=0.5,1 activation=relu"
+    from_flags = called(f"sweep ppo CartPole-v1 --grid {axes} --steps 5k --seeds 3 --epochs 2")
+    toml = """
+agent = "ppo"
+env = "CartPole-v1"
+steps = "5k"
+seeds = 9
+epochs = 2
+[grid]
+learning_rate = [1e-4, 1e-3]
+hidden_sizes = [[8], [16, 16]]
+env.length = [0.5, 1]
+activation = ["relu"]
+"""
+    from_file = called("sweep job.toml --seeds 3", toml)
+    assert from_flags["grid"].pop("hidden_sizes") == [(8,), (16, 16)]
+    assert from_file["grid"].pop("hidden_sizes") == [[8], [16, 16]]
+    assert from_flags == from_file
+    assert from_file["grid"]["env.length"] == [0.5, 1]
+    assert (from_file["agent"].epochs, from_file["steps"], from_file["seeds"]) == (2, 5000, 3)
+
+
+def test_each_agent_in_a_comparison_has_its_preset_for_each_env(called):
+    configs = called("sweep ppo,dqn CartPole-v1,Acrobot-v1 --gamma 0.9")["configs"]
+    agent, steps = agents.preset("dqn", "Acrobot-v1")
+    assert len(configs) == 4
+    assert (configs[3]["agent"], configs[3]["steps"]) == (agent.replace(gamma=0.9), steps)
+    assert configs[3]["env"].name == "Acrobot-v1"
+    toml = 'agent = "ppo"\nenv = "CartPole-v1"\n[[configs]]\nepochs = 1\n[[configs]]\nagent = "dqn"'
+    first, second = called("sweep job.toml", toml)["configs"]
+    assert (first["epochs"], type(first["agent"]), type(second["agent"])) == (
+        1,
+        agents.PPO,
+        agents.DQN,
+    )
+
+
+def test_a_search_from_flags_equals_one_from_a_file(called):
+    ranges = "learning_rate=log:1e-4:1e-2 epochs=int:2:8 activation=tanh,relu"
+    toml = """
+agent = "ppo"
+env = "CartPole-v1"
+method = "halving"
+[space]
+learning_rate = {log = [1e-4, 1e-2]}
+epochs = {linear = [2, 8], integer = true}
+activation = ["tanh", "relu"]
+"""
+    options = called(f"tune ppo CartPole-v1 --method halving --space {ranges}")
+    assert options == called("tune job.toml", toml)
+    assert options["space"] == {
+        "learning_rate": LogUniform(1e-4, 1e-2),
+        "epochs": Uniform(2, 8, integer=True),
+        "activation": ["tanh", "relu"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("command", "toml", "message"),
+    [
+        ("sweep", "[grid", "job.toml is not valid TOML"),
+        ("sweep", "stpes = 5", "job.toml: Unknown key 'stpes'. Did you mean 'steps'"),
+        ("sweep", "steps = 'many'", "steps = 'many' is not valid"),
+        ("sweep", "steps = [1, 2]", "steps must be one value"),
+        ("sweep", "seeds = true", "wrong type"),
+        ("sweep", "grid = 3", "must be a table"),
+        ("sweep", "configs = [1]", "[[configs]]"),
+        ("sweep", "[grid]\ngama = [0.9]", "Did you mean 'gamma'"),
+        ("sweep", "[grid]\ngamma = []", "one value or more"),
+        ("sweep", "[grid]\nenv = [1]", "must hold names"),
+        ("sweep", "gamma = 0.5\n[grid]\ngamma = [0.9]", "gamma is both set and varied"),
+        ("sweep", "seeds = [[1], 2]", "whole number"),
+        ("tune", "", "Give the ranges"),
+        ("tune", "[space]\nclip = {log = [0, 1]}", "clip: LogUniform"),
+        ("tune", "[space]\nclip = {lo = 0}", "clip must be a list"),
+        ("tune", "[space]\nclip = {}", "clip must be a list"),
+        ("tune", "seeds = [1]\ntest_seeds = [1]\n[space]\nclip = [0.1]", "both tuning and test"),
+    ],
+)
+def test_a_bad_file_is_named(command, toml, message, tmp_path, capsys):
+    (tmp_path / "job.toml").write_text(f'agent = "ppo"\nenv = "CartPole-v1"\n{toml}')
+    assert main([command, str(tmp_path / "job.toml")]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.full
+def test_tune_then_plot_and_watch(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for command in [
+        "tune ppo CartPole-v1 --steps 4k --space clip=0.1:0.3 --trials 5 --out a --plot a.png",
+        "sweep ppo CartPole-v1 --steps 4k --grid clip=0.1,0.3 --seeds 5 --out b",
+        "resume a",
+        "plot a b",
+        "eval a --render",
+    ]:
+        assert main(command.split()) == 0
+    assert "10 fresh seeds" in capsys.readouterr().out
+    assert {"a.png", "plot.png", "episode.gif"} < {path.name for path in tmp_path.iterdir()}
 
 
 @pytest.mark.parametrize("name", ["", *agents.names()])

@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import functools
 import importlib
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,10 +12,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ADAPTERS, ROOT, arrays, assert_close, counter_through, identical
+from helpers import (
+    ADAPTERS,
+    ROOT,
+    arrays,
+    assert_close,
+    counter_through,
+    identical,
+    same_result,
+    stop_at,
+)
 
 import jaxrl
 from jaxrl import Box, Discrete, MultiDiscrete, agents, envs
+from jaxrl._storage.checkpoints import Series
+from jaxrl._training.driver import Driver
 from jaxrl.envs import probes
 from jaxrl.sources import Offline
 
@@ -340,6 +352,44 @@ def test_stopping_half_way_changes_nothing(case, pure, data):
     assert identical(resumed.replace(totals={}), whole.replace(totals={}))
 
 
+def test_interrupted_and_resumed_equals_uninterrupted(case, train, data, run, size, tmp_path):
+    with pytest.warns(UserWarning, match="interrupted"):
+        half = train(case.agent, out=tmp_path, callback=stop_at(2 * size))
+    assert half.state.steps == 2 * size
+    assert same_result(jaxrl.resume(tmp_path, data=data), run)
+    assert same_result(jaxrl.load(tmp_path), run)
+
+
+def test_a_saved_policy_acts_the_same(env, run, tmp_path):
+    obs = np.random.default_rng(0).normal(size=(64, *env.observation_space.shape)).astype("f")
+    run.policy.save(tmp_path / "policy.npz")
+    loaded = jaxrl.load_policy(tmp_path / "policy.npz")
+    for key in None, jax.random.key(0):
+        assert identical(loaded(obs, key), run.policy(obs, key))
+    assert not [name for name in np.load(tmp_path / "policy.npz") if re.search("opt_|target", name)]
+
+
+@costly
+def test_an_exported_policy_acts_the_same(env, run):
+    obs = np.random.default_rng(0).normal(size=(5, *env.observation_space.shape)).astype("f")
+    assert_close(jax.export.deserialize(run.policy.export().serialize()).call(obs), run.policy(obs))
+
+
+@costly
+def test_a_data_parallel_run_learns_with_the_same_weights_on_each_replica(case, tmp_path):
+    env = probes.Match(action_space=case.space)
+    agent = case.agent.replace(normalize_obs=True)
+    run = jaxrl.train(agent, env, data=case.data(env), steps=case.budget, devices=2, out=tmp_path)
+    stored = Series(tmp_path / "checkpoints").latest().arrays
+    shared = [x for name, x in stored.items() if re.match("state/agent/(par|opt|obs|tar)", name)]
+    assert len(shared) > 10
+    assert all(np.array_equal(*replicas) for replicas in shared)
+    assert not np.array_equal(*stored["state/key"])
+    assert run.returns[-1] > 0.95
+    seen = len(case.data(env)) if case.offline else run.state.steps
+    assert run.state.agent.obs_normalizer.moments["noise"].count == seen
+
+
 @costly
 def test_make_train_is_the_same_training(case, pure, data, run):
     result = pure(case.agent, jax.random.key(0), data)
@@ -349,6 +399,7 @@ def test_make_train_is_the_same_training(case, pure, data, run):
     assert list(result.steps) == list(run.steps)
 
 
+@costly
 def test_a_sweep_member_is_its_solo_run(case, env, data, train, size):
     grid = {"learning_rate": [1e-3, 2e-3, 3e-3]}  # nine members on two devices
     sweep = jaxrl.sweep(case.agent, env, data=data, steps=4 * size, grid=grid, seeds=[5, 3, 9])
@@ -397,6 +448,26 @@ def test_lowers_for_accelerators(case, pure, data, platform):
     text = exported.mlir_module()
     assert "callback" not in text
     assert "f64" not in text
+
+
+@pytest.mark.parametrize("seeds", [1, pytest.param(3, marks=costly)])
+def test_training_moves_no_array_implicitly(case, env, data, run, size, seeds, monkeypatch):
+    # The guard starts after compiling, since an env builds its spaces and constants eagerly.
+    monkeypatch.setattr(Driver, "run", jax.transfer_guard("disallow")(Driver.run))
+    if seeds == 1:
+        returns = jaxrl.train(case.agent, env, data=data, steps=4 * size).returns
+    else:
+        returns = jaxrl.sweep(case.agent, env, data=data, steps=4 * size, seeds=seeds).returns
+    assert_close(returns.reshape(seeds, -1)[0], run.returns)
+
+
+@costly
+def test_learns_in_bfloat16_with_float32_weights(case):
+    env = probes.Match(action_space=case.space)
+    run = case.learn(env, dtype="bfloat16")
+    assert run.returns[-1] > 0.95
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(params(run))} == {"float32"}
+    assert "bf16" in str(jax.make_jaxpr(run.policy)(env.reset(jax.random.key(0))[0]))
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -221,7 +221,7 @@ def test_a_population_holds_one_copy_of_the_data():
     def lowered(rows):
         obs = np.zeros((rows, 1))
         data = Dataset.from_arrays(obs, obs + 4.5, obs, obs, terminated=np.arange(rows) % 9 == 0)
-        task = Task.make(BC(hidden_sizes=(4,)), probes.Bandit(), None, data)
+        task = Task.unprepared(BC(hidden_sizes=(4,)), probes.Bandit(), None, data).prepared(data)
         population = Population.of([task] * 16, range(16), jax.devices()).on_devices()
         init, advance, _ = programs._jitted("cpu")
         state = join(*population.put(*split(init.eval_shape(population, (1, None)))))

@@ -6,11 +6,22 @@ import numpy as np
 import optax
 import pytest
 import rlax
-from helpers import assert_close
+from helpers import assert_close, identical
 
 import jaxrl
 from jaxrl import Box, Discrete, MultiDiscrete
-from jaxrl.parts import _cpu, actors, batches, losses, networks, normalizers, optimizers, schedules
+from jaxrl._training import threefry
+from jaxrl.parts import (
+    _cpu,
+    _scans,
+    actors,
+    batches,
+    losses,
+    networks,
+    normalizers,
+    optimizers,
+    schedules,
+)
 
 KEY = jax.random.key(0)
 
@@ -145,25 +156,56 @@ def test_a_masked_class_is_never_drawn():
 
 
 @pytest.mark.parametrize(
-    ("layer", "options", "fast", "shape"),
+    ("layer", "shape", "rewritten"),
     [
-        (nn.Dense, (3,), {"dot_general": _cpu.dense_dot}, (5, 16)),
-        (nn.Dense, (16,), {"dot_general": _cpu.dense_dot}, (5, 3)),
-        (nn.Dense, (16,), {"dot_general": _cpu.dense_dot}, (5, 12)),
-        (nn.Conv, (4, (3, 3), 1, "VALID"), {"conv_general_dilated": _cpu.convolve}, (2, 6, 7, 3)),
-        (nn.Conv, (4, (4, 4), 2, "VALID"), {"conv_general_dilated": _cpu.convolve}, (2, 9, 12, 2)),
+        (nn.Dense(3), (5, 16), True),
+        (nn.Dense(16), (5, 3), True),
+        (nn.Dense(16), (5, 12), True),
+        (nn.Dense(3), (2, 5, 16), False),
+        (nn.Dense(3, precision="highest"), (5, 16), False),
+        (nn.Conv(4, (3, 3), 1, "VALID"), (2, 6, 7, 3), True),
+        (nn.Conv(4, (4, 3), 2), (2, 9, 12, 2), True),
+        (nn.Conv(4, (3, 3), padding=[(0, 2), (1, 0)]), (6, 7, 3), True),
+        (nn.Conv(4, (3, 3), kernel_dilation=2), (2, 6, 7, 3), False),
+        (nn.Conv(4, (3, 3), feature_group_count=2), (2, 6, 7, 2), False),
+        (nn.Conv(4, 3), (2, 6, 3), False),
     ],
 )
-def test_the_fast_layers_are_flaxs(layer, options, fast, shape):
-    x = normal(*shape)
-    params = layer(*options).init(KEY, x)
+def test_the_fast_layers_are_flaxs(layer, shape, rewritten):
+    x, before = normal(*shape), repr(layer)
+    params = layer.init(KEY, x)
 
-    def with_gradients(module):
-        return jax.jit(jax.value_and_grad(lambda *a: jnp.sin(module.apply(*a)).sum(), (0, 1)))(
-            params, x
-        )
+    def with_gradients():
+        function = jax.jit(jax.value_and_grad(lambda *a: jnp.sin(layer.apply(*a)).sum(), (0, 1)))
+        return function(params, x), str(jax.make_jaxpr(lambda x: layer.apply(params, x))(x))
 
-    assert_close(with_gradients(layer(*options, **fast)), with_gradients(layer(*options)))
+    usual, usual_program = with_gradients()
+    with _cpu.fast_layers():
+        fast, fast_program = with_gradients()
+    assert_close(fast, usual)
+    assert (fast_program != usual_program) == rewritten
+    assert repr(layer) == before
+
+
+def test_the_one_kernel_threefry_gives_jaxs_numbers():
+    def draws(key):
+        keys = jax.random.split(jax.random.fold_in(key, 2**32 - 1), (3, 2))
+        many = jax.vmap(lambda key: jax.random.bits(key, (5, 1, 7), jnp.uint32))(keys[:, 1])
+        return many, jax.random.bits(keys[0, 0], ()), jax.random.bits(keys[1, 0], (0, 2), "uint8")
+
+    lowered = threefry.lower(jax.jit(draws).trace(KEY))
+    assert "while" not in lowered.as_text()
+    for key in map(jax.random.key, (0, 1, 2**31 - 1)):
+        assert identical(lowered.compile()(key), jax.jit(draws)(key))
+
+
+def test_a_recurrence_is_unrolled_on_accelerators_only():
+    def steps_in(platform):
+        scan = jax.jit(lambda x: _scans.recurrence(lambda a, b: (a * b, a), x[0], x))
+        text = jax.export.export(scan, platforms=[platform])(jnp.ones((64, 2))).mlir_module()
+        return text.count("call @closed_call") + text.count("stablehlo.multiply")
+
+    assert steps_in("cpu") <= 3 < 16 <= min(steps_in("cuda"), steps_in("tpu"))
 
 
 def test_orthogonal_weights_are_the_same_under_vmap():

@@ -22,12 +22,24 @@ import sys, jax
 before = dict(jax.config.values)
 import jaxrl, jaxrl.agents, jaxrl.envs, jaxrl._cli
 assert before == {name: jax.config.values[name] for name in before}
-late = {"gymnax", "brax", "mujoco", "matplotlib", "pandas", "h5py", "gymnasium"}
+late = {"gymnax", "brax", "mujoco", "matplotlib", "pandas", "h5py", "gymnasium", "orbax", "wandb"}
 assert not late & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
 """
     done = python("-c", code)
     assert done.stdout == done.stderr == ""
+
+
+def test_gymnax_loads_its_plotting_libraries_only_to_draw(python):
+    code = """
+import sys, jax, jaxrl
+env = jaxrl.envs.make("Pong-misc")
+assert not {"matplotlib", "seaborn", "pandas"} & set(sys.modules)
+figure = env.unwrapped.render(env.reset(jax.random.key(0))[1], env.params)
+import matplotlib.pyplot
+print(len(matplotlib.pyplot.get_fignums()))
+"""
+    assert python("-c", code, MPLBACKEND="agg").stdout.strip() == "1"
 
 
 def test_brax_is_quiet(python):
@@ -82,14 +94,15 @@ print(result.shape, len(jnp.unique(result)) > 16)
     assert python("-c", code).stdout.strip() == "(32, 1) True"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("discrete", "box"),
     [
         ("PPO()", "PPO()"),
-        pytest.param("DQN(prioritized=True)", "TD3()", marks=pytest.mark.full),
-        pytest.param("PQN()", "SAC(num_critics=3)", marks=pytest.mark.full),
-        pytest.param("IQL()", "CQL(batch_size=8, target_gap=1)", marks=pytest.mark.full),
-        pytest.param("BC()", "TD3BC()", marks=pytest.mark.full),
+        ("DQN(prioritized=True)", "TD3()"),
+        ("PQN()", "SAC(num_critics=3)"),
+        ("IQL()", "CQL(batch_size=8, target_gap=1)"),
+        ("BC()", "TD3BC()"),
     ],
 )
 def test_training_works_with_x64_on(python, discrete, box):
@@ -98,20 +111,22 @@ import jaxrl
 for agent, name in (jaxrl.agents.{discrete}, "CartPole-v1"), (jaxrl.agents.{box}, "Pendulum-v1"):
     env, offline = jaxrl.envs.make(name), isinstance(agent.source(), jaxrl.sources.Offline)
     data = jaxrl.data.collect("random", env, steps=500) if offline else None
-    print(jaxrl.train(agent, env, data=data, steps=2048, num_evals=2).returns.shape)
+    jaxrl.train(agent, env, data=data, steps=2048, num_evals=2, out=name)
+    print(jaxrl.load(name).returns.shape)
 """
     done = python("-c", code, JAX_ENABLE_X64="1")
     assert (done.stdout.split(), done.stderr) == (["(2,)"] * 2, "")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("script", "floor"),
     [
-        pytest.param("ppo.py", 300, marks=pytest.mark.full),
+        ("ppo.py", 300),
         ("own_loop.py", 300),
-        pytest.param("dqn.py", 300, marks=pytest.mark.full),
-        pytest.param("sac.py", -300, marks=pytest.mark.full),
-        pytest.param("offline.py", -300, marks=pytest.mark.full),
+        ("dqn.py", 300),
+        ("sac.py", -300),
+        ("offline.py", -300),
     ],
 )
 def test_the_scripts_learn(python, script, floor):
@@ -124,8 +139,9 @@ def test_the_scripts_learn(python, script, floor):
     [
         "README.md",
         *(
-            pytest.param(f"docs/{name}.md", marks=pytest.mark.full)
-            for name in ("environments", "training", "ppo", "off-policy", "offline", "offline-data")
+            pytest.param(f"docs/{path.name}", marks=pytest.mark.full)
+            for path in sorted((ROOT / "docs").glob("*.md"))
+            if "```python" in path.read_text()
         ),
     ],
 )

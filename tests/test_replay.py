@@ -281,7 +281,5 @@ def test_a_buffer_that_cannot_fit_is_refused(no_compiling, monkeypatch):
             jaxrl.train(agent.replace(buffer_size=10**12), env, steps=2000)
         with pytest.raises(ConfigError, match="holds up to 1_073_741_824"):
             ReplayBuffer.empty(SPEC, 2**31)
-        with pytest.raises(
-            ConfigError, match=r"needs 1\.3 GiB for 4 runs.*fewer configs and seeds"
-        ):
-            jaxrl.sweep(agent.replace(buffer_size=10_000_000), env, steps=2000, seeds=4)
+        with pytest.raises(ConfigError, match=r"needs 3\.2 GiB"):
+            jaxrl.sweep(agent, env, steps=2000, seeds=4)

@@ -202,7 +202,7 @@ def test_a_sweep_keeps_its_axes_in_order(sweep):
     assert sweep.returns.shape == sweep.metrics["progress"].shape == (6, 3, 3)
     assert sweep.steps.tolist() == [[4, 8, 12]] * 6
     assert sweep.scores().tolist() == [[-9, -16, -1, -4, 0, -1]] * 3
-    assert len(sweep._state.key.devices()) == 2
+    assert len(sweep._places[0][0].state.key.devices()) == 2
     frame = sweep.to_frame()
     assert list(frame) == ["config", "action", "env.best", "seed", "step", "return"]
     assert frame.iloc[-1].tolist() == [5, 0.5, 6, 7, 12, -1]
@@ -279,8 +279,12 @@ def test_bad_input_is_refused_before_compiling(function, changes, message, no_co
         ({"grid": {"gamma": [0.9, 2]}}, "must be in"),
         ({"grid": {"gamma": []}}, "one value or more"),
         ({"grid": {"gamma": 0.9}}, "must be a list"),
-        ({"grid": {"gamma": [0.9, 0.8], "epochs": [1, 2]}}, "values of epochs need different"),
-        ({"configs": [{"gamma": 0.5}, {"epochs": 1}]}, "values of epochs need different"),
+        ({"grid": {"stps": [64]}}, "Did you mean 'steps'"),
+        ({"grid": {"steps": [64, 1]}}, "less than the 32 steps"),
+        ({"grid": {"seed": [1, 2]}}, "Pass seeds"),
+        ({"grid": {"agent": ["ppo"]}}, "Expected an agent"),
+        ({"grid": {"env": ["Acrobot-v1"]}}, "Use envs.make"),
+        ({"grid": {"network": ["mlp", "cnn"]}}, "needs an observation shaped"),
         ({"configs": [{"gamma": 0.5}], "grid": {"gamma": [0.9]}}, "in both"),
         ({"seeds": 0}, "1 or more"),
         ({"seeds": [1, 1]}, "repeats a seed"),

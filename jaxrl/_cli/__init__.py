@@ -5,12 +5,15 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jaxrl
 from jaxrl import agents, envs
-from jaxrl._cli import data, train
-from jaxrl._core.errors import ConfigError, unknown
+from jaxrl._cli import data, stored, train
+from jaxrl._cli.settings import Settings
+from jaxrl._core.errors import ConfigError, NonFiniteError, unknown
+from jaxrl._training import programs
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,8 +40,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ConfigError as error:
         print(f"jaxrl: {error}", file=sys.stderr)
         return 2
+    except NonFiniteError as error:
+        print(f"jaxrl: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("jaxrl: interrupted.", file=sys.stderr)
+        if argv is None and programs.is_compiling():  # which Python would wait for
+            sys.stdout.flush()
+            os._exit(130)
         return 130
     except BrokenPipeError:  # as in `jaxrl list | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -55,7 +64,18 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         command.set_defaults(run=run)
         return command
 
-    train.add_flags(add(commands, "train", train.run), arguments)
+    settings = None
+    files = [word for word in arguments if word.lower().endswith(".toml")]
+    if arguments[:1] in (["sweep"], ["tune"]) and files:
+        settings = Settings.read(Path(files[0]))
+        arguments.remove(files[0])
+        arguments[1:1] = settings.positionals
+    train.add_train_flags(add(commands, "train", train.train), arguments)
+    train.add_sweep_flags(add(commands, "sweep", train.sweep), arguments)
+    train.add_tune_flags(add(commands, "tune", train.tune), arguments)
+    stored.add_resume_flags(add(commands, "resume", stored.resume))
+    stored.add_eval_flags(add(commands, "eval", stored.evaluate))
+    stored.add_plot_flags(add(commands, "plot", stored.plot))
     text = "Describe or collect a data set."
     on_data = commands.add_parser("data", help=text, description=text)
     data_commands = on_data.add_subparsers(dest="command", required=True)
@@ -63,6 +83,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     data.add_collect_flags(add(data_commands, "collect", data.collect))
     add(commands, "list", _list)
 
+    if settings is not None:  # so that a flag overrides the file
+        command = commands.choices[arguments[0]]
+        command.set_defaults(**settings.defaults(command))
     options, extra = parser.parse_known_args(arguments)
     if extra:
         raise unknown("option", extra[0].partition("=")[0], options.parser._option_string_actions)

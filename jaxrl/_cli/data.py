@@ -12,11 +12,17 @@ from jaxrl._core.errors import ConfigError, whole
 from jaxrl._data.episodes import ENDINGS
 from jaxrl._data.names import ROLES
 
-FILE_HELP = "HDF5, npz, CSV, Parquet or JSON Lines, or a Minari folder or id."
+_FILE_HELP = "HDF5, npz, CSV, Parquet or JSON Lines, or a Minari folder or id."
 _READING = ("columns", "decimal", "endings", "max_episode_steps", "terminals_reset")
 
 
-def add_reading_flags(group: Any) -> None:
+def add_data_flags(parser: argparse.ArgumentParser, text: str = _FILE_HELP) -> None:
+    group = parser.add_argument_group("Offline data")
+    group.add_argument("--data", metavar="FILE", help=text)
+    _add_reading_flags(group)
+
+
+def _add_reading_flags(group: Any) -> None:
     add = group.add_argument
     add(
         "--columns",
@@ -61,8 +67,8 @@ def read(options: argparse.Namespace, env: Any = None) -> Any:
 
 
 def add_info_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="FILE", help=FILE_HELP)
-    add_reading_flags(parser)
+    parser.add_argument("data", metavar="FILE", help=_FILE_HELP)
+    _add_reading_flags(parser)
 
 
 def info(options: argparse.Namespace) -> None:
@@ -101,7 +107,10 @@ def collect(options: argparse.Namespace) -> None:
     if policy != "random":
         agent, steps = agents.preset(policy, options.env)
         steps = steps if options.train_steps is None else options.train_steps
-        policy = jaxrl.train(agent, env, steps=steps, seed=options.seed, num_evals=1).policy
+        run = jaxrl.train(agent, env, steps=steps, seed=options.seed, num_evals=1)
+        if not run.finished:
+            raise KeyboardInterrupt
+        policy = run.policy
     settings = {name: getattr(options, name) for name in ("steps", "seed", "greedy", "epsilon")}
     dataset = jaxrl.data.collect(policy, env, **settings)
     dataset.save(options.out)

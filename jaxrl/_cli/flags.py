@@ -11,25 +11,53 @@ from typing import Any
 
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.struct import fields, type_names
+from jaxrl.loggers import WandB
+
+
+def add_pairs(parser: argparse.ArgumentParser, flag: str, kind: Any, form: str, text: str) -> None:
+    parser.add_argument(
+        flag, nargs="+", action="extend", type=kind, default=[], metavar=form, help=text
+    )
 
 
 def add_env_params(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--env-params",
-        nargs="+",
-        action="extend",
-        type=assignment,
-        default=[],
-        metavar="NAME=VALUE",
-        help="Keywords of envs.make, such as backend=spring.",
-    )
+    text = "Keywords of envs.make, such as backend=spring."
+    add_pairs(parser, "--env-params", assignment, "NAME=VALUE", text)
 
 
-def add_agent_fields(parser: argparse.ArgumentParser, agent_type: Any) -> None:
-    group = parser.add_argument_group(
-        f"{agent_type.__name__} fields", "The env's preset overrides these defaults."
+def add_running(parser: argparse.ArgumentParser, devices: str) -> None:
+    """Flags that bear on how a job runs, and not on what it is."""
+    add = parser.add_argument
+    add(
+        "--checkpoint-every",
+        type=_period,
+        metavar="T",
+        help="A time (30s, 10m, 2h) or steps (100k, 1M). (default: 60s, or less often if slow)",
     )
-    for spec in fields(agent_type):
+    add("--devices", type=_devices, metavar="N", help=f"A count, or all. (default: {devices})")
+    add("--wandb", metavar="PROJECT", help="Also log to this Weights & Biases project.")
+    add("--progress", action=argparse.BooleanOptionalAction, default=True, help="Show the bar.")
+
+
+def running(options: argparse.Namespace) -> dict[str, Any]:
+    """Those flags, as keywords of `train` and its kin."""
+    given = {name: getattr(options, name) for name in ("checkpoint_every", "devices", "progress")}
+    given["callback"] = None if options.wandb is None else WandB(project=options.wandb)
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _period(text: str) -> int | str:
+    return count(text) if re.fullmatch(r"[\d_.e]+[kKMB]?", text) else text
+
+
+def _devices(text: str) -> int | str:
+    return text if text == "all" else count(text)
+
+
+def add_agent_fields(parser: argparse.ArgumentParser, agent_types: list[type]) -> None:
+    title = f"{', '.join(kind.__name__ for kind in agent_types)} fields"
+    group = parser.add_argument_group(title, "The env's preset overrides these defaults.")
+    for spec in {spec.name: spec for kind in agent_types for spec in fields(kind)}.values():
         text = f"{spec.metadata.get('help', '')} (default: {spec.default})".replace("%", "%%")
         flag = "--" + spec.name.replace("_", "-")
         group.add_argument(flag, help=text, default=argparse.SUPPRESS, **_parsing(spec))
@@ -65,10 +93,20 @@ def assignment(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    return name, literal(value)
+
+
+def literal(text: str) -> Any:
     try:
-        return name, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+        return ast.literal_eval(text.title() if text in ("true", "false", "none") else text)
     except (SyntaxError, ValueError):
-        return name, value
+        return text
+
+
+def check_figure(flag: str, path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise ConfigError(f"{flag} {path} must end in .png, .pdf or .svg.")
+    check_writable(flag, path)
 
 
 def check_writable(flag: str, path: Path) -> None:

@@ -1,108 +1,164 @@
-"""`jaxrl train`."""
+"""`jaxrl train`, `jaxrl sweep` and `jaxrl tune`."""
 
 import argparse
 import contextlib
+import functools
+import itertools
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import jaxrl
 from jaxrl import agents, envs
-from jaxrl._cli import data, flags
+from jaxrl._cli import axes, data, flags, report
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.struct import fields
-from jaxrl._data import scores
+from jaxrl._training import grid
+from jaxrl._tuning import methods
+
+_FILE = " Or a .toml file of these settings, in place of both names."
 
 
-def add_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
-    add = parser.add_argument
-    add("agent", help=f"One of: {', '.join(agents.names())}.")
-    add("env", nargs="?", help="A name from `jaxrl list`. An offline agent can do without.")
-    add("--steps", type=flags.count, metavar="N", help="Env steps, or offline updates: 500k, 2M.")
+def add_train_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     seeds = parser.add_mutually_exclusive_group()
     seeds.add_argument("--seed", type=int, metavar="S", help="Train this seed. (default: 0)")
     seeds.add_argument("--seeds", type=int, metavar="N", help="Train seeds 0 to N-1 at once.")
+    _add_flags(parser, arguments, "")
+
+
+def add_sweep_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+    text = "Axes to cross: learning_rate=1e-4,1e-3 hidden_sizes=32,64x64 env.length=0.5,1"
+    flags.add_pairs(parser, "--grid", axes.axis, "NAME=A,B", text)
+    parser.add_argument("--seeds", type=int, default=1, metavar="N", help="(default: 1)")
+    _add_flags(parser, arguments, " Commas join several agents or envs." + _FILE)
+
+
+def add_tune_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+    text = "Ranges: learning_rate=log:1e-4:1e-2 gamma=0.9:1 epochs=int:2:8 activation=tanh,relu"
+    flags.add_pairs(parser, "--space", axes.span, "NAME=RANGE", text)
+    add = parser.add_argument
+    add("--method", default="sobol", metavar="NAME", help=f"{', '.join(methods.BY_NAME)}.")
+    add("--trials", type=int, default=32, metavar="N", help="Configs to try. (default: 32)")
+    add("--seeds", type=int, default=2, metavar="N", help="For each trial. (default: 2)")
+    add("--test-seeds", type=int, default=10, metavar="N", help="For the winner. (default: 10)")
+    add("--metric", metavar="NAME", help="What to rank by, if not the final return.")
+    add("--search-seed", type=int, default=0, metavar="S", help="Of the draws. (default: 0)")
+    _add_flags(parser, arguments, _FILE)
+
+
+def _add_flags(parser: argparse.ArgumentParser, arguments: list[str], note: str) -> None:
+    add = parser.add_argument
+    add("agent", help=f"One of: {', '.join(agents.names())}.{note}")
+    add("env", nargs="?", help="A name from `jaxrl list`. An offline agent can do without.")
+    add("--steps", type=flags.count, metavar="N", help="Env steps, or offline updates: 500k, 2M.")
     add("--preset", metavar="NAME", help="Another env's preset, d4rl/locomotion or d4rl/antmaze.")
     add("--num-evals", type=int, default=10, metavar="N", help="Evaluations. (default: 10)")
     add("--eval-episodes", type=int, default=32, metavar="N", help="Episodes each. (default: 32)")
     flags.add_env_params(parser)
-    add("--plot", type=Path, metavar="FILE", help="Save the learning curve, as FILE.png say.")
-    add("--progress", action=argparse.BooleanOptionalAction, default=True, help="Show the bar.")
-    reading = parser.add_argument_group("Offline data")
-    reading.add_argument("--data", metavar="FILE", help=data.FILE_HELP)
-    data.add_reading_flags(reading)
-    flags.add_agent_fields(parser, _agent_type(arguments))
+    add("--plot", type=Path, metavar="FILE", help="Save a figure, as FILE.png say.")
+    add("--out", type=Path, metavar="DIR", help="A new folder for metrics and checkpoints.")
+    add("--max-memory", metavar="SIZE", help="For the runs that train at once, such as 8GB.")
+    flags.add_running(parser, devices="one for a run, all for several")
+    data.add_data_flags(parser)
+    flags.add_agent_fields(parser, _agent_types(arguments))
 
 
-def _agent_type(arguments: list[str]) -> type:
-    """The flags depend on the agent. `jaxrl train --help` shows those of the first."""
+def _agent_types(arguments: list[str]) -> list[type]:
+    """The flags depend on the agents. `jaxrl train --help` shows those of the first."""
     for word in arguments:
         with contextlib.suppress(ConfigError):
-            return type(agents.preset(word).agent)
-    return type(agents.preset(agents.names()[0]).agent)
+            return [type(agents.preset(name).agent) for name in word.split(",")]
+    return [type(agents.preset(agents.names()[0]).agent)]
 
 
-def run(options: argparse.Namespace) -> None:
+def train(options: argparse.Namespace) -> None:
     """Train an agent, starting from its preset."""
-    agent, steps = agents.preset(options.agent, options.preset or options.env)
+    if options.seeds is not None:
+        _run(options, jaxrl.sweep, seeds=options.seeds, max_memory=options.max_memory)
+    elif options.max_memory is None:
+        _run(options, jaxrl.train, seed=options.seed or 0)
+    else:
+        raise ConfigError("--max-memory splits several runs into batches, so needs --seeds.")
+
+
+def tune(options: argparse.Namespace) -> None:
+    """Search for good values, and test the winner on fresh seeds."""
+    if not options.space:
+        raise ConfigError("Give the ranges to search, as in --space learning_rate=log:1e-4:1e-2.")
+    space = {name: axes.as_range(name, given) for name, given in options.space}
+    _check_axes(options, space)
+    names = "method", "trials", "seeds", "test_seeds", "metric", "search_seed", "max_memory"
+    _run(options, jaxrl.tune, space=space, **{name: getattr(options, name) for name in names})
+
+
+def sweep(options: argparse.Namespace) -> None:
+    """Train a grid of settings, or compare agents and envs, each from its preset."""
+    chosen = {"agent": options.agent.split(","), "env": options.env and options.env.split(",")}
+    given: dict[str, Any] = {
+        "grid": dict(options.grid),
+        "configs": getattr(options, "configs", None),
+    }
+    names = {name: values for name, values in chosen.items() if len(values or []) > 1}
+    _check_axes(options, given["grid"], names)
+    configs = grid.expand(names | given["grid"], given["configs"])
+    common = {"seeds": options.seeds, "max_memory": options.max_memory}
+    named = sorted({"agent", "env"} & set(itertools.chain(*configs)))
+    if not named:
+        return _run(options, jaxrl.sweep, **given, **common)
+
+    _start(options)
+    make = functools.cache(functools.partial(_env, options))
+    for config in configs:
+        env = config.get("env", chosen["env"] and chosen["env"][0])
+        agent, steps = _preset(options, config.get("agent", chosen["agent"][0]), env)
+        config |= {"agent": agent} | ({"env": make(env)} if "env" in named else {})
+        config |= {"steps": config.get("steps", steps)} if options.steps is None else {}
+    env = None if "env" in named else make(options.env)
+    _finish(options, jaxrl.sweep, env=env, steps=options.steps, configs=configs, **common)
+
+
+def _check_axes(
+    options: argparse.Namespace, varied: Iterable[str], taken: Iterable[str] = ()
+) -> None:
+    fixed = {name for name, value in vars(options).items() if value is not None} - {"agent", "env"}
+    if clash := sorted({*varied} & {*fixed, *taken} - {"seeds"}):
+        raise ConfigError(f"{clash[0]} is both set and varied. Keep one of the two.")
+
+
+def _run(options: argparse.Namespace, function: Any, **more: Any) -> None:
+    agent, steps = _preset(options, options.agent, options.env)
+    _start(options)
+    _finish(options, function, agent=agent, env=_env(options, options.env), steps=steps, **more)
+
+
+def _preset(options: argparse.Namespace, name: str, env: str | None) -> agents.Preset:
+    agent, steps = agents.preset(name, options.preset or env)
     given = vars(options)
-    agent = agent.replace(**{f.name: given[f.name] for f in fields(agent) if f.name in given})
-    if options.plot is not None:
-        if options.plot.suffix.lower() not in (".png", ".pdf", ".svg"):
-            raise ConfigError(f"--plot {options.plot} must end in .png, .pdf or .svg.")
-        flags.check_writable("--plot", options.plot)
-    if options.env is None and options.env_params:
+    changes = {spec.name: given[spec.name] for spec in fields(agent) if spec.name in given}
+    return agents.Preset(
+        agent.replace(**changes), steps if options.steps is None else options.steps
+    )
+
+
+def _env(options: argparse.Namespace, name: str | None) -> Any:
+    if name is None and options.env_params:
         raise ConfigError("--env-params needs an env.")
+    return None if name is None else envs.make(name, **dict(options.env_params))
+
+
+def _start(options: argparse.Namespace) -> None:
+    if options.plot is not None:
+        flags.check_figure("--plot", options.plot)
     jaxrl.setup()
-    env = None if options.env is None else envs.make(options.env, **dict(options.env_params))
-    dataset = data.read(options, env)
+
+
+def _finish(options: argparse.Namespace, function: Any, **given: Any) -> None:
+    dataset = data.read(options, given["env"])
     if dataset is not None:
         print(dataset)
-    common = {
-        "steps": steps if options.steps is None else options.steps,
-        "data": dataset,
-        "num_evals": options.num_evals,
-        "eval_episodes": options.eval_episodes,
-        "progress": options.progress,
-    }
-    result: Any
-    if options.seeds is None:
-        result = jaxrl.train(agent, env, seed=options.seed or 0, **common)
-        seeds = [result.seed]
-    else:
-        result = jaxrl.sweep(agent, env, seeds=options.seeds, **common)
-        seeds = result.seeds
-
-    if env is None:
-        _report_metrics(result)
-    else:
-        _report_returns(seeds, result, scores.references(dataset) or scores.references(env.name))
-    timing = result.timing
-    print(
-        f"Compiled in {timing.compile_s:.1f} s, trained in {timing.train_s:.1f} s "
-        f"({result.steps.max() * len(seeds) / timing.train_s:,.0f} steps/s), evaluated in "
-        f"{timing.eval_s:.1f} s"
-    )
+    common = {name: getattr(options, name) for name in ("num_evals", "eval_episodes", "out")}
+    result = function(**given, **common, **flags.running(options), data=dataset)
+    report.result(result, dataset)
     if options.plot is not None:
         result.plot(options.plot)
-        print(f"Learning curve: {options.plot}")
-
-
-def _report_returns(seeds: list[int], result: Any, references: tuple[float, float] | None) -> None:
-    finals = result.returns[..., -1].reshape(-1)
-    lines = {f"seed {seed}": final for seed, final in zip(seeds, finals, strict=True)}
-    if len(seeds) > 1:
-        lines["median"] = np.median(finals)
-    print(f"Greedy return after {result.steps.max():,} steps")
-    for name, final in lines.items():
-        score = references and f"  (normalised {scores.normalized_score(final, references):.1f})"
-        print(f"  {name:<8} {final:10.2f}{score or ''}")
-
-
-def _report_metrics(result: Any) -> None:
-    last = {name: f"{values[..., -1].mean():.4g}" for name, values in result.metrics.items()}
-    print(f"{f'After {result.steps.max():,} steps':<24}{'trained on':>12}{'held out':>12}")
-    for name, value in last.items():
-        if not name.startswith("held_out_"):
-            print(f"  {name:<22}{value:>12}{last.get(f'held_out_{name}', ''):>12}")
+        print(f"Figure: {options.plot}")

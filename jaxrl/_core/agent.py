@@ -134,8 +134,21 @@ class Source(Struct):
         """How many iterations pass before the first update."""
         return 0
 
-    def check_memory(self, env: Env, runs: int, available: int) -> None:
-        """Raise a `ConfigError` if `runs` copies of the source's state exceed `available` bytes."""
+    def share(self, replicas: int) -> dict[str, Any]:
+        """The agent's fields that shrink when `replicas` split an iteration, and their values."""
+        raise ConfigError(f"{type(self).__name__} cannot be split over devices. Leave out devices.")
+
+    def _divided(self, replicas: int, *names: str) -> dict[str, Any]:
+        for name in names:
+            if (size := getattr(self, name)) % replicas:
+                raise ConfigError(
+                    f"{name}={size} cannot be split over {replicas} devices. Try "
+                    f"{size + -size % replicas}."
+                )
+        return {name: getattr(self, name) // replicas for name in names}
+
+    def check_memory(self, env: Env, available: int) -> None:
+        """Raise a `ConfigError` if the source's state exceeds `available` bytes."""
 
     def check(self, env: Env | None, data: Any) -> None:
         """Raise a `ConfigError` if the source cannot run on this env and data."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl._core.errors import ConfigError
 from jaxrl._core.spaces import Space, map_spaces
 from jaxrl._core.struct import Struct, field
 
@@ -63,6 +64,22 @@ class Env(Struct):
         also truncate at `max_episode_steps`, so an env need not count its own steps.
         """
         raise NotImplementedError(f"{self.name} must define step(key, state, action)")
+
+    def render(self, obs: Any, state: Any) -> Any:
+        """Optional: a uint8 picture (height, width, 3) for `jaxrl.render`, from NumPy arrays."""
+        raise ConfigError(f"{self.name} has no picture. Give your env a method render(obs, state).")
+
+    def _viewer(self, states: list[Any]) -> str:
+        """A web page that plays these states, for an env that has one in place of pictures."""
+        raise NotImplementedError
+
+    @property
+    def _frame_seconds(self) -> float:
+        return 0.05
+
+    def _recipe(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        """The traced and the static keywords with which `envs.make` builds it, if it does."""
+        return None
 
 
 class HostEnv(Env):

@@ -1,14 +1,29 @@
-"""The error for bad input, and checks that raise it."""
+"""The errors, and checks that raise them."""
 
 import difflib
 import importlib
+import inspect
 import numbers
+import traceback
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 
 class ConfigError(ValueError):
     """Bad input, found before compilation. The message says what to change."""
+
+
+class NonFiniteError(FloatingPointError):
+    """A loss, reward or weight became NaN or infinite. The message says which, and when."""
+
+
+def warn(message: str) -> None:
+    """A warning that points at the user's line, however deep it is raised."""
+    frames = enumerate(traceback.walk_stack(inspect.currentframe()), start=1)
+    inside = ("jaxrl.", "functools", "contextlib")
+    outside = (n for n, (f, _) in frames if not f.f_globals.get("__name__", "").startswith(inside))
+    warnings.warn(message, stacklevel=next(outside, 1))
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> ConfigError:

@@ -24,11 +24,19 @@ def free_on_host() -> int | None:
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     if free := re.search(r"MemAvailable: +(\d+) kB", _read("/proc/meminfo")):
         limits.append(int(free[1]) * 1024)
-    resident = re.search(r"RssAnon:\s+(\d+) kB", _read("/proc/self/status"))
     for name in "memory.max", "memory/memory.limit_in_bytes":  # a container's, cgroup v2 and v1
         if (cap := _read(f"/sys/fs/cgroup/{name}").strip()).isdigit():
-            limits.append(max(int(cap) - (int(resident[1]) * 1024 if resident else 0), 0))
+            limits.append(max(int(cap) - _status("RssAnon"), 0))
+    caps = _read("/proc/self/limits")
+    for cap, used in ("address space", "VmSize"), ("data size", "VmData"):  # ulimit -v and -d
+        if (most := re.search(rf"Max {cap} +(\d+)", caps)) and (now := _status(used)):
+            limits.append(max(int(most[1]) - now, 0))
     return min(limits, default=None)
+
+
+def _status(name: str) -> int:
+    found = re.search(rf"{name}:\s+(\d+) kB", _read("/proc/self/status"))
+    return int(found[1]) * 1024 if found else 0
 
 
 def _read(path: str) -> str:

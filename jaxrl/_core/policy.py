@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._core import policy_file
 from jaxrl._core.agent import Agent
 from jaxrl._core.errors import ConfigError
+from jaxrl._core.files import PathLike, as_path
 from jaxrl._core.spaces import Space, Spec, is_space, map_spaces, to_env_action
 from jaxrl._core.struct import Struct, field
 
@@ -44,6 +46,18 @@ class Policy(Struct):
         except (TypeError, ValueError) as error:
             raise ConfigError(f"The observation does not fit {spaces!r}: {error}") from error
         return _step(self, memory, obs, key)
+
+    def save(self, path: PathLike) -> None:
+        """Write one small npz file, with only what acting uses. `load_policy` opens it."""
+        policy_file.write(self, as_path("path", path))
+
+    def export(self, path: PathLike | None = None) -> jax.export.Exported:
+        """The greedy policy for a batch of any size, as a program that needs only JAX.
+
+        run.policy.export("policy.jax")
+        actions = jax.export.deserialize(bytearray(Path("policy.jax").read_bytes())).call(obs)
+        """
+        return policy_file.export(self, None if path is None else as_path("path", path))
 
     # By identity, as for any function: `jax.jit(policy)` hashes it.
     def __eq__(self, other: object) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl._core import labels, leaves
 from jaxrl._core.errors import unknown
 from jaxrl._core.spaces import Box, Space, map_spaces
 from jaxrl._data import episodes, minari, rows, scores, spaces, stored
@@ -79,9 +80,28 @@ class Dataset:
         on_host = jax.device_get({name: getattr(self, name) for name in _LEAVES})
         _WRITERS[format](dataclasses.replace(self, **on_host), Path(path).expanduser())
 
+    def to_frame(self) -> Any:
+        """A pandas frame with a row per transition, and a column for each number, as in `obs_0`."""
+        import pandas
+
+        columns = {"episode": np.cumsum(self._last) - self._last}
+        roles = "obs", "action", "reward", "next_obs", "terminated", "truncated"
+        for role in roles:
+            for name, values in leaves.named({role: getattr(self, role)}).items():
+                flat, name = np.reshape(values, (len(self), -1)).T, name.replace("/", "_")
+                columns |= {name + f"_{i}" * (np.ndim(values) > 1): x for i, x in enumerate(flat)}
+        return pandas.DataFrame(columns)
+
     def __repr__(self) -> str:
         if not isinstance(self.reward, np.ndarray):  # traced, or mapped to something else
             return "Dataset(...)"
+        title, pairs = self._summary()
+        return "\n".join([title, *(f"  {name:<14}{text}" for name, text in pairs)])
+
+    def _repr_html_(self) -> str | None:
+        return labels.table(*self._summary()) if isinstance(self.reward, np.ndarray) else None
+
+    def _summary(self) -> tuple[str, list[tuple[str, str]]]:
         returns, ends = self.episode_returns, np.flatnonzero(self._last)
         lengths, failures = np.diff(ends, prepend=-1), self.terminated[ends].sum()
         lines = {
@@ -101,7 +121,7 @@ class Dataset:
             lines["References"] = f"{low:.5g} scores 0, and {high:.5g} scores 100"
         pairs = [*lines.items(), *(("Assumed", note) for note in self.notes)]
         title = "Dataset" if self._origin.name == Origin.name else f"Dataset {self._origin.name}"
-        return "\n".join([title, *(f"  {name:<14}{text}" for name, text in pairs)])
+        return title, pairs
 
 
 def fitted(data: Dataset, env: Any) -> Dataset:

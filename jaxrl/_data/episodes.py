@@ -1,13 +1,12 @@
 """Works out where episodes end and why, from whichever marks a file has."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl._core.errors import ConfigError, unknown, whole
+from jaxrl._core.errors import ConfigError, unknown, warn, whole
 from jaxrl._data.arrays import rows_differ
 
 ENDINGS = ("terminated", "truncated", "by_length")
@@ -95,7 +94,7 @@ def find(
             f"{cut if limit else ''}{ended.sum():,} for terminations. {_OTHERWISE}"
         )
         if rules.endings is None and rules.max_episode_steps is None:
-            warnings.warn(f"{name}: {notes[-1]}", stacklevel=4)
+            warn(f"{name}: {notes[-1]}")
     elif rules.endings is None and common and lengths.min() == longest and ended[last].all():
         notes.append(
             f"Every episode is marked as terminating after exactly {longest:,} steps. If that is "

@@ -55,8 +55,18 @@ def load(
     given = names.checked(columns)
     rules = episodes.Rules(endings, max_episode_steps, terminals_reset)
     reference_scores, origin = scores.checked(reference_scores), Origin(name=os.fspath(path))
+    file = Path(path).expanduser()
+    arguments = {
+        "path": str(file.absolute()) if os.path.exists(file) else origin.name,
+        "columns": columns,
+        "decimal": decimal,
+        **dataclasses.asdict(rules),
+        "observation_space": observation_space,
+        "action_space": action_space,
+    }
+    origin = origin.replace(loaded_with={n: x for n, x in arguments.items() if x is not None})
     with _naming_the_file(origin):
-        found = _read(_locate(Path(path).expanduser(), origin), given, decimal, origin)
+        found = _read(_locate(file, origin), given, decimal, origin)
     if isinstance(found, rows.Rows):
         fields = rows.assemble(found, rules, observation_space, action_space)
         return Dataset(**fields, reference_scores=reference_scores or found.reference_scores)

@@ -20,6 +20,7 @@ class Origin:
     rows: np.ndarray | None = None  # the file's number for each row here, if that differs
     episodes: tuple[np.ndarray, Sequence[str]] | None = None  # first rows and names
     notes: tuple[str, ...] = ()  # what was assumed
+    loaded_with: Mapping[str, object] | None = None  # the arguments of `load` that read it again
 
     def replace(self, **changes: object) -> Self:
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]

@@ -1,15 +1,13 @@
 """jaxrl's own format for data sets. docs/offline-data.md describes it."""
 
 import json
-import os
-import secrets
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl._core.errors import ConfigError
+from jaxrl._core.files import replacing
 from jaxrl._core.spaces import is_space
 from jaxrl._data import rows, scores, spaces
 from jaxrl._data.arrays import copy_rows
@@ -20,11 +18,8 @@ _PLAIN = ("action", "reward", "terminated", "truncated")
 
 
 def write(data: Any, path: Path) -> None:
-    """Through a second file, so that a failure leaves an earlier one whole."""
     import h5py
 
-    if path.is_dir() or not path.parent.is_dir():
-        raise ConfigError(f"{path} must name a file in a folder that exists.")
     arrays = {name: getattr(data, name) for name in (*_PLAIN, "episode_returns")}
     for role in "obs", "next_obs":
         arrays |= {f"{role}/{i}": x for i, x in enumerate(jax.tree.leaves(getattr(data, role)))}
@@ -34,16 +29,11 @@ def write(data: Any, path: Path) -> None:
         "reference_scores": data.reference_scores,
         "notes": data.notes,
     }
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with h5py.File(partial, "w") as file:
-            file.attrs.update(format=FORMAT, version=VERSION)
-            file["description"] = json.dumps(description)
-            for name, values in (arrays | {"last": data._last}).items():
-                file.create_dataset(name, data=values, fletcher32=True)
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial, h5py.File(partial, "w") as file:
+        file.attrs.update(format=FORMAT, version=VERSION)
+        file["description"] = json.dumps(description)
+        for name, values in (arrays | {"last": data._last}).items():
+            file.create_dataset(name, data=values, fletcher32=True)
 
 
 def read(file: Any, origin: Origin) -> dict[str, Any]:

@@ -3,20 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
-import numpy as np
-
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
-from jaxrl._core.errors import whole
+from jaxrl._core.files import PathLike
+from jaxrl._storage import cadence
+from jaxrl._training import capacity, inputs, reporting, runner
+from jaxrl._training import devices as placing
 from jaxrl._training import grid as grids
-from jaxrl._training import inputs, loop, runtime, warm_start
-from jaxrl._training.driver import drive
-from jaxrl._training.plan import Plan
-from jaxrl._training.population import Population
-from jaxrl._training.progress import Progress
-from jaxrl._training.results import Run, Sweep
-from jaxrl._training.task import Task
+from jaxrl._training.job import Job
+from jaxrl._training.keeper import Keeper, new_folder
+from jaxrl._training.reporting import Callback
+from jaxrl._training.results import Sweep
+from jaxrl._training.run import Run
 
 
 def train(
@@ -31,12 +29,19 @@ def train(
     eval_episodes: int = 32,
     eval_env: Env | None = None,
     num_logs: int = 100,
+    out: PathLike | None = None,
+    checkpoint_every: int | str | None = None,
+    callback: Callback | Sequence[Callback] | None = None,
+    devices: int | str = 1,
     progress: bool | None = None,
 ) -> Run:
     """Train one agent. Another seed, budget or traced value reuses the compiled program.
 
         run = jaxrl.train(PPO(), envs.make("CartPole-v1"), steps=100_000)
         run.returns[-1]
+
+    Ctrl-C stops it, saves, and returns a `Run` that is not `.finished`. If a loss or a weight
+    stops being finite, it raises a `NonFiniteError`.
 
     Args:
         env: An offline agent is only evaluated in it. Without one it reports held-out metrics.
@@ -49,34 +54,39 @@ def train(
         eval_episodes: Episodes per evaluation.
         eval_env: Where to evaluate, if not in `env`.
         num_logs: Values per metric, each a mean since the one before.
+        out: A new folder for the settings, metrics and checkpoints. See `load` and `resume`.
+        checkpoint_every: A time such as "30s", "10m" or "2h", or a number of steps. By default a
+            minute, or longer if saving would take over 2% of the time.
+        callback: A function, or a list of them, that gets a `loggers.Report` at each log and
+            evaluation.
+        devices: How many, or "all", are to share the envs and batches of this one run.
         progress: Whether to show a bar. By default, in terminals and notebooks.
     """
-    seed, episodes = inputs.check_seed(seed), whole("eval_episodes", eval_episodes)
-    task = _task(agent, env, eval_env, data)
-    plan = Plan.make(agent.source(), steps, num_evals, num_logs)
-    weights = warm_start.weights_of(init, agent)
-    task.check_memory(1, jax.local_devices()[:1])
-    with Progress(progress, task.label, plan.steps) as bar:
-        outcome = drive(Population.single(task, seed), [task], plan, weights, episodes, bar)
-    return Run(
-        returns=outcome.returns,
-        steps=plan.eval_steps,
-        metrics=outcome.metrics,
-        log_steps=plan.log_steps,
-        policy=loop.policy(task, outcome.state),
-        state=outcome.state,
-        timing=outcome.timing,
+    job = Job(
         agent=agent,
-        env=task.simulator,
-        seed=seed,
+        env=env,
+        eval_env=eval_env,
+        data=data,
+        configs=None,
+        seeds=[inputs.check_seed(seed)],
+        steps=steps,
+        num_evals=num_evals,
+        num_logs=num_logs,
+        eval_episodes=eval_episodes,
+        init=init,
+        replicas=placing.count(devices),
     )
+    chosen = placing.for_run(job.replicas)
+    keeper = _keeper(job, chosen, out, checkpoint_every)
+    run: Run = runner.run(job, chosen, keeper, reporting.checked(callback), progress)
+    return run
 
 
 def sweep(
-    agent: Agent,
+    agent: Agent | None = None,
     env: Env | None = None,
     *,
-    steps: int,
+    steps: int | None = None,
     grid: Mapping[str, Sequence[Any]] | None = None,
     configs: Sequence[Mapping[str, Any]] | None = None,
     seeds: int | Sequence[int] = 1,
@@ -86,47 +96,50 @@ def sweep(
     eval_episodes: int = 32,
     eval_env: Env | None = None,
     num_logs: int = 100,
+    out: PathLike | None = None,
+    checkpoint_every: int | str | None = None,
+    callback: Callback | Sequence[Callback] | None = None,
+    devices: int | str = "all",
+    max_memory: int | str | None = None,
     progress: bool | None = None,
 ) -> Sweep:
-    """Train every configuration with every seed, as one program spread over all devices.
+    """Train every configuration with every seed, spread over all devices.
 
         sweep = jaxrl.sweep(PPO(), env, steps=100_000, seeds=4, grid={"gamma": [0.9, 0.99]})
         sweep.best().policy
 
     Args:
-        grid: Values to cross, by name: a traced field of the agent, or `env.<parameter>`.
+        grid: Values to cross, by name: a field of the agent, `env.<parameter>`, or `agent`, `env`
+            or `steps` themselves. Configs that differ only in traced numbers compile once.
         configs: Explicit settings, each a dict with such names. Each is crossed with `grid`.
         seeds: A count, for seeds 0 to n - 1, or a list.
+        devices: How many to spread the members over.
+        max_memory: Bytes, or a size such as "8GB", for the members that train at once. By default
+            most of what is free. A larger population trains in batches.
 
+    A member that stops being finite is marked in `.failed`, and the others go on.
     The other arguments are those of `train`, and each member uses the keys of its solo run.
     """
-    seeds, episodes = grids.seed_list(seeds), whole("eval_episodes", eval_episodes)
-    settings = grids.expand(grid, configs)
-    tasks = grids.tasks(_task(agent, env, eval_env, data), settings)
-    plan = Plan.make(tasks[0].agent.source(), steps, num_evals, num_logs)
-    weights = warm_start.weights_of(init, agent)
-    members = [task for task in tasks for _ in seeds]
-    population = Population.of(members, seeds * len(tasks), runtime.sweep_devices(len(members)))
-    tasks[0].check_memory(len(population.seeds), population.devices)
-    with Progress(progress, f"{tasks[0].label} x{len(members)}", plan.steps, len(members)) as bar:
-        outcome = drive(population, members, plan, weights, episodes, bar)
-
-    def by_config(values: np.ndarray) -> np.ndarray:
-        return values[: len(members)].reshape(len(tasks), len(seeds), -1)
-
-    return Sweep(
-        configs=settings,
-        seeds=seeds,
-        returns=by_config(outcome.returns),
-        steps=np.tile(plan.eval_steps, (len(tasks), 1)),
-        metrics={name: by_config(values) for name, values in outcome.metrics.items()},
-        log_steps=np.tile(plan.log_steps, (len(tasks), 1)),
-        timing=outcome.timing,
-        _tasks=tasks,
-        _state=outcome.state,
+    job = Job(
+        agent=agent,
+        env=env,
+        eval_env=eval_env,
+        data=data,
+        configs=grids.expand(grid, configs),
+        seeds=grids.seed_list(seeds),
+        steps=steps,
+        num_evals=num_evals,
+        num_logs=num_logs,
+        eval_episodes=eval_episodes,
+        init=init,
+        max_memory=capacity.checked(max_memory),
     )
+    chosen = placing.for_sweep(devices, len(job.members))
+    keeper = _keeper(job, chosen, out, checkpoint_every)
+    result: Sweep = runner.run(job, chosen, keeper, reporting.checked(callback), progress)
+    return result
 
 
-def _task(agent: Agent, env: Env | None, eval_env: Env | None, data: Any) -> Task:
-    inputs.check_envs(env, eval_env)
-    return Task.make(agent, env, eval_env, data)
+def _keeper(job: Job, devices: list[Any], out: Any, every: Any) -> Keeper | None:
+    folder = new_folder(out, every, devices)
+    return None if folder is None else Keeper(folder, job, cadence.checked(every))

@@ -1,89 +1,217 @@
-"""Runs the compiled loop from the host, in chunks short enough to show progress and hear Ctrl-C."""
+"""Runs one compiled program from the host, in chunks short enough to report, save and stop."""
 
+import dataclasses
+import math
+import signal
 import time
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl._core.env import HostEnv
-from jaxrl._training import hosted, loop, metrics, programs
-from jaxrl._training.loop import TrainState
-from jaxrl._training.plan import Plan
-from jaxrl._training.population import Population, member_state
+from jaxrl._core.errors import ConfigError, NonFiniteError, warn
+from jaxrl._storage.cadence import Cadence
+from jaxrl._training import health, hosted, loop
+from jaxrl._training.history import History, Timing
+from jaxrl._training.hosts import Hosts
+from jaxrl._training.job import Job, Member
+from jaxrl._training.keeper import Keeper
+from jaxrl._training.outcome import Outcome, Saved
+from jaxrl._training.plan import Stop
+from jaxrl._training.population import member_state
+from jaxrl._training.programs import Programs
 from jaxrl._training.progress import Progress
-from jaxrl._training.task import Task
+from jaxrl._training.reporting import Reporter
+from jaxrl._training.signals import Signals
 
 _CHUNK_SECONDS = 0.5
 
 
-class Timing(NamedTuple):
-    """Wall time in seconds. Compiling includes tracing; training includes initialisation."""
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    """What all the programs of a job have in common."""
 
-    compile_s: float
-    train_s: float
-    eval_s: float
-
-
-class Outcome(NamedTuple):
-    """For a population, arrays lead with the member axis."""
-
-    state: TrainState
-    returns: np.ndarray
-    metrics: dict[str, np.ndarray]
-    timing: Timing
+    job: Job
+    hosts: Hosts
+    signals: Signals
+    progress: Progress
+    reporter: Reporter
+    keeper: Keeper | None
 
 
-def drive(
-    population: Population,
-    members: list[Task],
-    plan: Plan,
-    weights: Any,
-    episodes: int,
-    progress: Progress,
-) -> Outcome:
-    began = time.perf_counter()
-    program = programs.compile_all(population, plan.iterations, weights, episodes)
-    compiled = time.perf_counter()
-    progress.start_training()
+class Driver:
+    def __init__(
+        self,
+        around: Surroundings,
+        members: list[Member],
+        programs: Programs,
+        saved: Saved | None,
+        compile_s: float,
+    ) -> None:
+        self._around, self._members, self._programs = around, members, programs
+        self._population, self._plan = programs.population, members[0].plan
+        self._since, names = time.perf_counter(), programs.metric_names
+        if saved is None:
+            self._state, self._history = programs.init(), History(len(members), names)
+        else:
+            self._state = programs.restore(saved.arrays)
+            self._history = saved.history.continued(self._plan, names)
+        self._history.timing = self._history.timing.plus(Timing(compile_s=compile_s))
+        self._done = 0 if saved is None else saved.iteration
+        self._is_saved = saved is not None
+        self._idle = members[0].task.agent.source().idle_iterations
+        self._chunk, self._pace = 1, 1.0  # iterations, and iterations a second
+        self._error: BaseException | None = None  # a callback's, held back until the run is saved
+        every = None if around.keeper is None else around.keeper.every
+        self._cadence = Cadence(every, self._plan.steps_per_iteration)
 
-    state = program.init()
-    returns, logs = [], []
-    done, chunk, new_log, eval_s = 0, 1, True, 0.0
-    for stop in plan.stops:
-        while done < stop.iteration:
-            count, start = min(chunk, stop.iteration - done), time.perf_counter()
-            state = program.advance(state, count, new_log)
-            jax.block_until_ready(state.totals or state)
-            chunk = max(1, int(count * _CHUNK_SECONDS / (time.perf_counter() - start)))
-            done, new_log = done + count, False
-            progress.advance(count * plan.steps_per_iteration)
-        if stop.log:
-            # Copies: on CPU a view would pin a buffer that the next chunk is to reuse.
-            logs.append({name: np.array(total) for name, total in state.totals.items()})
-            new_log = True
-        if stop.evaluate:
-            start = time.perf_counter()
-            if isinstance(members[0].judge, HostEnv):
-                returns.append(_score_on_host(population, members, state, episodes))
+    @property
+    def _step(self) -> int:
+        return self._done * self._plan.steps_per_iteration
+
+    def run(self) -> Outcome:
+        """Train to the end of the plan, or until asked to stop."""
+        around = self._around
+        around.progress.skip(self._step * len(self._members))
+        around.progress.start_training()
+        self._save()
+        self._train()
+        (heard,) = around.hosts.highest(around.signals.received)
+        if self._history.all_failed:
+            self._history.give_up(self._plan)
+            self._is_saved = False
+        elif heard == signal.SIGINT and self._done:
+            self._record(Stop(self._done, log=True, evaluate=True))  # so that it has a score
+        self._save()
+        self._count_time()
+        around.signals.note(*around.hosts.highest(around.signals.received))
+        if self._error is not None:
+            raise self._error
+        return Outcome(self._members, self._history, self._population.local(self._state))
+
+    def _train(self) -> None:
+        new_log = False
+        for stop in self._plan.stops:
+            while self._done < stop.iteration:
+                if not self._may_go_on():
+                    return
+                self._advance(stop.iteration, new_log)
+                new_log = False
+            if self._done == stop.iteration:
+                new_log = stop.log
+                if self._record(stop):
+                    report = self._around.reporter.report
+                    self._call_back(report, self._members, self._history, self._step)
+
+    def _may_go_on(self) -> bool:
+        """Between chunks: agree with the other hosts, and save if it is time."""
+        left = (self._plan.stops[-1].iteration - self._done) / self._pace
+        heard, failed, due, self._chunk = self._around.hosts.highest(
+            self._around.signals.received,
+            self._error is not None,
+            self._cadence.due(self._done, left),
+            self._chunk,
+        )
+        if heard or failed or self._history.all_failed:
+            return False
+        if due:
+            self._save()
+        return True
+
+    def _advance(self, limit: int, new_log: bool) -> None:
+        limit = min(limit, self._idle) if self._done < self._idle else limit
+        count = int(min(self._done + self._chunk, limit, self._cadence.next_stop(self._done)))
+        count, start = count - self._done, time.perf_counter()
+        self._state, found = self._programs.advance(self._state, count, new_log)
+        by_member = self._population.by_member
+        found = jax.tree.map(lambda x: by_member(x, np.max if x.dtype == bool else np.min), found)
+        self._pace = count / (time.perf_counter() - start)
+        self._chunk = max(1, int(self._pace * min(_CHUNK_SECONDS, self._cadence.seconds)))
+        self._done, self._is_saved = self._done + count, False
+        if self._done == self._idle:  # The pace of a warm-up says nothing of what follows.
+            self._chunk = 1
+        self._around.progress.advance(count * self._plan.steps_per_iteration * len(self._members))
+        for index, text in health.failures(found, self._plan.steps_per_iteration).items():
+            if index not in self._history.failures:
+                self._fail(index, text)
+        if found.apart.any():
+            raise ConfigError(
+                f"The replicas of {self._members[0].task.label} have different weights at step "
+                f"{self._step:,}. Step with optimizers.build, or pass the gradients and any other "
+                "statistic of a batch through jaxrl.parts.replicas.mean."
+            )
+
+    def _fail(self, index: int, text: str) -> None:
+        job, keeper, member = self._around.job, self._around.keeper, self._members[index]
+        if job.is_sweep:
+            self._history.failures[index] = text
+            warn(f"{job.name_of(member)} has failed: {text}.")
+            return
+        message = f"{member.task.label} has stopped: {text}."
+        if keeper is not None and self._around.hosts.leads:
+            keeper.record_failure(text)
+            if (step := keeper.furthest(member)) is not None:
+                message += (
+                    f" {keeper.folder.name} keeps its last good checkpoint, of step {step:,}."
+                )
+        raise NonFiniteError(f"{message} Check the env's rewards, or lower the learning rate.")
+
+    def _record(self, stop: Stop) -> bool:
+        """Log and evaluate, unless a resumed run has. Returns whether there is news."""
+        history, step, by_member = self._history, self._step, self._population.by_member
+        log = stop.log and step not in history.logs
+        evaluate = stop.evaluate and step not in history.returns
+        if log:
+            history.log(step, {n: by_member(x, np.sum) for n, x in self._state.totals.items()})
+        if evaluate:
+            self._count_time()
+            if isinstance(self._members[0].task.judge, HostEnv):
+                history.evaluated(step, self._score_on_host())
             else:
-                returns.append(np.array(program.score(state)))
-            eval_s += time.perf_counter() - start
-            progress.show_return(returns[-1])
+                history.evaluated(step, by_member(self._programs.score(self._state), np.mean))
+            self._count_time("eval_s")
+            self._around.progress.show_return(history.returns[step])
+        self._is_saved &= not (log or evaluate)
+        return log or evaluate
 
-    timing = Timing(compiled - began, time.perf_counter() - compiled - eval_s, eval_s)
-    totals = {name: np.stack([log[name] for log in logs], axis=-2) for name in logs[0]}
-    return Outcome(state, np.stack(returns, axis=-1), metrics.curves(totals), timing)
+    def _call_back(self, action: Callable[..., None], *args: Any) -> None:
+        """Whatever the user's code raises waits until the run is saved."""
+        try:
+            action(*args)
+        except KeyboardInterrupt:
+            if self._around.signals.received == signal.SIGINT:  # the second
+                raise
+            self._around.signals.note_ctrl_c()
+        except BaseException as error:
+            self._error = self._error or error
 
+    def _save(self) -> None:
+        keeper, start = self._around.keeper, time.monotonic()
+        if keeper is None or self._is_saved:
+            return
+        self._count_time()
+        numbers = [member.number for member in self._members]
+        saved = Saved(self._population.arrays(self._state), self._history, numbers)
+        if self._around.hosts.leads:
+            self._call_back(self._around.reporter.flush)
+            keeper.save(self._members, self._step, saved)
+        self._cadence.saved(time.monotonic() - start)
+        self._is_saved = True
 
-def _score_on_host(
-    population: Population, members: list[Task], state: TrainState, episodes: int
-) -> np.ndarray:
-    def score(task: Any, state: TrainState) -> np.ndarray:
-        policy, key = loop.policy(task, state), loop.evaluation_key(state)
-        return np.asarray(hosted.play(policy, task.judge, key, episodes).mean())
+    def _count_time(self, kind: str = "train_s") -> None:
+        before, self._since = self._since, time.perf_counter()
+        self._history.timing = self._history.timing.plus(Timing(**{kind: self._since - before}))
 
-    if population.mesh is None:
-        return score(members[0], state)
-    state = state.replace(source=())  # which may be a replay buffer
-    return np.array([score(task, member_state(state, i)) for i, task in enumerate(members)])
+    def _score_on_host(self) -> np.ndarray:
+        state = self._population.local(self._state.replace(source=()))  # without a replay buffer
+
+        def score(index: int, task: Any) -> float:
+            if index in self._history.failures:
+                return math.nan
+            own = member_state(state, index) if state.key.ndim else state
+            policy, key = loop.policy(task, own), loop.evaluation_key(own)
+            return hosted.play(policy, task.judge, key, self._around.job.eval_episodes).mean()
+
+        return np.array([score(i, member.task) for i, member in enumerate(self._members)])

@@ -34,22 +34,30 @@ def evaluate(policy: Policy, env: Env, *, episodes: int = 32, seed: Any = 0) -> 
     return _compiled_play(policy, env, seed, episodes)
 
 
+def first_memory(policy: Any, batch_size: int) -> Any:
+    return policy.init_memory(batch_size) if isinstance(policy, Policy) else ()
+
+
+def act(policy: Any, memory: Any, obs: Any) -> tuple[Any, Any]:
+    """For a batch, by a `Policy` or by a function of one observation."""
+    return policy.step(memory, obs) if isinstance(policy, Policy) else (jax.vmap(policy)(obs), ())
+
+
 def play(policy: Any, env: Env, key: jax.Array, episodes: int) -> jax.Array:
     """Each env plays exactly one episode, so that short episodes count no more than long ones."""
     reset_key, step_key = jax.random.split(key)
     limit = env.max_episode_steps or STEPS_WITHOUT_LIMIT
-    has_memory = isinstance(policy, Policy)
 
     def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         elapsed, running, total, obs, state, memory = carry
-        action, memory = policy.step(memory, obs) if has_memory else (jax.vmap(policy)(obs), ())
+        action, memory = act(policy, memory, obs)
         keys = jax.random.split(jax.random.fold_in(step_key, elapsed), episodes)
         obs, state, reward, terminated, truncated = step_batch(env, keys, state, action, elapsed)
         total += jnp.where(running, reward, 0)
         return elapsed + 1, running & ~(terminated | truncated), total, obs, state, memory
 
     obs, state = reset_batch(env, jax.random.split(reset_key, episodes))
-    memory = policy.init_memory(episodes) if has_memory else ()
+    memory = first_memory(policy, episodes)
     start = (
         jnp.int32(0),
         jnp.ones(episodes, bool),

@@ -7,13 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core.errors import ConfigError, whole
+from jaxrl._core.agent import Agent
+from jaxrl._core.errors import ConfigError, unknown, whole
 from jaxrl._core.spaces import Spec
+from jaxrl._core.struct import fields
 from jaxrl._training import inputs
 from jaxrl._training.task import Task
 
 Config = dict[str, Any]
-_ENV = "env."
+ENV = "env."
+_WHOLE = ("agent", "env", "steps")  # the axes that are no field
 
 
 def expand(
@@ -24,8 +27,8 @@ def expand(
         raise ConfigError(
             f"grid={grid!r} must be a dict such as {{'learning_rate': [1e-4, 1e-3]}}."
         )
-    axes = {name: _values(f"grid[{name!r}]", values) for name, values in (grid or {}).items()}
-    bases = [{}] if configs is None else _values("configs", configs)
+    axes = {name: listed(f"grid[{name!r}]", values) for name, values in (grid or {}).items()}
+    bases = [{}] if configs is None else listed("configs", configs)
     for base in bases:
         if not isinstance(base, Mapping):
             raise ConfigError(f"configs must hold dicts of field values, but holds {base!r}.")
@@ -35,62 +38,81 @@ def expand(
     return [{**base, **point} for base in bases for point in points]
 
 
-def seed_list(seeds: Any) -> list[int]:
-    if np.ndim(seeds) == 0:
-        return list(range(whole("seeds", seeds)))
-    checked = [inputs.check_seed(seed) for seed in _values("seeds", seeds)]
+def seed_list(seeds: Any, name: str = "seeds", first: int = 0) -> list[int]:
+    if not isinstance(seeds, Sequence) and np.ndim(seeds) == 0:
+        return list(range(first, first + whole(name, seeds)))
+    checked = [inputs.check_seed(seed) for seed in listed(name, seeds)]
     if len(set(checked)) < len(checked):
-        raise ConfigError(f"seeds={checked} repeats a seed, which would count one run twice.")
+        raise ConfigError(f"{name}={checked} repeats a seed, which would count one run twice.")
     return checked
 
 
-def tasks(base: Task, configs: list[Config]) -> list[Task]:
-    """One task per config. They must all fit one compiled program."""
-    result = [_configured(base, config) for config in configs]
-    first = _program_of(result[0])
-    for config, task in zip(configs, result, strict=True):
-        if _program_of(task) != first:
-            names = [n for n in {**configs[0], **config} if config.get(n) is not configs[0].get(n)]
-            static = [n for n in names if _needs_own_program(base, configs[0], config, n)] or names
-            raise ConfigError(
-                f"The values of {static[0]} need different compiled programs, but a sweep varies "
-                "only traced numbers. Run one sweep per value."
-            )
-    return result
-
-
-def _configured(base: Task, config: Config) -> Task:
-    of_env = {name.removeprefix(_ENV): v for name, v in config.items() if name.startswith(_ENV)}
-    of_agent = {name: value for name, value in config.items() if not name.startswith(_ENV)}
-    if of_env and base.simulator is None:
-        raise ConfigError(f"{_ENV}{next(iter(of_env))} is an axis, but there is no env.")
-    env = base.env.replace(**of_env) if of_env else base.env
-    task = base.replace(agent=base.agent.replace(**of_agent), env=env)
-    inputs.check_agent(task.agent, env)
-    if of_env and task.eval_env is not None:
-        inputs.check_same_spec(Spec.of(env), Spec.of(task.eval_env), env.name, "eval_env")
-    return task
-
-
-def _program_of(task: Task) -> Any:
-    leaves, structure = jax.tree.flatten(task)
-    return structure, [np.shape(leaf) for leaf in leaves]
-
-
-def _needs_own_program(base: Task, first: Config, second: Config, name: str) -> bool:
-    mixed = {n: v for n, v in first.items() if n != name} | {
-        n: second[n] for n in {name} & second.keys()
-    }
-    try:
-        return bool(_program_of(_configured(base, mixed)) != _program_of(_configured(base, first)))
-    except ConfigError:  # valid only beside another change, as shapes are
-        return True
-
-
-def _values(name: str, values: Any) -> list[Any]:
+def listed(name: str, values: Any) -> list[Any]:
     if isinstance(values, np.ndarray | jax.Array) and values.ndim:
         values = np.asarray(values)
         values = values.tolist() if values.ndim == 1 else list(values)
     if isinstance(values, str) or not isinstance(values, Sequence) or len(values) == 0:
         raise ConfigError(f"{name}={values!r} must be a list of one value or more.")
     return list(values)
+
+
+def tasks(
+    agent: Any, env: Any, eval_env: Any, data: Any, configs: list[Config], replicas: int = 1
+) -> list[Task]:
+    """One task per config. Those that can share one prepared copy of the data do."""
+    pairs = [(_agent(agent, config), config.get("env", env)) for config in configs]
+    for each in {id(each): each for _, each in pairs}.values():
+        inputs.check_envs(each, eval_env)
+    # In a comparison of online and offline agents, the data is for the latter.
+    takers = [_takes(learner, base, data) for learner, base in pairs]
+    prepared: list[tuple[Any, Any]] = []
+    result = []
+    for config, (learner, base), takes in zip(configs, pairs, takers, strict=True):
+        own_data = data if takes or not any(takers) else None
+        task = Task.unprepared(learner, base, eval_env, own_data, replicas)
+        use = (
+            jax.tree.structure(learner.source()),
+            task.env.observation_space,
+            task.env.action_space,
+        )
+        if not (
+            ready := [each for other, each in prepared if own_data is not None and other == use]
+        ):
+            ready = [task.prepared(own_data).data]
+            prepared.append((use, ready[0]))
+        result.append(_with_env_parameters(task.replace(data=ready[0]), config))
+    return result
+
+
+def _agent(base: Any, config: Config) -> Agent:
+    agent = inputs.check_is_agent(config.get("agent", base))
+    names, changes = [spec.name for spec in fields(agent)], {}
+    for name, value in config.items():
+        if name in names and name not in _WHOLE:
+            changes[name] = value
+        elif name in ("seed", "seeds"):
+            raise ConfigError(f"{name} is no axis. Pass seeds=[...], which every config runs with.")
+        elif name not in _WHOLE and not str(name).startswith(ENV):
+            raise unknown(f"{type(agent).__name__} field or axis", name, [*names, *_WHOLE])
+    return agent.replace(**changes) if changes else agent
+
+
+def _takes(agent: Agent, env: Any, data: Any) -> bool:
+    try:
+        agent.source().check(env, data)
+    except ConfigError:
+        return False
+    return True
+
+
+def _with_env_parameters(task: Task, config: Config) -> Task:
+    changes = {name.removeprefix(ENV): v for name, v in config.items() if name.startswith(ENV)}
+    if not changes:
+        return task
+    if task.simulator is None:
+        raise ConfigError(f"{ENV}{next(iter(changes))} is an axis, but there is no env.")
+    env = task.env.replace(**changes)
+    inputs.check_agent(task.agent, env)
+    if task.eval_env is not None:
+        inputs.check_same_spec(Spec.of(env), Spec.of(task.eval_env), env.name, "eval_env")
+    return task.replace(env=env)

@@ -33,6 +33,14 @@ def check_policy(policy: Any, env: Env) -> Any:
     return jax.tree_util.Partial(policy) if jax.tree_util.all_leaves([policy]) else policy
 
 
+def check_is_agent(agent: Any) -> Agent:
+    if not isinstance(agent, Agent):
+        raise ConfigError(
+            f"Expected an agent, such as PPO() or preset('ppo').agent, but got {agent!r}."
+        )
+    return agent
+
+
 def check_agent(agent: Agent, env: Env) -> None:
     agent.check(env.action_space)
     for spec in fields(type(agent)):

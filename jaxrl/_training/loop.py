@@ -1,5 +1,6 @@
 """The one training loop: pure `init`, `advance` and `score`, for a single member."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -11,14 +12,16 @@ from jaxrl._core.env import HostEnv, NoEnv
 from jaxrl._core.policy import Policy
 from jaxrl._core.spaces import Spec
 from jaxrl._core.struct import Struct, field
-from jaxrl._training import warm_start
+from jaxrl._training import health, warm_start
 from jaxrl._training.evaluation import play
 from jaxrl._training.metrics import Totals, as_totals
 from jaxrl._training.task import Task
+from jaxrl._training.warm_start import Weights
+from jaxrl.parts import _cpu
 
 # Each stream of keys is folded from the run's key, and then by iteration. So neither the size of a
 # chunk nor the number of evaluations can change what is learned.
-_AGENT, _SOURCE, _TRAIN, _EVALUATE = range(4)
+_AGENT, _SOURCE, _TRAIN, _EVALUATE, _REPLICA = range(5)
 
 
 class TrainState(Struct):
@@ -37,26 +40,43 @@ class TrainState(Struct):
         return np.asarray(self.clock.iteration, np.int64) * self.steps_per_iteration
 
 
-def init(task: Task, key: jax.Array, horizon: Any, weights: dict[str, Any] | None) -> TrainState:
-    agent = _in_float32(task.agent)
-    source = agent.source()
+def init(
+    task: Task, key: jax.Array, horizon: Any, weights: Weights | None, replica: Any = None
+) -> TrainState:
+    """Replicas start from the same weights, and then draw from keys of their own."""
+    agent = _learner(task)
     agent_state = agent.init(jax.random.fold_in(key, _AGENT), Spec.of(task.env))
-    agent_state = source.introduce(agent, agent_state, task.data)
+    agent_state = agent.source().introduce(agent, agent_state, task.data)
     if weights is not None:
-        agent_state = warm_start.apply(agent_state, weights)
-    source_key = jax.random.fold_in(key, _SOURCE)
-    source_state = source.init(agent, agent_state, task.env, task.data, source_key)
-    clock = Clock(jnp.int32(0), jnp.asarray(horizon, jnp.int32))
+        agent_state = warm_start.apply(agent, agent_state, weights)
+    if replica is not None:
+        key = jax.random.fold_in(jax.random.fold_in(key, _REPLICA), replica)
+    state = _around(task, agent_state, key, horizon)
     # `advance` reuses this trace.
-    totals = _iterate.eval_shape(task, agent_state, source_state, key, clock)[2]
+    totals = _iterate.eval_shape(task, agent_state, state.source, key, state.clock)[2]
+    return state.replace(totals=_cleared(totals))
+
+
+def blank(metric_names: Iterable[str], task: Task) -> TrainState:
+    """A state of the right shapes, to fill from a checkpoint. It traces no update."""
+    agent_state = _learner(task).init(jax.random.key(0), Spec.of(task.env))
+    return _around(task, agent_state, jax.random.key(0), 0).replace(totals=_cleared(metric_names))
+
+
+def _around(task: Task, agent_state: Any, key: jax.Array, horizon: Any) -> TrainState:
+    agent, source_key = _learner(task), jax.random.fold_in(key, _SOURCE)
     return TrainState(
         agent=agent_state,
-        source=source_state,
+        source=agent.source().init(agent, agent_state, task.env, task.data, source_key),
         key=key,
-        clock=clock,
-        totals={name: jnp.zeros(2, jnp.float32) for name in totals},
-        steps_per_iteration=source.steps_per_iteration,
+        clock=Clock(jnp.int32(0), jnp.asarray(horizon, jnp.int32)),
+        totals={},
+        steps_per_iteration=agent.source().steps_per_iteration * task.replicas,
     )
+
+
+def _cleared(names: Iterable[str]) -> Totals:
+    return {name: jnp.zeros(2, jnp.float32) for name in names}
 
 
 @jax.jit
@@ -64,33 +84,44 @@ def _iterate(
     task: Task, agent_state: Any, source_state: Any, key: jax.Array, clock: Clock
 ) -> tuple[Any, Any, Totals]:
     key = jax.random.fold_in(jax.random.fold_in(key, _TRAIN), clock.iteration)
-    agent = _in_float32(task.agent)
-    agent_state, source_state, metrics = agent.source().iterate(
-        agent, agent_state, source_state, task.env, task.data, key, clock
-    )
+    agent = _learner(task)
+    with _cpu.fast_layers():
+        agent_state, source_state, metrics = agent.source().iterate(
+            agent, agent_state, source_state, task.env, task.data, key, clock
+        )
     return agent_state, source_state, as_totals(metrics)
 
 
-def _in_float32(agent: Agent) -> Agent:
+def _learner(task: Task) -> Agent:
     """With x64 on, a float64 hyperparameter would widen the state that it touches."""
+    agent = task.share_of_agent
     return jax.tree.map(lambda x: jnp.float32(x) if jnp.result_type(x) == np.float64 else x, agent)
 
 
-def advance(task: Task, state: TrainState, iterations: Any, new_log: Any) -> TrainState:
-    """Train for `iterations`, which may be traced. `new_log` first clears the metric totals."""
+def advance(
+    task: Task, state: TrainState, iterations: Any, new_log: Any
+) -> tuple[TrainState, dict[str, jax.Array]]:
+    """Train for `iterations`, which may be traced. `new_log` first clears the metric totals.
 
-    def step(_: jax.Array, carry: tuple[Any, Any, Clock, Totals]) -> tuple[Any, Any, Clock, Totals]:
-        agent_state, source_state, clock, totals = carry
+    Also returns when each loss was first not finite, as in `Health`.
+    """
+
+    def step(_: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        agent_state, source_state, clock, totals, first = carry
         agent_state, source_state, more = _iterate(
             task, agent_state, source_state, state.key, clock
         )
         clock = clock._replace(iteration=clock.iteration + 1)
-        return agent_state, source_state, clock, jax.tree.map(jnp.add, totals, more)
+        first = health.note(first, more, clock.iteration)
+        return agent_state, source_state, clock, jax.tree.map(jnp.add, totals, more), first
 
     totals = jax.tree.map(lambda total: jnp.where(new_log, 0, total), state.totals)
-    start = state.agent, state.source, state.clock, totals
-    agent_state, source_state, clock, totals = jax.lax.fori_loop(0, iterations, step, start)
-    return state.replace(agent=agent_state, source=source_state, clock=clock, totals=totals)
+    watched = health.watched(totals)
+    never = jnp.full(len(watched), health.NEVER, jnp.int32)
+    start = state.agent, state.source, state.clock, totals, never
+    agent_state, source_state, clock, totals, first = jax.lax.fori_loop(0, iterations, step, start)
+    state = state.replace(agent=agent_state, source=source_state, clock=clock, totals=totals)
+    return state, dict(zip(watched, first, strict=True))
 
 
 def policy(task: Task, state: TrainState) -> Policy:

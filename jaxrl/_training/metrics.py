@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrl._core.agent import Mean
 from jaxrl._core.errors import ConfigError
@@ -25,19 +24,14 @@ def as_totals(metrics: dict[str, Any]) -> Totals:
     return totals
 
 
-def curves(totals: dict[str, Any]) -> dict[str, Any]:
-    """Means of totals shaped (..., log, 2), in NumPy or JAX.
+def curves(totals: Totals) -> dict[str, jax.Array]:
+    """Means of totals shaped (log, 2).
 
     A log with nothing to average (no episode ended) repeats the one before, or is NaN until then.
     """
 
-    def curve(logs: Any) -> Any:
-        xp: Any = np if isinstance(logs, np.ndarray) else jnp
-        total, weight = logs[..., 0], logs[..., 1]
-        mean = xp.where(weight > 0, total / xp.where(weight > 0, weight, 1), xp.nan)
-        index = xp.where(weight > 0, xp.broadcast_to(xp.arange(mean.shape[-1]), mean.shape), 0)
-        last = mean.ndim - 1
-        latest = np.maximum.accumulate(index, last) if xp is np else jax.lax.cummax(index, last)
-        return xp.take_along_axis(mean, latest, last)
+    def curve(total: jax.Array, weight: jax.Array) -> jax.Array:
+        mean = jnp.where(weight > 0, total / jnp.where(weight > 0, weight, 1), jnp.nan)
+        return mean[jax.lax.cummax(jnp.where(weight > 0, jnp.arange(len(mean)), 0))]
 
-    return {name: curve(logs) for name, logs in totals.items()}
+    return {name: curve(*logs.T) for name, logs in totals.items()}

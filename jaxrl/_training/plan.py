@@ -1,13 +1,13 @@
 """Turns a budget of steps into iterations, and places the logs and evaluations among them."""
 
 import dataclasses
-import warnings
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxrl._core.agent import Source
-from jaxrl._core.errors import ConfigError, whole
+from jaxrl._core.errors import ConfigError, warn
 
 
 class Stop(NamedTuple):
@@ -21,39 +21,26 @@ class Stop(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Plan:
     steps_per_iteration: int
-    iterations: int
+    horizon: int  # the iteration at which schedules end
     stops: tuple[Stop, ...]
 
     @classmethod
-    def make(cls, source: Source, steps: Any, num_evals: Any, num_logs: Any) -> "Plan":
-        """Rounds down, so that a budget is never overspent."""
+    def make(cls, source: Source, budgets: Sequence[int], num_evals: int, num_logs: int) -> "Plan":
+        """The first budget sets the horizon, and the last the end. The others keep their stops."""
         size = source.steps_per_iteration
-        iterations = whole("steps", steps) // size
-        if iterations == 0:
-            raise ConfigError(
-                f"steps={steps} is less than the {size} steps of one iteration. "
-                f"Use at least {size} steps, or lower num_envs."
+        ends = [_iterations(steps, size) for steps in budgets]
+        if ends[-1] <= source.idle_iterations:
+            warn(
+                f"steps={budgets[-1]} ends within the warm-up of {source.idle_iterations * size} "
+                "steps, so nothing will be learned. Use more steps, or lower warmup_steps."
             )
-        if iterations >= 2**31:
-            raise ConfigError(
-                f"steps={steps} takes {iterations} iterations, but a run can count "
-                "only to 2**31 - 1. Use fewer steps, or a larger iteration."
-            )
-        if iterations <= source.idle_iterations:
-            warnings.warn(
-                f"steps={steps} ends within the warm-up of {source.idle_iterations * size} steps, "
-                "so nothing will be learned. Use more steps, or lower warmup_steps.",
-                stacklevel=3,
-            )
-        evals = _spread(whole("num_evals", num_evals), iterations)
-        logs = _spread(whole("num_logs", num_logs), iterations)
-        return cls(
-            size, iterations, tuple(Stop(i, i in logs, i in evals) for i in sorted(evals | logs))
-        )
+        evals, logs = _spread(num_evals, ends), _spread(num_logs, ends)
+        stops = (Stop(i, i in logs, i in evals) for i in sorted(evals | logs) if i <= ends[-1])
+        return cls(size, ends[0], tuple(stops))
 
     @property
     def steps(self) -> int:
-        return self.iterations * self.steps_per_iteration
+        return self.stops[-1].iteration * self.steps_per_iteration
 
     @property
     def eval_steps(self) -> np.ndarray:
@@ -67,6 +54,27 @@ class Plan:
         return np.array(iterations, np.int64) * self.steps_per_iteration
 
 
-def _spread(count: int, iterations: int) -> set[int]:
-    count = min(count, iterations)
-    return {iterations * (i + 1) // count for i in range(count)}
+def _iterations(steps: int, size: int) -> int:
+    """Rounds down, so that a budget is never overspent."""
+    iterations = steps // size
+    if iterations == 0:
+        raise ConfigError(
+            f"steps={steps} is less than the {size} steps of one iteration. "
+            f"Use at least {size} steps, or lower num_envs."
+        )
+    if iterations >= 2**31 - 1:
+        raise ConfigError(
+            f"steps={steps} takes {iterations} iterations, but a run can count "
+            "only to 2**31 - 2. Use fewer steps, or a larger iteration."
+        )
+    return iterations
+
+
+def _spread(count: int, ends: list[int]) -> set[int]:
+    """Evenly over the first budget, and over what each longer one adds at that one's spacing."""
+    places, reached = set(ends), 0
+    for end in ends:
+        parts = min(count, end)
+        places |= {i for part in range(parts) if (i := end * (part + 1) // parts) > reached}
+        reached = max(reached, end)
+    return places

@@ -9,17 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxrl._core import leaves
 from jaxrl._core.struct import Struct, field
+from jaxrl._training.hosts import Hosts, fetch
 from jaxrl._training.loop import TrainState
 from jaxrl._training.task import Task
+from jaxrl.parts import replicas
 
-_AXIS = "members"
+_DEVICES, _REPLICAS = replicas._AXES
 
 
 class Population(Struct):
-    """The tasks and seeds of runs that share one program. One run alone has no `mesh`."""
+    """The tasks and seeds of runs that share one program, or the replicas of one run.
+
+    One run on one device has no `mesh`, and its arrays have no member axis.
+    """
 
     seeds: Any
+    replica: Any  # the number of each, if they are replicas
+    count: Any  # of members, without the copies that fill up. A leaf, so that it compiles nothing.
     own: list[Any]  # the task's leaves that have a member axis, and None for the others
     shared: list[Any]  # the reverse
     structure: Any = field(static=True)
@@ -27,32 +35,52 @@ class Population(Struct):
 
     @classmethod
     def single(cls, task: Task, seed: int) -> "Population":
-        leaves, structure = jax.tree.flatten(task)
-        own, shared = [None] * len(leaves), [_strong(leaf) for leaf in leaves]
-        return cls(seeds=np.uint32(seed), own=own, shared=shared, structure=structure, mesh=None)
+        values, structure = jax.tree.flatten(task)
+        own, shared = [None] * len(values), [_strong(leaf) for leaf in values]
+        return cls(
+            seeds=np.uint32(seed),
+            replica=None,
+            count=np.int32(1),
+            own=own,
+            shared=shared,
+            structure=structure,
+            mesh=None,
+        )
 
     @classmethod
     def of(
-        cls, tasks: Sequence[Task], seeds: Sequence[int], devices: Sequence[Any]
+        cls,
+        tasks: Sequence[Task],
+        seeds: Sequence[int],
+        devices: Sequence[Any],
+        size: int | None = None,
+        peers: Sequence[Task] = (),
     ) -> "Population":
-        """Members in order. Copies of the last fill up the final device's share."""
-        share = -(-len(tasks) // len(devices))
-        devices = devices[: -(-len(tasks) // share)]
+        """Members in order. Copies of the last fill up to `size`, and the last device's share.
+
+        `peers` are the tasks of other batches, which are to be served by the same program.
+        """
+        size = size or len(tasks)
+        share = -(-size // len(devices))
+        if not Hosts.of(devices).several:  # where every process must take part
+            devices = devices[: -(-size // share)]
         order = np.minimum(np.arange(share * len(devices)), len(tasks) - 1)
         agent_leaves = len(jax.tree.leaves(tasks[0].agent))
         own, shared = [], []
-        for i, column in enumerate(zip(*map(jax.tree.leaves, tasks), strict=True)):
+        for i, column in enumerate(zip(*map(jax.tree.leaves, [*tasks, *peers]), strict=True)):
             # Hyperparameters always get the axis, so that every grid of one size is one program.
             # An env's arrays and the data are never copied per member unless they differ.
             varies = i < agent_leaves or any(leaf is not column[0] for leaf in column)
-            own.append(np.stack(column)[order] if varies else None)
+            own.append(np.stack(column[: len(tasks)])[order] if varies else None)
             shared.append(None if varies else _strong(column[0]))
         return cls(
             seeds=np.array(seeds, np.uint32)[order],
+            replica=order.astype(np.int32) if tasks[0].replicas > 1 else None,
+            count=np.int32(len(tasks)),
             own=own,
             shared=shared,
             structure=jax.tree.structure(tasks[0]),
-            mesh=Mesh(np.array(devices), (_AXIS,)),
+            mesh=Mesh(np.array(devices), (_DEVICES,)),
         )
 
     @property
@@ -67,29 +95,66 @@ class Population(Struct):
             sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec(*axes))
             if isinstance(leaf, jax.ShapeDtypeStruct):
                 return leaf if mesh is None else leaf.update(sharding=sharding)
-            return jax.device_put(leaf, sharding)
+            if sharding is None or sharding.is_fully_addressable:
+                return jax.device_put(leaf, sharding)
+            return _by_bits(
+                lambda x: jax.make_array_from_callback(
+                    np.shape(x), sharding, np.asarray(x).__getitem__
+                ),
+                leaf,
+            )
 
-        return jax.tree.map(lambda leaf: place(leaf, _AXIS), own), jax.tree.map(place, shared)
+        return jax.tree.map(lambda leaf: place(leaf, _DEVICES), own), jax.tree.map(place, shared)
 
     def on_devices(self) -> "Population":
-        (seeds, own), shared = self.put((self.seeds, self.own), self.shared)
-        return self.replace(seeds=seeds, own=own, shared=shared)
+        (seeds, replica, own), shared = self.put((self.seeds, self.replica, self.own), self.shared)
+        return self.replace(seeds=seeds, replica=replica, own=own, shared=shared)
 
-    def map(self, function: Callable[..., Any], own: Any, shared: Any) -> tuple[Any, Any]:
-        """Apply `function(task, own, shared) -> (own, shared)` to every member."""
+    def by_member(self, array: jax.Array, merge: Callable[..., Any]) -> np.ndarray:
+        """A result on the host, with an entry per run. `merge` makes one of the replicas'."""
+        # A copy: on CPU a view would pin a buffer that the next chunk is to reuse.
+        values = np.array(fetch(array))
+        if self.replica is not None:
+            return np.asarray(merge(values, axis=0, keepdims=True))
+        return values[None] if self.mesh is None else values[: self.count]
+
+    def arrays(self, state: TrainState) -> leaves.Arrays:
+        """A state on the host, in a form that does not depend on the devices."""
+        arrays = leaves.plain(state, fetch)
+        return arrays if self.mesh is None else map_own(lambda x: x[: self.count], arrays)
+
+    def padded(self, arrays: leaves.Arrays) -> leaves.Arrays:
+        if self.mesh is None or len(self.seeds) == self.count:
+            return arrays
+        return map_own(lambda x: x[np.minimum(np.arange(len(self.seeds)), self.count - 1)], arrays)
+
+    def local(self, state: TrainState) -> TrainState:
+        """A state all of which this process can read."""
+        if not Hosts.of(self.devices).several:
+            return state
+        return jax.tree.map(lambda leaf: _by_bits(fetch, leaf), state)
+
+    def map(
+        self, function: Callable[..., Any], own: Any, shared: Any, together: bool = True
+    ) -> tuple[Any, Any]:
+        """Apply `function(task, own, shared) -> (own, shared)` to every member.
+
+        `parts.replicas` reaches across the replicas of a run, if they are `together`.
+        """
 
         def member(own: Any, shared: Any) -> Any:
             own, shared = _unpack((own, shared))
-            leaves = [b if a is None else a for a, b in zip(own[0], shared[0], strict=True)]
-            result = function(self.structure.unflatten(leaves), own[1], shared[1])
+            values = [b if a is None else a for a, b in zip(own[0], shared[0], strict=True)]
+            result = function(self.structure.unflatten(values), own[1], shared[1])
             return result if self.mesh is None else _pack(result)
 
         if self.mesh is not None:
-            specs = PartitionSpec(_AXIS), PartitionSpec()
-            # gymnax inside a scan fails the varying-axes check, and members never communicate.
+            specs = PartitionSpec(_DEVICES), PartitionSpec()
+            name = _REPLICAS if together and self.replica is not None else None
+            # gymnax inside a scan fails the varying-axes check.
             # Without the jit, an env's constants would be inputs, and some have size zero.
             member = jax.shard_map(
-                jax.jit(jax.vmap(member, (0, None), (0, None))),
+                jax.jit(jax.vmap(member, (0, None), (0, None), name)),
                 mesh=self.mesh,
                 in_specs=specs,
                 out_specs=specs,
@@ -110,12 +175,9 @@ def join(own: TrainState, clock: Any) -> TrainState:
 def member_state(state: TrainState, index: int) -> TrainState:
     """One member's state out of a population's, free of the population's devices."""
 
-    def fetch(leaf: jax.Array, index: int | None) -> jax.Array:
-        if _is_key(leaf):
-            data = fetch(jax.random.key_data(leaf), index)
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-        if index is None:
-            return jax.device_put(np.array(leaf))
+    def take(leaf: Any) -> jax.Array:
+        if not isinstance(leaf, jax.Array):
+            return jax.device_put(np.array(leaf[index]))
         # From its own shard: gathering them all would copy every member's replay buffer.
         start, shard = max(
             (
@@ -131,8 +193,20 @@ def member_state(state: TrainState, index: int) -> TrainState:
         )
 
     own, clock = split(state)
-    own = jax.tree.map(lambda leaf: fetch(leaf, index), own)
-    return join(_unpack(own), jax.tree.map(lambda leaf: fetch(leaf, None), clock))
+    own = jax.tree.map(lambda leaf: _by_bits(take, leaf), own)
+    return join(_unpack(own), jax.tree.map(lambda leaf: jax.device_put(np.array(leaf)), clock))
+
+
+def map_own(function: Callable[[np.ndarray], np.ndarray], arrays: leaves.Arrays) -> leaves.Arrays:
+    """Apply `function` to those of a state's arrays that have a member axis."""
+    return {name: x if name.startswith("clock/") else function(x) for name, x in arrays.items()}
+
+
+def _by_bits(function: Callable[[Any], Any], leaf: Any) -> Any:
+    """`function(leaf)`, where a key goes as its bits."""
+    if not leaves.is_key(leaf):
+        return function(leaf)
+    return jax.random.wrap_key_data(function(jax.random.key_data(leaf)), dtype=leaf.dtype)
 
 
 @jax.tree_util.register_static
@@ -162,8 +236,4 @@ def _unpack(tree: Any) -> Any:
 
 def _strong(leaf: Any) -> Any:
     """Python, NumPy and JAX scalars of one value must be one argument type to one program."""
-    return np.asarray(leaf) if np.ndim(leaf) == 0 and not _is_key(leaf) else leaf
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return np.asarray(leaf) if np.ndim(leaf) == 0 and not leaves.is_key(leaf) else leaf

@@ -16,7 +16,7 @@ class Progress:
     `enabled=None` shows the bar in a terminal or a notebook, but not in a log file.
     """
 
-    def __init__(self, enabled: bool | None, label: str, steps: int, members: int = 1) -> None:
+    def __init__(self, enabled: bool | None, label: str, steps: int) -> None:
         from tqdm import tqdm
 
         in_notebook = _in_notebook()
@@ -27,14 +27,13 @@ class Progress:
             from tqdm.notebook import tqdm as widget
 
             bar_type = widget
-        self._members = members
         self._bar = bar_type(
             desc=label,
-            total=steps * members,
+            total=steps,
             unit=" steps",
             unit_scale=True,
             bar_format=_COMPILING,
-            mininterval=0.1 if watched else 5,
+            mininterval=5 if not watched else 1 if in_notebook else 0.1,
             file=sys.stdout if in_notebook else sys.stderr,  # a notebook paints stderr red
             disable=not shown,
         )
@@ -45,16 +44,26 @@ class Progress:
     def __exit__(self, *error: object) -> None:
         self._bar.close()
 
+    def skip(self, steps: int) -> None:
+        """These were taken earlier, and are left out of the rate."""
+        if not self._bar.disable:
+            self._bar.n += steps
+            self._bar.last_print_n += steps
+            self._bar.initial += steps
+
     def start_training(self) -> None:
-        self._bar.bar_format = _TRAINING
-        self._bar.reset()
+        if not self._bar.disable:
+            self._bar.bar_format = _TRAINING
+            self._bar.unpause()
+            self._bar.refresh()
 
     def advance(self, steps: int) -> None:
-        self._bar.update(steps * self._members)
+        self._bar.update(steps)
 
     def show_return(self, returns: np.ndarray) -> None:
-        mean = returns.reshape(-1)[: self._members].mean()
-        self._bar.set_postfix_str("" if np.isnan(mean) else f"return {mean:.4g}", refresh=False)
+        finite = returns[np.isfinite(returns)]
+        text = f"return {finite.mean():.4g}" if len(finite) else ""
+        self._bar.set_postfix_str(text, refresh=False)
 
 
 def _in_notebook() -> bool:

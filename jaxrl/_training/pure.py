@@ -54,14 +54,14 @@ class TrainFunction:
     ) -> TrainResult:
         """Train from `key`. `jax.random.key(s)` gives the run of `train(seed=s)`."""
         task, plan = self._prepare(agent, data)
-        task.check_memory(1, jax.local_devices()[:1])
+        task.check_memory(jax.local_devices()[:1])
         return _train(task, key, warm_start.weights_of(init, agent), plan, self._eval_episodes)
 
     def init(self, agent: Agent, key: jax.Array, data: Any = None, init: Any = None) -> TrainState:
         """The state before the first iteration. Schedules span the `steps` of `make_train`."""
         task, plan = self._prepare(agent, data)
-        task.check_memory(1, jax.local_devices()[:1])
-        return _init(task, key, plan.iterations, warm_start.weights_of(init, agent))
+        task.check_memory(jax.local_devices()[:1])
+        return _init(task, key, plan.horizon, warm_start.weights_of(init, agent))
 
     def advance(
         self, agent: Agent, state: TrainState, iterations: Any, data: Any = None
@@ -73,8 +73,8 @@ class TrainFunction:
         return _advance(task, state, iterations)
 
     def _prepare(self, agent: Agent, data: Any) -> tuple[Task, Plan]:
-        task = Task.make(agent, self._env, self._eval_env, data)
-        return task, Plan.make(agent.source(), self._steps, self._num_evals, self._num_logs)
+        task = Task.unprepared(agent, self._env, self._eval_env, data).prepared(data)
+        return task, Plan.make(agent.source(), [self._steps], self._num_evals, self._num_logs)
 
 
 def make_train(
@@ -112,7 +112,7 @@ _init = jax.jit(loop.init)
 
 @jax.jit
 def _advance(task: Task, state: TrainState, iterations: Any) -> tuple[TrainState, dict[str, Any]]:
-    state = loop.advance(task, state, iterations, new_log=True)
+    state, _ = loop.advance(task, state, iterations, new_log=True)
     curves = metrics.curves({name: total[None] for name, total in state.totals.items()})
     return state, {name: curve[0] for name, curve in curves.items()}
 
@@ -121,7 +121,7 @@ def _advance(task: Task, state: TrainState, iterations: Any) -> tuple[TrainState
 def _train(task: Task, key: jax.Array, weights: Any, plan: Plan, episodes: int) -> TrainResult:
     def to_next_stop(state: TrainState, leg: tuple[Any, ...]) -> tuple[TrainState, Any]:
         iterations, new_log, evaluate = leg
-        state = loop.advance(task, state, iterations, new_log)
+        state, _ = loop.advance(task, state, iterations, new_log)
         # `evaluate` is a constant of the plan, so this stays a branch under vmap.
         score = jax.lax.cond(
             evaluate, lambda: loop.score(task, state, episodes), lambda: jnp.float32(0)
@@ -130,7 +130,7 @@ def _train(task: Task, key: jax.Array, weights: Any, plan: Plan, episodes: int) 
 
     ends, logged, evaluated = map(np.array, zip(*plan.stops, strict=True))
     legs = np.diff(ends, prepend=0).astype(np.int32), np.roll(logged, 1), evaluated
-    state = loop.init(task, key, plan.iterations, weights)
+    state = loop.init(task, key, plan.horizon, weights)
     state, (totals, scores) = jax.lax.scan(to_next_stop, state, legs)
     return TrainResult(
         returns=scores[evaluated],

@@ -1,13 +1,13 @@
 """Process-wide JAX settings. They change only when the user calls `setup`."""
 
-import functools
 import math
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
 import jax
+
+from jaxrl._core.errors import warn
 
 
 def setup() -> None:
@@ -20,17 +20,15 @@ def setup() -> None:
         jaxrl.setup()
     """
     _cache_on_disk()
-    flags = os.environ.get("XLA_FLAGS", "")
-    if _setting("jax_num_cpu_devices") > 0 or "xla_force_host_platform_device_count" in flags:
+    if cpu_devices_are_set():
         return
     try:
         jax.config.update("jax_num_cpu_devices", cores())
     except RuntimeError:
         if jax.default_backend() == "cpu" and jax.local_device_count() < cores():
-            warnings.warn(
+            warn(
                 "jaxrl.setup() came after JAX had started. The compilation cache is on, but a "
-                "sweep cannot give each core a share. Call it right after the imports.",
-                stacklevel=2,
+                "sweep cannot give each core a share. Call it right after the imports."
             )
 
 
@@ -46,21 +44,9 @@ def cores() -> int:
         return count
 
 
-def sweep_devices(members: int) -> list[Any]:
-    devices = jax.local_devices()
-    one_by_default = len(devices) == 1 and _setting("jax_num_cpu_devices") < 1
-    if devices[0].platform == "cpu" and one_by_default and min(members, cores()) > 1:
-        _warn_of_idle_cores()
-    return devices
-
-
-@functools.cache
-def _warn_of_idle_cores() -> None:
-    warnings.warn(
-        f"This sweep runs on one CPU device, and leaves most of {cores()} cores idle. Call "
-        "jaxrl.setup() right after the imports.",
-        stacklevel=4,
-    )
+def cpu_devices_are_set() -> bool:
+    flags = os.environ.get("XLA_FLAGS", "")
+    return _setting("jax_num_cpu_devices") > 0 or "xla_force_host_platform_device_count" in flags
 
 
 def _cache_on_disk() -> None:
@@ -71,10 +57,9 @@ def _cache_on_disk() -> None:
             folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
             folder.mkdir(parents=True, exist_ok=True)
         except (OSError, RuntimeError) as error:
-            warnings.warn(
+            warn(
                 f"jaxrl.setup() has no folder for the compilation cache ({error}). Set "
-                "JAX_COMPILATION_CACHE_DIR to one that you can write to.",
-                stacklevel=3,
+                "JAX_COMPILATION_CACHE_DIR to one that you can write to."
             )
             return
         jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -1,14 +1,21 @@
 """What one run trains with, checked before anything compiles."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env, NoEnv
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.memory import free_on
-from jaxrl._core.struct import Struct
+from jaxrl._core.struct import Struct, field
 from jaxrl._training import inputs
+
+
+class DataLeftOut(NamedTuple):
+    """Stands for the data of a stored run that is only to be opened."""
+
+    observation_space: Any
+    action_space: Any
 
 
 class Task(Struct):
@@ -18,22 +25,40 @@ class Task(Struct):
     env: Env
     eval_env: Env | None
     data: Any  # as the agent's source prepared it
+    replicas: int = field(default=1, static=True)  # that share each iteration
 
     @classmethod
-    def make(cls, agent: Agent, env: Env | None, eval_env: Env | None, data: Any) -> "Task":
-        """The envs have passed `inputs.check_envs`."""
-        if not isinstance(agent, Agent):
-            raise ConfigError(
-                f"Expected an agent, such as PPO() or preset('ppo').agent, but got {agent!r}."
-            )
-        source = agent.source()
-        source.check(env, data)
+    def unprepared(
+        cls, agent: Agent, env: Env | None, eval_env: Env | None, data: Any, replicas: int = 1
+    ) -> "Task":
+        """Checked, but without its data yet. The envs have passed `inputs.check_envs`."""
+        source = inputs.check_is_agent(agent).source()
+        if not isinstance(data, DataLeftOut):
+            source.check(env, data)
         if env is None and eval_env is None and not hasattr(data, "action_space"):
             raise ConfigError("Training needs an env, such as envs.make('CartPole-v1').")
         simulator = eval_env if env is None else env
         env = NoEnv.like(data) if simulator is None else simulator
         inputs.check_agent(agent, env)
-        return cls(agent=agent, env=env, eval_env=eval_env, data=source.prepare(simulator, data))
+        return cls(agent=agent, env=env, eval_env=eval_env, data=None, replicas=replicas)
+
+    def prepared(self, data: Any) -> "Task":
+        """With its data. This reads every row."""
+        if isinstance(data, DataLeftOut):
+            return self
+        return self.replace(data=self.agent.source().prepare(self.simulator, data))
+
+    @property
+    def share_of_agent(self) -> Agent:
+        """The agent that one replica runs."""
+        if self.replicas == 1:
+            return self.agent
+        share = self.agent.source().share(self.replicas)
+        try:
+            return self.agent.replace(**share)
+        except ConfigError as error:
+            sizes = ", ".join(f"{name}={size}" for name, size in share.items())
+            raise ConfigError(f"Each of {self.replicas} devices gets {sizes}. {error}") from error
 
     @property
     def judge(self) -> Env:
@@ -46,12 +71,21 @@ class Task(Struct):
 
     @property
     def label(self) -> str:
-        return label(self.agent, self.simulator)
+        return label([self.agent], [self.simulator])
 
-    def check_memory(self, runs: int, devices: Sequence[Any]) -> None:
+    def check_memory(self, devices: Sequence[Any]) -> None:
         if (free := free_on(devices)) is not None:
-            self.agent.source().check_memory(self.env, runs, free)
+            self.agent.source().check_memory(self.env, free)
 
 
-def label(agent: Agent, env: Env | None) -> str:
-    return f"{type(agent).__name__} on {'data alone' if env is None else env.name}"
+def place(env: Env | None) -> str:
+    return "data alone" if env is None else env.name
+
+
+def label(agents: Sequence[Agent], envs: Sequence[Env | None]) -> str:
+    def some(names: Iterable[str], kind: str) -> str:
+        distinct = list(dict.fromkeys(names))
+        return " and ".join(distinct) if len(distinct) < 3 else f"{len(distinct)} {kind}"
+
+    learners = some((type(agent).__name__ for agent in agents), "agents")
+    return f"{learners} on {some(map(place, envs), 'envs')}"

@@ -8,6 +8,7 @@ from jaxrl.parts import (
     networks,
     normalizers,
     optimizers,
+    replicas,
     schedules,
     targets,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "networks",
     "normalizers",
     "optimizers",
+    "replicas",
     "schedules",
     "targets",
 ]

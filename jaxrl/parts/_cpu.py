@@ -1,25 +1,47 @@
 """Standard operations, rewritten in the forms that XLA's CPU backend runs fast."""
 
+import contextlib
 import functools
 import itertools
 from typing import Any
 
 import distrax
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 _FEW = 8  # an axis this short, or shorter, does not fill a vector register
 
 
-def convolve(x: jax.Array, kernel: jax.Array, strides: Any, *args: Any, **kwargs: Any) -> jax.Array:
-    """An unpadded 2-D `lax.conv_general_dilated`, for `nn.Conv`.
+def fast_layers() -> contextlib.AbstractContextManager[Any]:
+    """Inside it, Flax's own `Dense` and `Conv` use the forms below, in whoever's network."""
 
-    On CPU it is one product over image patches: inside a loop, the gradient of a real convolution
-    falls back to a kernel that is several times slower.
+    def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        layer = context.module  # the copy that `apply` has bound, not the user's
+        if type(layer) in _HOOKS and context.method_name == "__call__":
+            hook, function = _HOOKS[type(layer)]
+            if getattr(layer, hook) is None:
+                object.__setattr__(layer, hook, function)
+        return method(*args, **kwargs)
+
+    return nn.intercept_methods(intercept)
+
+
+def convolve(
+    x: jax.Array, kernel: jax.Array, strides: Any, padding: Any, **options: Any
+) -> jax.Array:
+    """`lax.conv_general_dilated`, for `nn.Conv`.
+
+    On CPU a plain 2-D one is a product over image patches: inside a loop, the gradient of a real
+    convolution falls back to a kernel that is several times slower.
     """
 
     def over_patches(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        height, width = kernel.shape[:2]
+        (height, width), pads = kernel.shape[:2], padding
+        if isinstance(pads, str):
+            pads = jax.lax.padtype_to_pads(x.shape[1:3], (height, width), strides, pads)
+        edges = [(before, after, 0) for before, after in [(0, 0), *pads, (0, 0)]]
+        x = jax.lax.pad(x, x.dtype.type(0), edges)
         rows, columns = x.shape[1] - height + 1, x.shape[2] - width + 1
         windows = [
             x[:, i : i + rows : strides[0], j : j + columns : strides[1]]
@@ -31,8 +53,11 @@ def convolve(x: jax.Array, kernel: jax.Array, strides: Any, *args: Any, **kwargs
         return flat.reshape(*patches.shape[:3], -1)
 
     def native(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        return jax.lax.conv_general_dilated(x, kernel, strides, *args, **kwargs)
+        return jax.lax.conv_general_dilated(x, kernel, strides, padding, **options)
 
+    factors = *options["lhs_dilation"], *options["rhs_dilation"], options["feature_group_count"]
+    if x.ndim != 4 or set(factors) != {1}:
+        return native(x, kernel)
     return jax.lax.platform_dependent(x, kernel, cpu=over_patches, default=native)
 
 
@@ -70,12 +95,14 @@ class _FewCategorical(distrax.Categorical):
         return sum((draw >= bound for bound in bounds), jnp.zeros(draw.shape, jnp.int32))
 
 
-def dense_dot(x: jax.Array, kernel: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
-    """`x @ kernel` for a batch of rows, for `nn.Dense`.
+def dense_dot(x: jax.Array, kernel: jax.Array, axes: Any, precision: Any = None) -> jax.Array:
+    """`lax.dot_general`, for `nn.Dense`.
 
     The kernel's gradient is `x.T @ g`, for which XLA has only a slow CPU routine if `x` or `g` is
     narrow. Writing the narrow one out transposed is nearly free, and gets the fast routine.
     """
+    if x.ndim != 2 or precision is not None or jax.default_backend() != "cpu":
+        return jax.lax.dot_general(x, kernel, axes, precision)
     return _matmul(x, kernel)
 
 
@@ -95,3 +122,8 @@ def _kernel_tangent(tangent: jax.Array, _: Any, x: jax.Array, kernel: jax.Array)
 
 
 _matmul.defjvps(lambda tangent, _, x, kernel: tangent @ kernel, _kernel_tangent)
+
+_HOOKS: dict[type, tuple[str, Any]] = {
+    nn.Dense: ("dot_general", dense_dot),
+    nn.Conv: ("conv_general_dilated", convolve),
+}

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from jaxrl.parts import _scans
+
 __all__ = [
     "action_error",
     "advantage_weight",
@@ -46,7 +48,7 @@ def gae(
         advantage = now[0] + now[1] * later
         return advantage, advantage
 
-    return jax.lax.scan(step, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)[1]
+    return _scans.recurrence(step, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)[1]
 
 
 def q_lambda(

@@ -40,6 +40,7 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     for name in ("tanh", "relu", "elu", "gelu", "leaky_relu", "silu", "swish")
 }
 _TORSOS = ("auto", "mlp", "cnn")
+_DTYPES = ("float32", "bfloat16")
 
 
 def orthogonal(scale: float = math.sqrt(2)) -> nn.initializers.Initializer:
@@ -58,7 +59,7 @@ def orthogonal(scale: float = math.sqrt(2)) -> nn.initializers.Initializer:
 
 
 def dense(size: int, scale: float = math.sqrt(2), **options: Any) -> nn.Dense:
-    """An orthogonally initialised layer for a batch of rows, whose gradient is fast on CPU."""
+    """An orthogonally initialised layer, whose gradient is fast on CPU."""
     return nn.Dense(size, kernel_init=orthogonal(scale), dot_general=_cpu.dense_dot, **options)
 
 
@@ -94,11 +95,15 @@ def init(model: nn.Module, key: jax.Array, spec: Spec, *more: Any) -> Any:
 
 
 class MLP(nn.Module):
-    """Dense layers over the flattened observation. The entries of a dict are concatenated."""
+    """Dense layers over the flattened observation. The entries of a dict are concatenated.
+
+    `dtype` is that of the arithmetic. Weights, and the features that it returns, are float32.
+    """
 
     hidden_sizes: tuple[int, ...] = (64, 64)
     activation: Activation = "tanh"
     layer_norm: bool = False
+    dtype: str = "float32"
 
     @nn.compact
     def __call__(self, obs: Any) -> jax.Array:
@@ -106,8 +111,9 @@ class MLP(nn.Module):
         # With biases of zero, LayerNorm would hide an input's scale, and pass no gradient at zero.
         bias = nn.initializers.normal(0.1) if self.layer_norm else nn.initializers.zeros
         for size in self.hidden_sizes:
-            x = _activate(dense(size, bias_init=bias)(x), self.activation, self.layer_norm)
-        return x
+            x = dense(size, bias_init=bias, dtype=self.dtype)(x)
+            x = _activate(x, self.activation, self.layer_norm)
+        return x.astype(jnp.float32)
 
 
 class CNN(nn.Module):
@@ -120,11 +126,12 @@ class CNN(nn.Module):
     hidden_sizes: tuple[int, ...] = (128,)
     activation: Activation = "relu"
     layer_norm: bool = False
+    dtype: str = "float32"
 
     @nn.compact
     def __call__(self, obs: Any) -> jax.Array:
         features = [self._convolve(x) if x.ndim == 4 else x for x in jax.tree.leaves(obs)]
-        return MLP(self.hidden_sizes, self.activation, self.layer_norm)(features)
+        return MLP(self.hidden_sizes, self.activation, self.layer_norm, self.dtype)(features)
 
     @nn.nowrap
     def _convolve(self, x: jax.Array) -> jax.Array:
@@ -138,6 +145,7 @@ class CNN(nn.Module):
                 (kernel, kernel),
                 stride,
                 "VALID",
+                dtype=self.dtype,
                 kernel_init=orthogonal(),
                 conv_general_dilated=_cpu.convolve,
             )
@@ -151,6 +159,7 @@ def torso(
     hidden_sizes: tuple[int, ...],
     activation: Activation,
     layer_norm: bool = False,
+    dtype: str = "float32",
 ) -> nn.Module:
     """The torso that `network` names. "auto" is a `CNN` if there is an image, else an `MLP`."""
     if isinstance(network, nn.Module):
@@ -161,11 +170,14 @@ def torso(
             "network='cnn' needs an observation shaped (height, width, channels), but the env has "
             f"{observation_space!r}. Use 'mlp'."
         )
-    return (CNN if has_image and network != "mlp" else MLP)(hidden_sizes, activation, layer_norm)
+    kind = CNN if has_image and network != "mlp" else MLP
+    return kind(hidden_sizes, activation, layer_norm, dtype)
 
 
-def check(network: Any, activation: Any) -> None:
-    """Raise a `ConfigError` unless these are a `Torso` and an `Activation`."""
+def check(network: Any, activation: Any, dtype: Any = "float32") -> None:
+    """Raise a `ConfigError` unless these are a `Torso`, an `Activation` and a dtype for it."""
+    if not isinstance(dtype, str) or dtype not in _DTYPES:
+        raise unknown("dtype", dtype, _DTYPES)
     if isinstance(network, str):
         if network not in _TORSOS:
             raise unknown("network", network, _TORSOS)
@@ -173,6 +185,11 @@ def check(network: Any, activation: Any) -> None:
         raise ConfigError(
             f"A network must be one of {_TORSOS} or a flax.linen module instance, but got "
             f"{type(network).__name__}. For an NNX module, pass nnx.bridge.to_linen(Class, *args)."
+        )
+    elif dtype != "float32":
+        raise ConfigError(
+            f"dtype={dtype!r} is for the default torsos, and would do nothing to your own "
+            f"{type(network).__name__}. Give that module's layers the dtype instead."
         )
     if not callable(activation) and activation not in tuple(_ACTIVATIONS):
         raise unknown("activation", activation, _ACTIVATIONS)

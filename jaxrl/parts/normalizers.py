@@ -9,11 +9,23 @@ from jax.typing import ArrayLike
 from jaxrl._core.errors import unknown
 from jaxrl._core.spaces import Box, Space, map_spaces
 from jaxrl._core.struct import Struct, field
+from jaxrl.parts import _scans, replicas
 
-__all__ = ["Moments", "ObsNormalizer", "RewardScaler", "RewardUnit"]
+__all__ = ["Moments", "ObsNormalizer", "RewardScaler", "RewardUnit", "standardize"]
 
 _CLIP = 10.0  # standard deviations
 _UNITS = ("rms", "returns", "raw")
+
+
+def standardize(x: jax.Array) -> jax.Array:
+    """`x` with a mean of 0 and a standard deviation of 1, over all its entries and replicas."""
+    mean, var = _mean_and_variance(x.ravel())
+    return (x - mean) / (jnp.sqrt(var) + 1e-8)
+
+
+def _mean_and_variance(batch: jax.Array) -> tuple[jax.Array, jax.Array]:
+    mean = replicas.mean(batch.mean(0))
+    return mean, replicas.mean(jnp.square(batch - mean[None]).mean(0))
 
 
 class Moments(Struct):
@@ -34,12 +46,12 @@ class Moments(Struct):
         return jnp.sqrt(self.var + 1e-8)
 
     def update(self, batch: jax.Array) -> "Moments":
-        """Take in samples with any number of leading axes."""
+        """Take in samples with any number of leading axes: every replica's, if data-parallel."""
         batch = batch.reshape(-1, *self.mean.shape).astype(jnp.float32)
-        count = self.count + len(batch)
-        share = len(batch) / count
-        shift = batch.mean(0) - self.mean
-        var = (1 - share) * self.var + share * batch.var(0) + share * (1 - share) * shift**2
+        size, (mean, var) = len(batch) * replicas.count(), _mean_and_variance(batch)
+        count = self.count + size
+        share, shift = size / count, mean - self.mean
+        var = (1 - share) * self.var + share * var + share * (1 - share) * shift**2
         return Moments(mean=self.mean + share * shift, var=var, count=count)
 
     def normalize(self, x: jax.Array, epsilon: float = 0.0) -> jax.Array:
@@ -94,7 +106,7 @@ class RewardScaler(Struct):
             discounted = gamma * before + now[0]
             return jnp.where(now[1], 0, discounted), discounted
 
-        discounted, history = jax.lax.scan(step, self.discounted, (reward, done))
+        discounted, history = _scans.recurrence(step, self.discounted, (reward, done))
         return RewardScaler(moments=self.moments.update(history), discounted=discounted)
 
     def __call__(self, reward: jax.Array) -> jax.Array:

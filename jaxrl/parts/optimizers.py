@@ -9,6 +9,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxrl._core.errors import ConfigError, unknown
+from jaxrl.parts import replicas
 
 __all__ = ["Optimizer", "build", "check", "step"]
 
@@ -32,14 +33,19 @@ def build(
     """The optimiser at this rate, after clipping the gradients' global norm.
 
     Call it inside `update`. Its state does not depend on the two numbers, so a changed value acts
-    at once and compiles nothing.
+    at once and compiles nothing. In a data-parallel run, it first averages the replicas' gradients.
     """
     if isinstance(optimizer, str):
         optimizer = _NAMED[optimizer]
     if not isinstance(optimizer, optax.GradientTransformation):
         optimizer = optimizer(learning_rate)
     clip = optax.identity() if max_grad_norm is None else optax.clip_by_global_norm(max_grad_norm)
-    return optax.chain(clip, optimizer)
+    chained = optax.chain(clip, optimizer)
+
+    def update(grads: Any, *args: Any, **kwargs: Any) -> Any:
+        return chained.update(replicas.mean(grads), *args, **kwargs)
+
+    return optax.GradientTransformationExtraArgs(chained.init, update)
 
 
 def step(

@@ -41,6 +41,9 @@ class Offline(Source):
     def steps_per_iteration(self) -> int:
         return 1
 
+    def share(self, replicas: int) -> dict[str, Any]:
+        return self._divided(replicas, "batch_size")
+
     def check(self, env: Env | None, data: Any) -> None:
         if not isinstance(data, Dataset):
             path = repr(str(data)) if isinstance(data, str | os.PathLike) else "FILE"

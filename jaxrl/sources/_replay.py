@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxrl._core.agent import Agent, Clock, Mean, Source
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError
+from jaxrl._core.leaves import size_in_bytes
 from jaxrl._core.spaces import Space, Spec, random_actions
 from jaxrl._core.struct import Struct, field
 from jaxrl.sources._buffer import LARGEST_SIZE, ReplayBuffer
@@ -61,22 +62,24 @@ class Replay(Source):
     def idle_iterations(self) -> int:
         return -(-self.warmup_steps // self.num_envs)
 
+    def share(self, replicas: int) -> dict[str, Any]:
+        rounded_up = {n: -(-getattr(self, n) // replicas) for n in ("buffer_size", "warmup_steps")}
+        return self._divided(replicas, "num_envs", "batch_size") | rounded_up
+
     def check(self, env: Env | None, data: Any) -> None:
         check_online(env, data)
 
-    def check_memory(self, env: Env, runs: int, available: int) -> None:
+    def check_memory(self, env: Env, available: int) -> None:
         size = min(self.buffer_size, LARGEST_SIZE)
         buffer = jax.eval_shape(lambda: self._empty(env, size))
-        per_transition = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(buffer)) / size
-        needed = runs * self.buffer_size * per_transition
+        per_transition = size_in_bytes(buffer) / size
+        needed = self.buffer_size * per_transition
         if needed > available:
             fits = min(int(0.8 * self.buffer_size * available / needed), 10**9)
             fits = round(fits, 2 - len(str(fits)))
             raise ConfigError(
-                f"buffer_size={self.buffer_size:_} needs {needed / 2**30:,.1f} GiB"
-                f"{f' for {runs} runs' if runs > 1 else ''}, but {available / 2**30:,.1f} GiB of "
-                f"memory is free. Lower buffer_size to {fits:_}"
-                f"{', or sweep fewer configs and seeds at once' if runs > 1 else ''}."
+                f"buffer_size={self.buffer_size:_} needs {needed / 2**30:,.1f} GiB, but "
+                f"{available / 2**30:,.1f} GiB of memory is free. Lower buffer_size to {fits:_}."
             )
 
     def init(

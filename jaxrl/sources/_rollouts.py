@@ -20,6 +20,9 @@ class Rollouts(Source):
     def steps_per_iteration(self) -> int:
         return self.num_envs * self.rollout_length
 
+    def share(self, replicas: int) -> dict[str, Any]:
+        return self._divided(replicas, "num_envs")
+
     def check(self, env: Env | None, data: Any) -> None:
         check_online(env, data)
 

@@ -1,94 +1,104 @@
 """Races jaxrl against its peers on the same work and the same jax. Run it on an idle machine.
 
-The sides alternate, each in a fresh process with an empty compilation cache.
+The sides alternate, each in a fresh process with an empty compilation cache. Each finished row
+replaces that of the same hardware and jax in docs/performance.json, and in the page's tables.
 """
 
 import argparse
 import json
 import os
-import statistics
+import platform
 import subprocess
 import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from workloads import WORKLOADS
+import peers
+import tables
+from workloads import LARGE, WORKLOADS, flops_per_step
 
 HERE = Path(__file__).resolve().parent
+Results = dict[str, list[dict[str, float]]]  # by side, an entry for each repeat
 
 
-def peer_python(peer: str) -> Path:
-    """Each peer has a venv of its own. Rejax needs gymnax 0.0.9, which jaxrl cannot use."""
-    common = "jax jaxlib flax optax chex distrax tfp-nightly numpy gymnasium matplotlib seaborn"
-    name, *installs = {
-        "rejax": (
-            f"rejax-jax{version('jax')}",
-            [f"{package}=={version(package)}" for package in common.split()],
-            ["--no-deps", "rejax==0.1.3", "gymnax==0.0.9"],
-        ),
-        "d3rlpy": ("d3rlpy", ["d3rlpy==2.8.1"]),
-    }[peer]
-    venv = HERE.parents[1] / f".venv-{name}"
-    python, installed = venv / "bin" / "python", venv / ".installed"
-    if not installed.exists():
-        print(f"Installing {peer} into {venv.name}", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-        for arguments in installs:
-            subprocess.run([python, "-m", "pip", "install", "--quiet", *arguments], check=True)
-        installed.touch()
-    return python
-
-
-def measure(python: Path | str, side: str, workload: str, seed: int) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as cache:
-        finished = subprocess.run(
-            [python, HERE / f"run_{side}.py", workload, str(seed)],
-            env={**os.environ, "JAX_COMPILATION_CACHE_DIR": cache},
-            capture_output=True,
+def measure(side: str, *arguments: Any, cache: str | None = None) -> dict[str, Any]:
+    """What `run_<side>.py` prints, and the peak memory of its process."""
+    python = peers.python_of(side) if side in peers.PEERS else sys.executable
+    with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryFile("w+") as errors:
+        with subprocess.Popen(
+            [python, HERE / f"run_{side}.py", *map(str, arguments)],
+            env={**os.environ, "JAX_COMPILATION_CACHE_DIR": cache or empty},
+            stdout=subprocess.PIPE,
+            stderr=errors,
             text=True,
-        )
-    if finished.returncode:
-        sys.exit(f"{side} failed on {workload}:\n{finished.stderr}")
-    result = json.loads(finished.stdout.splitlines()[-1])
-    work = WORKLOADS[workload]
-    return {**result, "speed": work.steps * work.seeds / result["train_s"]}
+        ) as process:
+            printed = process.stdout.read()
+            _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            errors.seek(0)
+            sys.exit(f"{side} failed on {arguments}:\n{errors.read()}")
+    peak_mb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return json.loads(printed.splitlines()[-1]) | {"peak_mb": peak_mb}
 
 
-def rounded(speed: float) -> str:
-    return f"{speed / 1000:.3g}k" if speed >= 1000 else f"{speed:.3g}"
+def race(name: str, seeds: list[int], machine: dict[str, Any]) -> Results:
+    work = WORKLOADS[name]
+    sides = {side: (side, name) for side in ("jaxrl", *work.peers)}
+    if work.beside:
+        sides[f"jaxrl on `{work.beside}`"] = ("jaxrl", work.beside)
+    results: Results = {side: [] for side in sides}
+    for seed in seeds:
+        for side, script in sides.items():
+            found = measure(*script, seed)
+            speed = work.steps * work.seeds / found["train_s"]
+            flops = machine["flops"] * (machine["devices"] if work.seeds > 1 else 1)
+            share = speed * flops_per_step(work) / flops
+            results[side].append(found | {"speed": speed, "share": share})
+    return results
+
+
+def second_process(seeds: list[int]) -> Results:
+    with tempfile.TemporaryDirectory() as cache:
+        measure("again", "ppo", 0, cache=cache)
+        return {"jaxrl": [measure("again", "ppo", seed, cache=cache) for seed in seeds]}
+
+
+def time_to_goal(seeds: list[int]) -> Results:
+    return {"jaxrl": [measure("until", "sac", seed) for seed in seeds]}
+
+
+OTHERS = {"second-process": second_process, "sac-to-goal": time_to_goal}
+
+
+def describe_machine() -> dict[str, Any]:
+    machine = measure("limit", "all-cores")
+    if machine["backend"] == "cpu":  # Separate shares of a population need no hand-offs.
+        cores = int(machine["hardware"].split()[0])
+        machine["flops"] = max(machine["flops"], cores * measure("limit", "one-core")["flops"])
+    return machine
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, *OTHERS], metavar="ROW")
     parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-    peers = {peer: peer_python(peer) for peer in {WORKLOADS[name].peer for name in options.only}}
-
-    print(f"jax {version('jax')}, {os.cpu_count()} cores, medians of {options.repeats}\n")
-    print(
-        "| Workload | Library | Steps/s (range) | Ratio | Compile s | Return |\n" + "|---" * 6 + "|"
+    parser.add_argument(
+        "--docs", type=Path, default=HERE.parents[1] / "docs", help="Where to write."
     )
-    for name in options.only:
-        peer = WORKLOADS[name].peer
-        pythons = {"jaxrl": sys.executable, peer: peers[peer]}
-        runs: dict[str, list[dict[str, float]]] = {side: [] for side in pythons}
-        for repeat in range(options.repeats):
-            for side, python in pythons.items():
-                runs[side].append(measure(python, side, name, seed=1000 + 100 * repeat))
-        medians = {
-            side: {key: statistics.median(run[key] for run in results) for key in results[0]}
-            for side, results in runs.items()
-        }
-        for side, median in medians.items():
-            speeds = [run["speed"] for run in runs[side]]
-            print(
-                f"| {name} | {side} | {rounded(median['speed'])} ({rounded(min(speeds))} to "
-                f"{rounded(max(speeds))}) | {median['speed'] / medians[peer]['speed']:.2f} "
-                f"| {median['compile_s']:.1f} | {median['return']:.0f} |",
-                flush=True,
-            )
+    options = parser.parse_args()
+    machine = describe_machine()
+    usual = [name for name in WORKLOADS if name not in LARGE or machine["backend"] != "cpu"]
+    seeds = [1000 + 100 * repeat for repeat in range(options.repeats)]
+    title = f"{machine['hardware']}, jax {version('jax')}"
+    versions = {name: version(name) for name in ("jax", "flax", "optax", "gymnax", "brax")}
+    versions |= dict(package.split("==") for _, package in peers.PEERS.values())
+    about = {"gflops": machine["flops"] / 1e9, "python": platform.python_version(), **versions}
+    for name in options.only or [*usual, *OTHERS]:
+        results = OTHERS[name](seeds) if name in OTHERS else race(name, seeds, machine)
+        tables.record(options.docs, title, about, name, results)
+        print(tables.section(title, {"about": about, "rows": {name: results}}), flush=True)
 
 
 if __name__ == "__main__":

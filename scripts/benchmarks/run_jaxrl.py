@@ -2,29 +2,52 @@
 
 import json
 import sys
+import time
+from typing import Any
 
-from workloads import WORKLOADS, random_pendulum
+from workloads import WORKLOADS, Workload, random_pendulum
 
 import jaxrl
 from jaxrl import agents, envs
+from jaxrl.parts.networks import MLP
 
 # Defaults that the peers do not share.
 ONLINE = {"hidden_sizes": (64, 64), "learning_rate_decay": 0}
 PLAIN = {
-    "ppo": ONLINE | {"normalize_reward": False},
+    "ppo": ONLINE | {"normalize_reward": False, "network": "mlp"},
     "sac": ONLINE | {"temperature": 1.0},
     "dqn": ONLINE | {"n_step": 1},
     "iql": {"reward_unit": "raw", "actor_rate_decay": 0},
     "cql": {"reward_unit": "raw", "temperature": 1.0, "learning_rate_decay": 0},
 }
 
-jaxrl.setup()
-work, seed = WORKLOADS[sys.argv[1]], int(sys.argv[2])
-agent = getattr(agents, work.agent.upper())(normalize_obs=False, **PLAIN[work.agent], **work.fields)
-env = envs.make(work.env)
-data = jaxrl.data.Dataset.from_arrays(**random_pendulum()) if work.peer == "d3rlpy" else None
-if work.seeds == 1:
-    result = jaxrl.train(agent, env, data=data, steps=work.steps, seed=seed)
-else:
-    result = jaxrl.sweep(agent, env, steps=work.steps, seeds=range(seed, seed + work.seeds))
-print(json.dumps({**result.timing._asdict(), "return": float(result.returns[..., -1].mean())}))
+
+def agent_of(work: Workload) -> jaxrl.Agent:
+    fields = {"normalize_obs": False} | PLAIN[work.agent] | work.fields
+    if "critic_sizes" in fields:
+        fields["critic_network"] = MLP(fields.pop("critic_sizes"), fields["activation"])
+    return getattr(agents, work.agent.upper())(**fields)
+
+
+def measure(work: Workload, seed: int) -> dict[str, float]:
+    offline = work.agent in ("iql", "cql")
+    data = jaxrl.data.Dataset.from_arrays(**random_pendulum()) if offline else None
+    began = time.perf_counter()
+    env = envs.make(work.env, **({"backend": "spring"} if work.env.startswith("brax/") else {}))
+    result: Any
+    if work.seeds == 1:
+        result = jaxrl.train(agent_of(work), env, data=data, steps=work.steps, seed=seed)
+    else:
+        seeds = range(seed, seed + work.seeds)
+        result = jaxrl.sweep(agent_of(work), env, steps=work.steps, seeds=seeds)
+    timing = result.timing
+    return {
+        "compile_s": time.perf_counter() - began - timing.train_s - timing.eval_s,
+        "train_s": timing.train_s,
+        "return": float(result.returns[..., -1].mean()),
+    }
+
+
+if __name__ == "__main__":
+    jaxrl.setup()
+    print(json.dumps(measure(WORKLOADS[sys.argv[1]], int(sys.argv[2]))))

@@ -1,11 +1,11 @@
-"""The work that each side of a race does. It imports neither library.
+"""The work that each side of a race does. It imports none of the libraries that race.
 
-Online workloads have 2x64 networks and offline ones 2x256. None has normalisers.
+Unless their fields say otherwise, networks are 2x64, and there are no normalisers.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
-import gymnasium
 import numpy as np
 
 
@@ -15,7 +15,8 @@ class Workload(NamedTuple):
     steps: int  # per seed, in whole iterations, because the sides round in different directions
     fields: dict[str, Any]  # by jaxrl's names
     seeds: int = 1
-    peer: str = "rejax"
+    peers: tuple[str, ...] = ("rejax",)
+    beside: str | None = None  # a workload of equal steps and arithmetic, which jaxrl also runs
 
 
 PPO = {
@@ -55,20 +56,77 @@ DQN = {
 OFFLINE = {"hidden_sizes": (256, 256), "learning_rate": 3e-4, "batch_size": 256}
 CQL = OFFLINE | {"cql_weight": 5.0, "num_actions": 10, "actor_rate_factor": 1 / 3}
 
+MINATAR = PPO | {"num_envs": 32, "rollout_length": 32}
+BRAX = PPO | {
+    "activation": "swish",
+    "hidden_sizes": (32,) * 4,
+    "critic_sizes": (256,) * 5,
+    "normalize_obs": True,
+    "num_envs": 256,
+    "rollout_length": 80,
+    "num_minibatches": 8,
+    "gamma": 0.97,
+    "entropy_coef": 0.001,
+}
+
 WORKLOADS = {
     "ppo": Workload("ppo", "CartPole-v1", 976 * 512, PPO),
     "ppo-32-seeds": Workload("ppo", "CartPole-v1", 195 * 512, PPO, seeds=32),
-    "sac": Workload("sac", "Pendulum-v1", 10_000, SAC),
+    "sac": Workload("sac", "Pendulum-v1", 10_000, SAC, peers=("rejax", "sbx")),
     "sac-16-seeds": Workload("sac", "Pendulum-v1", 10_000, SAC, seeds=16),
-    "sac-1m-buffer": Workload("sac", "Pendulum-v1", 10_000, SAC | {"buffer_size": 1_000_000}),
     "dqn-16-seeds": Workload("dqn", "CartPole-v1", 100_000, DQN, seeds=16),
-    "iql": Workload("iql", "Pendulum-v1", 3000, OFFLINE, peer="d3rlpy"),
-    "cql": Workload("cql", "Pendulum-v1", 300, CQL, peer="d3rlpy"),
+    "sac-1m-buffer": Workload(
+        "sac", "Pendulum-v1", 10_000, SAC | {"buffer_size": 1_000_000}, beside="sac"
+    ),
+    "ppo-breakout": Workload("ppo", "Breakout-MinAtar", 488 * 1024, MINATAR),
+    "ppo-hopper": Workload("ppo", "brax/hopper", 98 * 20_480, BRAX, peers=("brax",)),
+    "iql": Workload("iql", "Pendulum-v1", 3000, OFFLINE, peers=("d3rlpy",)),
+    "cql": Workload("cql", "Pendulum-v1", 300, CQL, peers=("d3rlpy",)),
 }
+ANT = BRAX | {"num_envs": 4096, "rollout_length": 20}
+#: Left out on CPU, unless asked for by name.
+LARGE = {
+    "ppo-2048-seeds": WORKLOADS["ppo"]._replace(seeds=2048),
+    "ppo-ant": Workload("ppo", "brax/ant", 245 * 81_920, ANT, peers=("brax",)),
+    "sac-256-seeds": WORKLOADS["sac-16-seeds"]._replace(seeds=256),
+    "iql-1m-updates": WORKLOADS["iql"]._replace(steps=1_000_000, peers=()),
+}
+WORKLOADS |= LARGE
+
+_INPUTS_AND_ACTIONS = {
+    "CartPole-v1": (4, 2),
+    "Pendulum-v1": (3, 1),
+    "Breakout-MinAtar": (400, 3),
+    "brax/hopper": (11, 3),
+    "brax/ant": (27, 8),
+}
+
+
+def flops_per_step(work: Workload) -> float:
+    """The matrix arithmetic of the textbook algorithm. A gradient costs three forward passes."""
+    fields, (inputs, actions) = work.fields, _INPUTS_AND_ACTIONS[work.env]
+    hidden = fields.get("hidden_sizes", (64, 64))
+
+    def forward(*sizes: int) -> int:
+        return sum(2 * a * b for a, b in itertools.pairwise(sizes))
+
+    actor, q = forward(inputs, *hidden, actions), forward(inputs + actions, *hidden, 1)
+    value = forward(inputs, *fields.get("critic_sizes", hidden), 1)
+    if work.agent == "ppo":
+        return (actor + value) * (1 + 3 * fields["epochs"])
+    per_sample = {
+        "dqn": 5 * actor,
+        "sac": 4 * actor + 12 * q,
+        "iql": 3 * actor + 4 * value + 8 * q,
+        "cql": 4 * actor + (12 + 18 * fields.get("num_actions", 0)) * q,
+    }[work.agent]
+    return per_sample * fields["batch_size"] / fields.get("num_envs", 1)
 
 
 def random_pendulum(episodes: int = 500) -> dict[str, np.ndarray]:
     """The offline workloads' data."""
+    import gymnasium
+
     env, rows = gymnasium.make("Pendulum-v1"), []
     env.action_space.seed(0)
     for episode in range(episodes):

@@ -1,0 +1,102 @@
+"""A TOML file in place of the arguments of `jaxrl sweep` or `jaxrl tune`."""
+
+import argparse
+import tomllib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxrl._cli import flags
+from jaxrl._core.errors import ConfigError, unknown
+
+_TABLES = ("grid", "space", "env_params")
+
+
+class Settings(NamedTuple):
+    path: Path
+    values: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "Settings":
+        try:
+            values = tomllib.loads(path.read_text("utf-8-sig"))
+        except OSError as error:
+            raise ConfigError(f"{path} cannot be read ({error.strerror}).") from error
+        except ValueError as error:
+            raise ConfigError(f"{path} is not valid TOML: {error}.") from error
+        for name in "agent", "env":
+            given = values.get(name, "-" * (name == "env"))
+            names = _each(given)
+            if not names or not all(each and isinstance(each, str) for each in names):
+                raise ConfigError(f"{path}: {name} must be a name, or a list of names.")
+        return cls(path, values)
+
+    @property
+    def positionals(self) -> list[str]:
+        given = [self.values[name] for name in ("agent", "env") if name in self.values]
+        return [each if isinstance(each, str) else ",".join(each) for each in given]
+
+    def defaults(self, parser: argparse.ArgumentParser) -> dict[str, Any]:
+        """The file's values, checked as the flags of the same names are."""
+        options = {action.dest: action for action in parser._actions if action.option_strings}
+        options.pop("help")
+        found: dict[str, Any] = {}
+        for key, value in self.values.items():
+            name = key.replace("-", "_")
+            try:
+                if name == "configs" and "grid" in options:
+                    if not isinstance(value, list) or not all(isinstance(x, dict) for x in value):
+                        raise ConfigError("configs must be [[configs]] tables.")
+                    found[name] = [dict(_flat(each)) for each in value]
+                elif name in options:
+                    found[name] = _checked(options[name], value)
+                elif name not in ("agent", "env"):
+                    raise unknown("key", key, [*options, "agent", "env"])
+            except ConfigError as error:
+                raise ConfigError(f"{self.path}: {error}") from error
+        return found
+
+
+def _checked(action: argparse.Action, value: Any) -> Any:
+    name = action.dest
+    if name in _TABLES:
+        if not isinstance(value, dict):
+            raise ConfigError(f"{name} must be a table, as in [{name}].")
+        return _flat(value)
+    if isinstance(action, argparse.BooleanOptionalAction) != isinstance(value, bool):
+        raise ConfigError(f"{name} = {value!r} has the wrong type. See --help.")
+    if isinstance(value, bool) or (name.endswith("seeds") and isinstance(value, list)):
+        return value
+    if isinstance(value, dict) or isinstance(value, list) != (action.nargs is not None):
+        raise ConfigError(f"{name} must be {'a list' if action.nargs else 'one value'}.")
+    convert: Any = action.type or str
+    try:
+        return [convert(str(x)) for x in value] if action.nargs else convert(str(value))
+    except (ValueError, argparse.ArgumentTypeError) as error:
+        raise ConfigError(f"{name} = {value!r} is not valid: {error}") from error
+
+
+def _flat(table: dict[str, Any]) -> list[tuple[str, Any]]:
+    """To TOML an unquoted `env.length` is a table within a table."""
+    pairs = []
+    for name, value in table.items():
+        if name == "env" and isinstance(value, dict):
+            pairs += [(f"env.{inner}", each) for inner, each in value.items()]
+        elif name in ("agent", "env") and not all(isinstance(x, str) for x in _each(value)):
+            raise ConfigError(f"{name} = {value!r} must hold names.")
+        elif name == "steps":
+            counts = [_count(x) if isinstance(x, str) else x for x in _each(value)]
+            pairs.append((name, counts if isinstance(value, list) else counts[0]))
+        else:
+            pairs.append((name.replace("-", "_"), value))
+    return pairs
+
+
+def _each(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _count(text: str) -> int:
+    try:
+        return flags.count(text)
+    except argparse.ArgumentTypeError as error:
+        raise ConfigError(f"{error}.") from error

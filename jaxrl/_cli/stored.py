@@ -1,0 +1,105 @@
+"""`jaxrl resume`, `jaxrl eval` and `jaxrl plot`."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+import jaxrl
+from jaxrl import envs, plots
+from jaxrl._cli import data, flags, report
+from jaxrl._core import labels
+from jaxrl._core.errors import ConfigError
+from jaxrl._data import scores
+from jaxrl._training import rendering
+from jaxrl.tuning import Search
+
+
+def add_resume_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", type=Path, metavar="DIR", help="The --out of an earlier command.")
+    add("--steps", type=flags.count, metavar="N", help="A new total, to extend the run.")
+    flags.add_running(parser, devices="all")
+    data.add_data_flags(parser, "The same data, if its file has moved.")
+
+
+def resume(options: argparse.Namespace) -> None:
+    """Finish or extend a stored run."""
+    jaxrl.setup()
+    given = {"steps": options.steps, "data": data.read(options), **flags.running(options)}
+    report.result(jaxrl.resume(options.folder, **given))
+
+
+def add_eval_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("path", type=Path, metavar="DIR", help="A run's folder, or a policy's file.")
+    add("--env", help="Where to play, if not where the run was evaluated.")
+    flags.add_env_params(parser)
+    add("--episodes", type=flags.count, default=100, metavar="N", help="(default: 100)")
+    add("--seed", type=int, default=0, metavar="S", help="Of the episodes. (default: 0)")
+    add("--metric", metavar="NAME", help="What picks a sweep's best config, if not the return.")
+    text = "Record an episode, as a GIF or for Brax as HTML. (default: episode.gif)"
+    add("--render", nargs="?", const="", metavar="FILE", help=text)
+
+
+def evaluate(options: argparse.Namespace) -> None:
+    """Score a stored policy: in a sweep or a search, every seed of the best config."""
+    jaxrl.setup()
+    params = dict(options.env_params)
+    env = None if options.env is None else envs.make(options.env, **params)
+    if options.path.is_file():
+        title, policies = str(options.path), {"policy": jaxrl.load_policy(options.path)}
+    else:
+        runs = _runs(jaxrl.load(options.path), options.metric)
+        title = f"{type(runs[0].agent).__name__} after {runs[0].state.steps:,} steps"
+        policies = {f"seed {run.seed}": run.policy for run in runs}
+        if env is None and (judge := runs[0].eval_env or runs[0].env) is not None:
+            env = judge.replace(**params)
+    if env is None:
+        raise ConfigError(f"{options.path} names no env to play in. Pass --env.")
+    means = [
+        float(jaxrl.evaluate(policy, env, episodes=options.episodes, seed=options.seed).mean())
+        for policy in policies.values()
+    ]
+    print(f"{title}: greedy return in {options.episodes} episodes of {env.name}")
+    report.returns(list(policies), means, scores.references(env.name))
+    if options.render is not None:
+        name, policy = list(policies.items())[np.argsort(means)[(len(means) - 1) // 2]]
+        path = options.render or f"episode{rendering.suffix_for(env)}"
+        episode = jaxrl.render(policy, env, path, seed=options.seed)
+        print(f"An episode of {name}, with a return of {episode.episode_return:.4g}: {path}")
+
+
+def _runs(found: jaxrl.Run | jaxrl.Sweep | Search, metric: str | None) -> list[jaxrl.Run]:
+    if isinstance(found, jaxrl.Run):
+        return [found]
+    sweep, row = found.test if isinstance(found, Search) else found, 0
+    if len(sweep.configs) > 1:
+        row = sweep._best(metric)[0]
+        print(f"The best config is {row}: {labels.text(sweep._job.plain_configs[row])}")
+    seeds = [seed for seed in sweep.seeds if sweep._number(row, seed) in sweep._places]
+    runs = [sweep.run(row, seed) for seed in seeds]
+    return [run for run in runs if run.failure is None] or runs
+
+
+def add_plot_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folders", nargs="+", type=Path, metavar="DIR", help="Runs, sweeps or searches.")
+    add("--kind", choices=plots.__all__, default="curves", help="(default: curves)")
+    add("--metric", metavar="NAME", help="What to draw, if not the return.")
+    add("--axes", nargs=2, metavar=("X", "Y"), help="Of a heatmap. (default: the first two)")
+    add("--target", type=float, metavar="X", help="Adds the optimality gap to aggregates.")
+    add("--out", type=Path, default=Path("plot.png"), metavar="FILE", help="(default: plot.png)")
+
+
+def plot(options: argparse.Namespace) -> None:
+    """Draw stored results in one figure."""
+    flags.check_figure("--out", options.out)
+    more = {"metric": options.metric, "path": options.out}
+    for flag, kind in ("axes", "heatmap"), ("target", "aggregates"):
+        if (value := getattr(options, flag)) is not None:
+            if options.kind != kind:
+                raise ConfigError(f"--{flag} needs --kind {kind}.")
+            more |= dict(zip("xy", value, strict=True)) if flag == "axes" else {flag: value}
+    getattr(plots, options.kind)(*options.folders, **more)
+    print(f"Figure: {options.out}")

@@ -1,0 +1,57 @@
+"""Writing files so that a crash leaves the old one or the new one, and reading their versions."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxrl._core.errors import ConfigError
+
+PathLike = str | os.PathLike[str]
+
+
+def as_path(name: str, path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise ConfigError(f"{name}={path!r} must be a path.")
+    if "://" in os.fspath(path):
+        raise ConfigError(f"{name}={path!r} must be on a local or mounted disk, not an address.")
+    return Path(path).expanduser()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path` at once."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise ConfigError(f"{path} must name a file in a folder that exists.")
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        yield partial
+        sync(partial)
+        os.replace(partial, path)
+        sync(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    with contextlib.suppress(OSError) if path.is_dir() else contextlib.nullcontext():
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def check_version(path: Path, header: Any, kind: str, newest: int) -> None:
+    """Raise a `ConfigError` unless `header` names a version of the format that is known."""
+    version = header.get("version") if isinstance(header, dict) else None
+    if type(version) is not int or version < 1 or header.get("format") != f"jaxrl.{kind}":
+        raise ConfigError(f"{path} is no {kind} that jaxrl stored.")
+    if version > newest:
+        raise ConfigError(
+            f"{path} has format version {version}, but this jaxrl reads up to {newest}. "
+            "Upgrade jaxrl."
+        )

@@ -1,0 +1,83 @@
+"""A policy as one small file, or as a program that needs only JAX."""
+
+import json
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from jaxrl._core import files, leaves
+from jaxrl._core.description import describe
+from jaxrl._core.errors import ConfigError
+from jaxrl._core.spaces import map_spaces
+
+VERSION = 1
+_HEADER = "description"
+
+
+def write(policy: Any, path: Path) -> None:
+    arrays, used = leaves.plain(policy.state), _used_to_act(policy)
+    header = {
+        "format": "jaxrl.policy",
+        "version": VERSION,
+        "agent": describe(policy.agent),
+        "observation_space": describe(policy.spec.observation),
+        "action_space": describe(policy.action_space),
+    }
+    kept: dict[str, Any] = {f"state/{name}": x for name, x in arrays.items() if name in used}
+    kept[_HEADER] = json.dumps(header)
+    with files.replacing(path) as partial, partial.open("wb") as file:
+        np.savez_compressed(file, **kept)
+
+
+def read(path: Path) -> tuple[dict[str, Any], leaves.Arrays]:
+    """The header, and the arrays that acting uses."""
+    if not path.is_file():
+        hint = " Open a run's folder with jaxrl.load." if path.is_dir() else ""
+        raise ConfigError(f"{path} is no policy file.{hint}")
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
+            header = json.loads(str(stored[_HEADER])) if _HEADER in stored else None
+            files.check_version(path, header, "policy", VERSION)
+            assert header is not None
+            return header, {n.removeprefix("state/"): stored[n] for n in stored if n != _HEADER}
+    except ConfigError:
+        raise
+    except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise ConfigError(f"{path} is damaged, or is no policy file ({error}).") from error
+
+
+def with_unused(policy: Any, arrays: leaves.Arrays, path: Path) -> Any:
+    """`policy`, whose state is only shapes, with the arrays of a file. The rest are zero."""
+    shapes, used = policy.state, _used_to_act(policy)
+    zeros = jax.tree.map(lambda x: jax.numpy.zeros(x.shape, x.dtype), shapes)
+    unused = {name: zero for name, zero in leaves.plain(zeros).items() if name not in used}
+    return policy.replace(state=jax.device_put(leaves.fill(shapes, unused | arrays, str(path))))
+
+
+def _used_to_act(policy: Any) -> set[str]:
+    def act(state: Any) -> Any:
+        now, obs = policy.replace(state=state), policy.spec.zeros()
+        return [now.step(now.init_memory(), obs, key) for key in (None, jax.random.key(0))]
+
+    program = jax.make_jaxpr(act)(policy.state).jaxpr
+    used = dce_jaxpr(program, [True] * len(program.outvars))[1]
+    return {name for name, is_used in zip(leaves.named(policy.state), used, strict=True) if is_used}
+
+
+def export(policy: Any, path: Path | None) -> jax.export.Exported:
+    (batch,) = jax.export.symbolic_shape("batch")
+    obs = map_spaces(
+        lambda space: jax.ShapeDtypeStruct((batch, *space.shape), space.dtype),
+        policy.spec.observation,
+    )
+    # Networks may need a known batch size, so the program is mapped over one observation.
+    exported = jax.export.export(jax.jit(jax.vmap(policy)), platforms=("cpu", "cuda", "tpu"))(obs)
+    if path is not None:
+        with files.replacing(path) as partial:
+            partial.write_bytes(exported.serialize())
+    return exported

@@ -1,0 +1,43 @@
+"""`load_policy`."""
+
+import types
+from typing import Any
+
+import jax
+
+from jaxrl._core import policy_file
+from jaxrl._core.agent import Agent
+from jaxrl._core.files import PathLike, as_path
+from jaxrl._core.policy import Policy
+from jaxrl._core.spaces import Spec
+from jaxrl._loading import objects
+
+_FOR_LEARNING = ("optimizer", "learning_rate", "clip", "entropy_coef")
+
+
+def load_policy(path: PathLike, *, agent: Agent | None = None) -> Policy:
+    """Open what `Policy.save` wrote. Pass `agent` if it, or a network of it, is your own.
+
+    run.policy.save("policy.npz")
+    action = jaxrl.load_policy("policy.npz")(obs)
+    """
+    file = as_path("path", path)
+    header, arrays = policy_file.read(file)
+    with objects.naming_damage(file):
+        described = header["agent"] if agent is not None else _for_acting(header["agent"])
+        stored: Agent = objects.reopen("agent", described, agent, str(file))
+        names = "observation_space", "action_space"
+        env = types.SimpleNamespace(**{name: objects.build(header[name]) for name in names})
+    shapes = jax.eval_shape(lambda: stored.init(jax.random.key(0), Spec.of(env)))
+    policy: Policy = policy_file.with_unused(Policy.of(stored, shapes, env), arrays, file)
+    return policy
+
+
+def _for_acting(agent: dict[str, Any]) -> dict[str, Any]:
+    """In our agents, an optax schedule or optimiser only bears on learning, so it is left out."""
+
+    def is_needed(name: str, node: Any) -> bool:
+        return name not in _FOR_LEARNING or not (isinstance(node, dict) and node.get("own"))
+
+    parts = "traced", "static"
+    return agent | {p: {n: x for n, x in agent[p].items() if is_needed(n, x)} for p in parts}

@@ -1,0 +1,230 @@
+"""`load` and `resume`."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxrl._core.agent import Agent
+from jaxrl._core.description import describe
+from jaxrl._core.env import Env
+from jaxrl._core.errors import ConfigError, warn, whole
+from jaxrl._core.files import PathLike, as_path
+from jaxrl._core.struct import fields
+from jaxrl._data import files as data_files
+from jaxrl._loading import objects
+from jaxrl._storage import cadence, checkpoints, provenance
+from jaxrl._storage.folder import Folder
+from jaxrl._training import devices as placing
+from jaxrl._training import grid as grids
+from jaxrl._training import reporting, results, runner
+from jaxrl._training.hosts import Hosts
+from jaxrl._training.job import Job, StoredWeights
+from jaxrl._training.keeper import OBJECTS, OPTIONS, Keeper
+from jaxrl._training.reporting import Callback
+from jaxrl._training.task import DataLeftOut
+from jaxrl._tuning import ranges, study
+from jaxrl._tuning.searcher import Searcher
+from jaxrl.parts import schedules
+
+
+def load(
+    folder: PathLike,
+    *,
+    agent: Agent | None = None,
+    env: Env | None = None,
+    eval_env: Env | None = None,
+    data: Any = None,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    configs: Sequence[Mapping[str, Any]] | None = None,
+    space: Mapping[str, Any] | None = None,
+) -> Any:
+    """The `Run`, `Sweep` or `Search` in a folder, as of its newest checkpoint. It changes nothing.
+
+        run = jaxrl.load("runs/cartpole")
+
+    The other arguments pass back what is your own code, such as an agent, a network, an env or a
+    function on an axis. Their traced values are replaced by the stored ones. No data is needed.
+    """
+    opened = Folder(as_path("folder", folder))
+    record = opened.read()
+    with objects.naming_damage(opened.record_file):
+        given = _given(agent, env, eval_env, grid, configs)
+        job = _job(opened, record, given, objects.reopen)
+        if data is not None:
+            _check_data(opened, record, data)
+        elif record["data"] is not None:
+            names = DataLeftOut._fields
+            data = DataLeftOut(*(objects.build(record["data"].get(name)) for name in names))
+    job = dataclasses.replace(job, data=data)
+    if record["kind"] == "search":
+        return Searcher(_study(opened, record, job, space), opened, None, record).stored()
+    outcomes = Keeper(opened, job, None, record).outcomes()
+    if not outcomes:
+        raise ConfigError(
+            f"{opened.name} has no checkpoint yet. jaxrl.resume trains it from the start."
+        )
+    result = results.of(job, outcomes)
+    failure = record["starts"][-1].get("failure")
+    return result if failure is None else dataclasses.replace(result, failure=failure)
+
+
+def resume(
+    folder: PathLike,
+    *,
+    steps: int | None = None,
+    agent: Agent | None = None,
+    env: Env | None = None,
+    eval_env: Env | None = None,
+    data: Any = None,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    configs: Sequence[Mapping[str, Any]] | None = None,
+    space: Mapping[str, Any] | None = None,
+    checkpoint_every: int | str | None = None,
+    callback: Callback | Sequence[Callback] | None = None,
+    devices: int | str = "all",
+    progress: bool | None = None,
+) -> Any:
+    """Finish the run, sweep or search in a folder, as if it had never stopped, and return it.
+
+        run = jaxrl.resume("runs/cartpole", steps=1_000_000)
+
+    Args:
+        steps: A new total. Schedules keep their first horizon, and hold their last value after it.
+        agent, env, eval_env, grid, configs, space: As in `load`, but a changed traced value of
+            the first three takes effect, unless it is a search.
+        data: The same data. If it came from `data.load`, the file is otherwise read again.
+        devices: The most to use. A data-parallel run keeps its number of replicas on any.
+    """
+    opened, callbacks = Folder(as_path("folder", folder)), reporting.checked(callback)
+    every, record = cadence.checked(checkpoint_every), opened.read()
+    with objects.naming_damage(opened.record_file):
+        is_search = record["kind"] == "search"
+        if record["kind"] == "round" or (is_search and steps is not None):
+            raise ConfigError("A search resumes only as a whole, and with its first budget.")
+        if record["kind"] == "run":
+            chosen = placing.for_run(record["replicas"], devices)
+        else:
+            chosen = placing.for_sweep(devices, len(record["seeds"]))
+    Hosts.of(chosen).by_leader(opened.lock)
+    try:
+        record = opened.read()  # as its last writer left it
+        with objects.naming_damage(opened.record_file):
+            given = _given(agent, env, eval_env, grid, configs)
+            job = _job(opened, record, given, objects.reopen if is_search else objects.for_resume)
+            every = cadence.checked(record["checkpoint_every"]) if every is None else every
+            job = dataclasses.replace(job, data=_data(opened, record, data))
+            job = dataclasses.replace(job, init=_init(opened, record, job))
+        if is_search:
+            searcher = Searcher(_study(opened, record, job, space), opened, every, record)
+            return searcher.run(chosen, callbacks, progress)
+        if steps is not None:
+            job = dataclasses.replace(job, later_steps=(*job.later_steps, whole("steps", steps)))
+        keeper = Keeper(opened, job, every, record)
+        if steps is not None:
+            _check_budget(job, keeper)
+        return runner.run(job, chosen, keeper, callbacks, progress)
+    finally:
+        opened.unlock()
+
+
+def _given(agent: Any, env: Any, eval_env: Any, grid: Any, configs: Any) -> dict[str, Any]:
+    axes = None if grid is None and configs is None else grids.expand(grid, configs)
+    return {"agent": agent, "env": env, "eval_env": eval_env, "configs": axes}
+
+
+def _job(
+    folder: Folder, record: dict[str, Any], given: dict[str, Any], choose: Callable[..., Any]
+) -> Job:
+    if given["configs"] is not None and describe(given["configs"]) != record["configs"]:
+        raise ConfigError(f"These are not the configs of {folder.name}. Its run.json lists them.")
+    chosen = {name: choose(name, record[name], given[name], folder.name) for name in OBJECTS}
+    return Job(**chosen, **{name: record[name] for name in OPTIONS}, data=None)
+
+
+def _study(folder: Folder, record: dict[str, Any], base: Job, space: Any) -> study.Study:
+    with objects.naming_damage(folder.record_file):
+        given = None if space is None else ranges.checked(space)
+        return study.Study(
+            base=base,
+            space=objects.reopen("space", record["space"], given, folder.name),
+            method=objects.build(record["method"]),
+            **{name: record[name] for name in study.OPTIONS},
+        )
+
+
+def _init(folder: Folder, record: dict[str, Any], job: Job) -> StoredWeights | None:
+    try:
+        return StoredWeights(checkpoints.read(folder.init).arrays) if record["init"] else None
+    except checkpoints.Damaged:
+        begun = Keeper(folder, job, None, record).outcomes()
+        if sum(len(each.members) for each in begun) < len(job.members):
+            raise
+        return None  # no member needs it any more
+
+
+def _data(folder: Folder, record: dict[str, Any], data: Any) -> Any:
+    if data is None and record["data"] is not None:
+        try:
+            arguments = objects.build(record["data"].get("loaded_with"))
+            if arguments is None:
+                raise objects.Foreign("it came from no file")
+            data = data_files.load(**arguments)
+        except (ConfigError, objects.Foreign) as error:
+            raise ConfigError(
+                f"{folder.name} needs its data, which cannot be read again ({error}). Pass it as "
+                "data= (--data)."
+            ) from error
+    if data is not None:
+        _check_data(folder, record, data)
+    return data
+
+
+def _check_data(folder: Folder, record: dict[str, Any], data: Any) -> None:
+    if record["data"] is None:
+        raise ConfigError(f"{folder.name} was trained without data, so leave it out.")
+    stored, now = record["data"], provenance.of_data(data) or {}
+    if now["fingerprint"] != stored["fingerprint"]:
+        was, here = (
+            f"{each.get('transitions', 'no')} transitions, {each['fingerprint'][:15]}"
+            for each in (stored, now)
+        )
+        raise ConfigError(
+            f"{folder.name} was trained on other data: {was}, but this is {here}. Pass the same "
+            "Dataset, or start a new run from this one's weights with init=."
+        )
+
+    bounds = objects.build(stored.get("action_space"))  # which scale the actions if no env does
+    if not (record["env"] or record["eval_env"]) and bounds != getattr(data, "action_space", None):
+        raise ConfigError(
+            f"{folder.name} was trained with the action_space {bounds}. Use the same."
+        )
+
+
+def _check_budget(job: Job, keeper: Keeper) -> None:
+    for member in job.members:
+        if (done := keeper.furthest(member) or 0) > member.plan.steps:
+            raise ConfigError(
+                f"steps={job.later_steps[-1]} is the new total, but {keeper.folder.name} has taken "
+                f"{done:,} steps already. Ask for more than that."
+            )
+    beyond = [m for m in job.members if m.plan.stops[-1].iteration > m.plan.horizon]
+    if name := next(filter(None, (_spent_rate(member.task.agent) for member in beyond)), None):
+        warn(
+            f"Schedules keep their first horizon, after which {name} holds a learning rate of "
+            "zero, so the added steps teach nothing. To go on learning, pass an agent with a rate "
+            "that does not fall to zero, or start a new run with init=."
+        )
+
+
+def _spent_rate(agent: Agent) -> str | None:
+    """The field that makes a learning rate end at zero, if one does."""
+    rate = getattr(agent, "learning_rate", 1.0)
+    if callable(rate) and schedules.value(rate, 1.0, jnp.int32(2**30)) <= 1e-12:
+        return "learning_rate"
+    for spec in fields(agent):
+        applies = spec.name != "learning_rate_decay" or not callable(rate)
+        if spec.name.endswith("rate_decay") and applies and getattr(agent, spec.name) == 1:
+            return f"{spec.name}=1"
+    return None

@@ -1,0 +1,1 @@
+"""Draws figures from `Traces`, which results and stored folders both give."""

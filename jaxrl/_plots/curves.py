@@ -1,0 +1,58 @@
+"""Learning curves."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxrl._plots import canvas
+from jaxrl._plots.traces import Trace, Traces, band_name, spread
+
+_MOST_COLOURS = 10
+_HIGHLIGHTED = 3  # where there are more curves than colours
+
+
+def draw(traces: Traces, path: Any, ax: Any) -> Any:
+    from matplotlib import ticker
+
+    envs, names = traces.by_env(), dict(zip(map(id, traces.items), traces.names(), strict=True))
+    axes, colours = canvas.panels(len(envs), path, ax), list(dict.fromkeys(names.values()))
+    crowded = len(colours) > _MOST_COLOURS
+    for panel, (env, items) in zip(axes, envs.items(), strict=True):
+        shown = traces.ranked(items)[:_HIGHLIGHTED] if crowded else items
+        for trace in shown:
+            # One colour for a config in every panel. On the user's own axes, their next colour.
+            name = names[id(trace)]
+            colour = None if crowded or ax is not None else f"C{colours.index(name)}"
+            _curve(panel, trace, canvas.words(name), colour)
+        rest = [trace for trace in items if not any(trace is each for each in shown)]
+        for i, trace in enumerate(rest):
+            mean = np.ma.masked_invalid(trace.values).mean(axis=0)
+            label = f"{len(rest)} others" if i == 0 else None
+            panel.plot(trace.steps, mean, color="0.8", linewidth=0.7, zorder=0, label=label)
+        sources = {trace.source for trace in items}
+        title = (
+            f"{min(sources)} on {env}" if len(sources) == len(envs) == 1 and all(sources) else env
+        )
+        panel.set(title=canvas.words(title), xlabel="Steps")
+        panel.set_ylabel(canvas.title(traces.quantity) + band_name(items))
+        panel.set_xlim(left=0)
+        panel.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+        panel.grid(alpha=0.3)
+        is_news = crowded or panel is axes[0] or len(items) != len(colours)
+        if is_news and (entries := len(panel.get_legend_handles_labels()[0])):
+            # A long legend would hide curves.
+            below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "frameon": False}
+            columns = 2 if len(axes) == 1 else 1
+            panel.legend(fontsize="small", **(below | {"ncols": columns} if entries > 4 else {}))
+    return canvas.finish(axes, path)
+
+
+def _curve(panel: Any, trace: Trace, name: str, colour: str | None) -> None:
+    mean, low, high = np.reshape([spread(column) for column in trace.values.T], (-1, 3)).T
+    if trace.lost:
+        note = f"{trace.lost} without a result" if trace.complete else "unfinished"
+        name = f"{name} ({note})".strip()
+    marker = "." if len(mean) <= 20 else None
+    (line,) = panel.plot(trace.steps, mean, marker=marker, label=name, color=colour)
+    if len(trace.values) > 1:
+        panel.fill_between(trace.steps, low, high, color=line.get_color(), alpha=0.2, linewidth=0)

@@ -1,0 +1,105 @@
+"""Learning curves in the form that figures are drawn from."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl._core import labels
+from jaxrl._core.errors import unknown
+
+RETURN = "return"
+_FEWEST_SEEDS = 5  # for an interval
+
+
+class Trace(NamedTuple):
+    """One config, with all its seeds."""
+
+    source: str  # the run, sweep or folder that it is from
+    env: str
+    config: dict[str, Any]  # as `labels.plain` gives it
+    steps: np.ndarray
+    values: np.ndarray  # (seed, point)
+    complete: bool  # False if it was dropped or interrupted before the end of its budget
+
+    @property
+    def finals(self) -> np.ndarray:
+        return last(self.values) if self.complete else np.full(len(self.values), np.nan)
+
+    @property
+    def lost(self) -> int:
+        """How many seeds have no final value."""
+        return int(np.isnan(self.finals).sum())
+
+
+class Traces(NamedTuple):
+    quantity: str
+    items: list[Trace]
+
+    def by_env(self) -> dict[str, list[Trace]]:
+        envs = dict.fromkeys(trace.env for trace in self.items)
+        return {env: [trace for trace in self.items if trace.env == env] for env in envs}
+
+    def names(self) -> list[str]:
+        """What tells each trace from the others in its env."""
+        several = len({trace.source for trace in self.items}) > 1
+
+        def name(trace: Trace, *omitted: str) -> str:
+            config = {axis: x for axis, x in trace.config.items() if axis not in omitted}
+            return ", ".join(filter(None, [trace.source * several, labels.text(config)]))
+
+        def clash(names: list[str]) -> bool:
+            return len({(t.env, n) for t, n in zip(self.items, names, strict=True)}) < len(names)
+
+        for omitted in ("env", "steps"), ("env",):
+            if not clash(names := [name(trace, *omitted) for trace in self.items]):
+                return names
+        return [f"{each} #{number}".strip() for number, each in enumerate(names, start=1)]
+
+    def ranked(self, items: list[Trace]) -> list[Trace]:
+        """Best first, as in `Sweep.best`."""
+
+        def demerit(trace: Trace) -> tuple[float, float]:
+            mean = sign(self.quantity) * spread(last(trace.values))[0]
+            return trace.lost / len(trace.values), -np.nan_to_num(mean, nan=-np.inf)
+
+        return sorted(items, key=demerit)
+
+
+def choose(metric: str | None, names: Iterable[str], has_returns: bool) -> str:
+    """`metric`, if it is among `names`. By default the return, or with no env a held-out loss."""
+    known = [RETURN] * has_returns + list(names)
+    if metric is not None and metric not in known:
+        raise unknown("metric", metric, known)
+    if metric is not None or has_returns or not known:
+        return metric or RETURN
+    return max(known, key=lambda n: (n.startswith("held_out_"), n.endswith("loss"), "critic" in n))
+
+
+def sign(quantity: str) -> int:
+    """1 if higher is better."""
+    return -1 if quantity.endswith(("loss", "error")) else 1
+
+
+def last(values: np.ndarray) -> np.ndarray:
+    return values[..., -1] if values.shape[-1] else np.full(values.shape[:-1], np.nan)
+
+
+def spread(values: np.ndarray) -> np.ndarray:
+    """The mean of the seeds that have a value, and the band that `band_name` names."""
+    from scipy.stats import t as student
+
+    finite = values[np.isfinite(values)].astype(float)
+    if len(finite) == 0:
+        return np.full(3, np.nan)
+    count, reach = len(finite), np.inf
+    if count >= _FEWEST_SEEDS:  # With so few, Student's interval is truer than a bootstrap.
+        reach = student.ppf(0.975, count - 1) * finite.std(ddof=1) / np.sqrt(count)
+    return np.clip(finite.mean() + np.array([0, -reach, reach]), finite.min(), finite.max())
+
+
+def band_name(traces: Iterable[Trace]) -> str:
+    seeds = sorted({len(trace.values) for trace in traces})
+    kinds = {"range" if n < _FEWEST_SEEDS else "95% interval": None for n in seeds if n > 1}
+    count = " to ".join(map(str, dict.fromkeys([seeds[0], seeds[-1]])))
+    return f"\n(mean and {' or '.join(kinds)}, {count} seeds)" if kinds else ""

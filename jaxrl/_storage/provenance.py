@@ -1,0 +1,69 @@
+"""What a run was trained on: the data's fingerprint, the packages and the hardware."""
+
+import contextlib
+import datetime
+import hashlib
+import platform
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxrl
+from jaxrl._core import leaves
+from jaxrl._core.description import describe
+from jaxrl._data.dataset import Dataset
+from jaxrl._data.origin import rows_per_chunk
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "chex", "distrax", "orbax-checkpoint", "numpy")
+_SIMULATORS = ("gymnax", "brax", "mujoco", "gymnasium")
+_SETTINGS = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")
+
+
+def of_process(devices: Sequence[Any]) -> dict[str, Any]:
+    versions = {"python": platform.python_version(), "jaxrl": jaxrl.__version__}
+    for name in _LIBRARIES + _SIMULATORS:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return {
+        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "versions": versions,
+        "device": {
+            "platform": devices[0].platform,
+            "kind": devices[0].device_kind,
+            "machine": platform.machine(),
+            "count": len(devices),
+            "processes": len({device.process_index for device in devices}),
+        },
+        "settings": {name: getattr(jax.config, name) for name in _SETTINGS},
+    }
+
+
+def of_data(data: Any) -> dict[str, Any] | None:
+    if data is None:
+        return None
+    record: dict[str, Any] = {"fingerprint": fingerprint(data)}
+    if isinstance(data, Dataset):
+        record["transitions"] = len(data)
+        record["observation_space"] = describe(data.observation_space)
+        record["action_space"] = describe(data.action_space)
+        record["loaded_with"] = describe(data._origin.loaded_with)
+    return record
+
+
+def fingerprint(data: Any) -> str:
+    """Of the values alone, so that it is the same whatever spaces a file is read in."""
+    is_dataset = isinstance(data, Dataset)
+    if is_dataset:
+        flags = data.terminated, data.truncated, data._last
+        data = data.obs, data.action, data.reward, data.next_obs, *flags
+    digest = hashlib.sha256()
+    for column in map(np.atleast_1d, leaves.plain(data).values()):
+        digest.update(f"{column.size};".encode())
+        rows = rows_per_chunk(column)
+        for start in range(0, len(column), rows):
+            chunk = column[start : start + rows]
+            digest.update(chunk.astype("<f4" if is_dataset else chunk.dtype, copy=False).tobytes())
+    return f"sha256:{digest.hexdigest()}"

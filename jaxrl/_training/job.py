@@ -1,0 +1,115 @@
+"""Everything that decides what a run or a sweep learns."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl._core import labels
+from jaxrl._core.agent import Agent
+from jaxrl._core.description import describe
+from jaxrl._core.env import Env
+from jaxrl._core.errors import whole
+from jaxrl._training import grid, warm_start
+from jaxrl._training.grid import Config
+from jaxrl._training.plan import Plan
+from jaxrl._training.task import Task, label
+from jaxrl._training.warm_start import Weights
+
+
+class StoredWeights(NamedTuple):
+    weights: Weights
+
+
+class Member(NamedTuple):
+    """One config with one seed. Members are numbered config by config."""
+
+    number: int
+    config: int
+    seed: int
+    task: Task
+    plan: Plan
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Job:
+    agent: Agent | None
+    env: Env | None
+    eval_env: Env | None
+    data: Any
+    configs: list[Config] | None  # None for one run
+    seeds: list[int]
+    steps: int | None
+    num_evals: int
+    num_logs: int
+    eval_episodes: int
+    later_steps: tuple[int, ...] = ()  # the budgets that it was resumed with
+    replicas: int = 1
+    init: Any = None  # an earlier run, or `StoredWeights`
+    max_memory: int | None = None
+    # For a round of a search:
+    stage: str = ""  # its name
+    width: int | None = None  # of every batch, so that rounds share a program
+    starts: Mapping[int, Any] | None = None  # by member, the (outcome, index) that it goes on from
+    continues: bool = False  # whether a later round may go on from this one
+
+    def __post_init__(self) -> None:
+        for name in ["num_evals", "num_logs", "eval_episodes"] + ["steps"] * (
+            self.steps is not None
+        ):
+            object.__setattr__(self, name, whole(name, getattr(self, name)))
+
+    @property
+    def is_sweep(self) -> bool:
+        return self.configs is not None
+
+    @functools.cached_property
+    def members(self) -> list[Member]:
+        """The first look checks the job."""
+        configs = self.configs or [{}]
+        tasks = grid.tasks(self.agent, self.env, self.eval_env, self.data, configs, self.replicas)
+        members: list[Member] = []
+        for row, task in enumerate(tasks):
+            budgets = whole("steps", configs[row].get("steps", self.steps)), *self.later_steps
+            plan = Plan.make(task.agent.source(), budgets, self.num_evals, self.num_logs)
+            for seed in self.seeds:
+                members.append(Member(len(members), row, seed, task, plan))
+        return members
+
+    @functools.cached_property
+    def groups(self) -> list[list[Member]]:
+        """Members that can train as one program."""
+        groups: dict[Any, list[Member]] = {}
+        for member in self.members:
+            leaves, structure = jax.tree.flatten(member.task)
+            program = structure, tuple(map(np.shape, leaves)), id(member.task.data)
+            groups.setdefault((program, member.plan), []).append(member)
+        return list(groups.values())
+
+    @functools.cached_property
+    def weights(self) -> Weights | None:
+        if isinstance(self.init, StoredWeights):
+            return self.init.weights
+        return warm_start.weights_of(self.init, *(group[0].task.agent for group in self.groups))
+
+    @property
+    def label(self) -> str:
+        tasks = [group[0].task for group in self.groups]
+        return label([task.agent for task in tasks], [task.simulator for task in tasks])
+
+    @functools.cached_property
+    def plain_configs(self) -> list[Config]:
+        base = {name: describe(getattr(self, name)) for name in ("agent", "env", "steps")}
+        return labels.plain([describe(config) for config in self.configs or [{}]], base)
+
+    @property
+    def ends(self) -> list[int]:
+        """The step at which each config ends."""
+        return [member.plan.steps for member in self.members[:: len(self.seeds)]]
+
+    def name_of(self, member: Member) -> str:
+        config = f"config-{member.config}" * any(self.configs or [])
+        return "/".join(filter(None, [self.stage, config, f"seed-{member.seed}"]))

@@ -1,0 +1,39 @@
+"""Lays the curves of a sweep's members side by side, though some are shorter or missing."""
+
+import numpy as np
+
+from jaxrl._core.leaves import Arrays
+
+
+def table(members: list[tuple[np.ndarray, Arrays]], seeds: int) -> tuple[np.ndarray, Arrays]:
+    """Each member's steps and curves, as (config, point) steps and (config, seed, point) values.
+
+    A config with fewer points than the others repeats its last, so that index -1 is always final.
+    """
+    furthest = [
+        max((steps for steps, _ in members[i : i + seeds]), key=lambda own: own.max(initial=0))
+        for i in range(0, len(members), seeds)
+    ]
+    steps = np.zeros((len(furthest), max(map(len, furthest))), np.int64)
+    for row, own in zip(steps, furthest, strict=True):
+        row[:], row[: len(own)] = own.max(initial=0), own
+    shape = len(steps), seeds, steps.shape[1]
+    names = {name: None for _, curves in members for name in curves}
+    values = {name: np.full(shape, np.nan, np.float32) for name in names}
+    for number, (own, curves) in enumerate(members):
+        config, seed = divmod(number, seeds)
+        reached = np.isin(steps[config], own)
+        for name, curve in curves.items():
+            values[name][config, seed, reached] = curve[own.searchsorted(steps[config, reached])]
+    return steps, values
+
+
+def length(steps: np.ndarray) -> int:
+    """Of a row of the `table`, without its repeats."""
+    return int(np.count_nonzero(np.diff(steps, prepend=0)))
+
+
+def ranked(merits: np.ma.MaskedArray, ties: np.ndarray | None = None) -> np.ndarray:
+    """Rows of (config, seed), best first: by how many seeds have a value, then by their mean."""
+    keys = [-np.ma.filled(merits.mean(axis=1), -np.inf), -merits.count(axis=1)]
+    return np.lexsort(keys if ties is None else [-ties, *keys])

@@ -1,0 +1,117 @@
+"""What `train` returns."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxrl._core import labels
+from jaxrl._core.agent import Agent
+from jaxrl._core.env import Env
+from jaxrl._core.files import PathLike
+from jaxrl._core.policy import Policy
+from jaxrl._plots import curves, traces
+from jaxrl._plots.traces import RETURN, Trace, Traces, last
+from jaxrl._training import loop
+from jaxrl._training.history import Timing
+from jaxrl._training.loop import TrainState
+from jaxrl._training.outcome import Outcome
+from jaxrl._training.task import label, place
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Run:
+    """One run, as far as it came."""
+
+    returns: np.ndarray  # the mean return of each evaluation; NaN if there was no env
+    steps: np.ndarray  # where each evaluation was taken; the last is the true length of the run
+    metrics: dict[str, np.ndarray]  # one value per log
+    log_steps: np.ndarray  # where each log was taken
+    policy: Policy
+    state: TrainState
+    timing: Timing
+    agent: Agent
+    env: Env | None
+    eval_env: Env | None
+    seed: int
+    finished: bool = True  # False if it was interrupted, or failed
+    failure: str | None = None  # what stopped being finite, and when
+
+    def to_frame(self, metrics: bool = False) -> Any:
+        """A pandas frame with a row per evaluation: `seed`, `step` and `return`.
+
+        With `metrics`, or with no env, it has a row per log and a column for each metric.
+        """
+        import pandas
+
+        steps, columns = reported(self, metrics or self.env is None)
+        return pandas.DataFrame({"seed": self.seed, "step": steps, **columns})
+
+    def plot(
+        self, path: PathLike | None = None, *, metric: str | None = None, ax: Any = None
+    ) -> Any:
+        """Draw the learning curve and return its matplotlib axes. With `path`, save it there."""
+        return curves.draw(self._traces(metric), path, ax)
+
+    def __repr__(self) -> str:
+        name, _, values = curve(self, None, self.env is not None)
+        parts = [self._title, f"seed {self.seed}", f"{self.state.steps:,} steps"]
+        parts += [f"{name} {value:.4g}" for value in values[-1:]]
+        return f"Run({', '.join(parts + [self.failure or 'unfinished'] * (not self.finished))})"
+
+    def _repr_html_(self) -> str:
+        rows: list[Any] = [("seed", self.seed), ("steps", f"{self.state.steps:,}")]
+        rows += [("unfinished", self.failure or "interrupted")] * (not self.finished)
+        finals = {RETURN: self.returns} if self.env is not None else {}
+        rows += [(name, float(last(x))) for name, x in (finals | self.metrics).items()]
+        return labels.table(f"Run: {self._title}", [*rows, ("time", self.timing.in_words())])
+
+    @property
+    def _title(self) -> str:
+        return label([self.agent], [self.env])
+
+    def _traces(self, metric: str | None, trials: bool = False) -> Traces:
+        name, steps, values = curve(self, metric, self.env is not None)
+        return Traces(
+            name,
+            [
+                Trace(
+                    type(self.agent).__name__,
+                    place(self.env),
+                    {},
+                    steps,
+                    values[None],
+                    self.finished,
+                )
+            ],
+        )
+
+
+def run_of(outcome: Outcome, index: int, timing: Timing) -> Run:
+    member, state = outcome.members[index], outcome.state_of(index)
+    own = outcome.history.curves(index)
+    return Run(
+        **own._asdict(),
+        policy=loop.policy(member.task, state),
+        state=state,
+        timing=timing,
+        agent=member.task.agent,
+        env=member.task.simulator,
+        eval_env=member.task.eval_env,
+        seed=member.seed,
+        finished=outcome.finished and own.failure is None,
+    )
+
+
+def reported(result: Any, logs: bool) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The steps and columns of a run's or a sweep's logs, or else of its evaluations."""
+    if logs and result.metrics:
+        return result.log_steps, result.metrics
+    return result.steps, {RETURN: result.returns}
+
+
+def curve(result: Any, metric: str | None, has_returns: bool) -> tuple[str, np.ndarray, np.ndarray]:
+    """The name, steps and values of one quantity."""
+    name = traces.choose(metric, result.metrics, has_returns)
+    steps, columns = reported(result, name != RETURN)
+    return name, steps, columns[name]

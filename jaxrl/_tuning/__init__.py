@@ -1,0 +1,1 @@
+"""Hyperparameter search: methods propose rounds, and each round is a sweep."""

@@ -1,0 +1,95 @@
+"""`tune`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxrl._core.agent import Agent
+from jaxrl._core.env import Env
+from jaxrl._core.files import PathLike
+from jaxrl._storage import cadence
+from jaxrl._training import capacity, grid, keeper, reporting
+from jaxrl._training import devices as placing
+from jaxrl._training.job import Job
+from jaxrl._training.reporting import Callback
+from jaxrl._training.run import Run
+from jaxrl._tuning import methods, ranges
+from jaxrl._tuning.methods import Method
+from jaxrl._tuning.result import Search
+from jaxrl._tuning.searcher import Searcher
+from jaxrl._tuning.study import Study
+
+
+def tune(
+    agent: Agent,
+    env: Env | None = None,
+    *,
+    steps: int,
+    space: Mapping[str, Any],
+    trials: int = 32,
+    method: str | Method = "sobol",
+    seeds: int | Sequence[int] = 2,
+    test_seeds: int | Sequence[int] = 10,
+    metric: str | None = None,
+    search_seed: int = 0,
+    data: Any = None,
+    init: Run | None = None,
+    num_evals: int = 10,
+    eval_episodes: int = 32,
+    eval_env: Env | None = None,
+    num_logs: int = 100,
+    out: PathLike | None = None,
+    checkpoint_every: int | str | None = None,
+    callback: Callback | Sequence[Callback] | None = None,
+    devices: int | str = "all",
+    max_memory: int | str | None = None,
+    progress: bool | None = None,
+) -> Search:
+    """Search for good values, and then train the winner afresh on seeds that had no part in that.
+
+        space = {"learning_rate": tuning.LogUniform(1e-4, 1e-2), "activation": ["tanh", "relu"]}
+        search = jaxrl.tune(PPO(), env, steps=100_000, space=space, method="halving")
+        search.config, search.score
+
+    Args:
+        space: For each field or `env.<parameter>`, a range from `jaxrl.tuning`, or a list.
+            Trials train with their env parameters, but are all evaluated in `env`.
+        trials: How many configs to try. For PBT, the size of the population.
+        method: "sobol", "random", "halving", "pbt" or "optuna", or one from `jaxrl.tuning`.
+        seeds: What each trial runs with: a count, for seeds 0 to n - 1, or a list.
+        test_seeds: A count, for seeds from 1000 or past the tuning seeds, or a list.
+        metric: What to rank by, if not the final return. See `Sweep.best`.
+        search_seed: Of the method's own draws.
+
+    The other arguments are those of `sweep`.
+    """
+    tuning_seeds = grid.seed_list(seeds)
+    checked = ranges.checked(space)
+    if eval_env is None and any(str(name).startswith(grid.ENV) for name in checked):
+        eval_env = env  # or the easiest task would win
+    base = Job(
+        agent=agent,
+        env=env,
+        eval_env=eval_env,
+        data=data,
+        configs=None,
+        seeds=tuning_seeds,
+        steps=steps,
+        num_evals=num_evals,
+        num_logs=num_logs,
+        eval_episodes=eval_episodes,
+        init=init,
+        max_memory=capacity.checked(max_memory),
+    )
+    study = Study(
+        base=base,
+        space=checked,
+        method=methods.checked(method),
+        trials=trials,
+        test_seeds=grid.seed_list(test_seeds, "test_seeds", max(1000, max(tuning_seeds) + 1)),
+        metric=metric,
+        search_seed=search_seed,
+    )
+    chosen = placing.for_sweep(devices, study.trials * len(tuning_seeds))
+    folder = keeper.new_folder(out, checkpoint_every, chosen)
+    searcher = Searcher(study, folder, cadence.checked(checkpoint_every))
+    return searcher.run(chosen, reporting.checked(callback), progress)

@@ -1,0 +1,142 @@
+"""Runs a search round by round, and keeps it in a folder."""
+
+import dataclasses
+from typing import Any
+
+from jaxrl._core.description import describe
+from jaxrl._core.errors import ConfigError
+from jaxrl._plots import traces
+from jaxrl._storage.folder import Folder
+from jaxrl._training import keeper, results, runner
+from jaxrl._training.capacity import Capacity
+from jaxrl._training.history import Timing
+from jaxrl._training.hosts import Hosts
+from jaxrl._training.job import Job
+from jaxrl._training.keeper import Keeper
+from jaxrl._training.reporting import Callback
+from jaxrl._training.results import Sweep
+from jaxrl._training.run import curve
+from jaxrl._tuning.result import Search
+from jaxrl._tuning.rounds import Round
+from jaxrl._tuning.study import OPTIONS, Study
+
+
+class Searcher:
+    """`earlier` is the record of a folder that holds the search already."""
+
+    def __init__(
+        self, study: Study, folder: Folder | None, every: int | str | None, earlier: Any = None
+    ) -> None:
+        self._study, self._folder, self._every = study, folder, every
+        self._record, self._is_new = dict(earlier or {}), earlier is None
+        self._rounds = [Round(**each) for each in self._record.get("rounds", [])]
+        self._timing = Timing(**self._record.get("timing", {}))
+        self._finished = bool(self._record.get("finished"))
+
+    def stored(self) -> Search:
+        """As far as it has come, with no training."""
+        return self._result(self._reopen(len(self._rounds) - 1) if self._finished else None)
+
+    def run(self, devices: list[Any], callbacks: list[Callback], progress: bool | None) -> Search:
+        if self._finished:
+            return self.stored()
+        study, hosts, sweep = self._study, Hosts.of(devices), None
+        try:
+            index = self._ended()
+            sweep = self._reopen(index - 1) if index and self._rounds[index].parents else None
+            if self._is_new:
+                self._rounds = [each for each in [study.next_round([])] if each]
+                self._check(devices)
+            if self._folder is not None:
+                hosts.by_leader(lambda: self._begin(devices))
+            while not self._finished:
+                job = study.job(self._rounds, index, sweep)
+                training = runner.Runner(job, devices, self._keeper(job), callbacks, progress)
+                sweep = training.run()
+                if sweep.finished:
+                    self._end_round(index, sweep)
+                    hosts.by_leader(self._write)
+                if training.interrupted or not sweep.finished:
+                    break
+                index += 1
+        except KeyboardInterrupt:
+            if not self._ended():
+                raise
+        finally:
+            if self._folder is not None:
+                self._folder.unlock()
+        if not self._finished:
+            runner.warn_of_interruption("The search", getattr(self._folder, "name", None))
+        return self._result(sweep if self._finished else None)
+
+    def _check(self, devices: list[Any]) -> None:
+        """What tracing finds, in the first round and in any other program that may come."""
+        study, first = self._study, self._study.job(self._rounds, 0)
+        jobs = [first] if len(study.extremes.groups) == 1 else [first, study.extremes]
+        for job in jobs:
+            for group in job.groups:
+                names = Capacity(job, devices, False).check(group).metric_names
+                has_env = group[0].task.simulator is not None
+                if study.metric is None and not has_env:
+                    raise ConfigError(
+                        "With no env there are no returns to rank by. Name one of the metrics, "
+                        f"as in metric={traces.choose(None, names, False)!r}."
+                    )
+                traces.choose(study.metric, names, has_env)
+
+    def _begin(self, devices: list[Any]) -> None:
+        study, earlier = self._study, None if self._is_new else self._record
+        assert self._folder is not None
+        self._record = keeper.record_of(study.base, self._every, devices, earlier) | {
+            "kind": "search",
+            "space": describe(study.space),
+            "method": describe(study.method),
+            **{name: getattr(study, name) for name in OPTIONS},
+        }
+        if self._is_new:
+            keeper.claim(self._folder, study.extremes)
+        self._write()
+
+    def _end_round(self, index: int, sweep: Sweep) -> None:
+        name, _, curves = curve(sweep, self._study.metric, sweep._has_returns)
+        self._rounds[index] = self._rounds[index].scored(traces.sign(name) * curves)
+        following = self._study.next_round(self._rounds)
+        self._rounds += [following] if following else []
+        self._timing, self._finished = self._timing.plus(sweep.timing), following is None
+
+    def _write(self) -> None:
+        if self._folder is not None:
+            progress = {
+                "rounds": list(map(dataclasses.asdict, self._rounds)),
+                "timing": self._timing._asdict(),
+                "finished": self._finished,
+            }
+            self._folder.write(self._record | progress)
+
+    def _keeper(self, job: Job) -> Keeper | None:
+        if self._folder is None:
+            return None
+        folder = self._folder.below(job.stage)
+        return Keeper(folder, job, self._every, folder.read() if folder.holds_a_run else None)
+
+    def _reopen(self, index: int) -> Sweep:
+        job = self._study.job(self._rounds, index)
+        stored = self._keeper(job)
+        assert stored is not None
+        outcomes = stored.outcomes()
+        sweep: Any = results.of(job, outcomes) if outcomes else None
+        if sweep is None or not sweep.finished:
+            raise ConfigError(f"{stored.folder.name} has lost the checkpoint of its end.")
+        return sweep
+
+    def _ended(self) -> int:
+        return sum(each.scores is not None for each in self._rounds)
+
+    def _result(self, last: Sweep | None) -> Search:
+        return Search(
+            finished=self._finished,
+            timing=self._timing,
+            _study=self._study,
+            _rounds=self._rounds[: self._ended()],
+            _last=last,
+        )

@@ -1,0 +1,143 @@
+"""Live metrics: what a `callback` is given, and callbacks for TensorBoard and Weights & Biases."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxrl._core import description
+from jaxrl._core.agent import Agent
+from jaxrl._core.env import Env
+from jaxrl._core.errors import import_extra, warn
+from jaxrl._core.files import PathLike, as_path
+from jaxrl._core.struct import fields
+
+__all__ = ["Logger", "Report", "TensorBoard", "WandB"]
+
+
+class Report(NamedTuple):
+    """What one member has to say at one log or evaluation.
+
+    jaxrl.train(agent, env, steps=10_000, callback=lambda report: print(report.metrics))
+    """
+
+    name: str  # "seed-0", or in a sweep with axes "config-3/seed-0"
+    config: dict[str, Any]  # its values on the sweep's axes
+    seed: int
+    step: int
+    metrics: dict[str, float]  # those of `Run.metrics`, and "return" after an evaluation
+    agent: Agent
+    env: Env | None
+
+    def __repr__(self) -> str:
+        values = ", ".join(f"{name} {value:.4g}" for name, value in self.metrics.items())
+        return f"Report({self.name}, step {self.step:,}: {values})"
+
+
+class Logger:
+    """Base class for a callback that holds something back, or holds something open."""
+
+    def __call__(self, report: Report) -> None:
+        raise NotImplementedError
+
+    def flush(self) -> None:
+        """Called at most once a second, and before each checkpoint."""
+
+    def close(self) -> None:
+        """Called when the members that have reported so far are done."""
+        self.flush()
+
+
+class TensorBoard(Logger):
+    """Writes each member's events to a folder of its own. A run with `out` has one already.
+
+    jaxrl.sweep(agent, env, steps=100_000, seeds=4, callback=TensorBoard("logs"))
+    """
+
+    def __init__(self, folder: PathLike) -> None:
+        self._folder = as_path("folder", folder).absolute()
+        self._files: dict[str, Path] = {}
+        self._held: dict[str, list[Any]] = {}
+
+    def __call__(self, report: Report) -> None:
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        now, held = time.time(), self._held.setdefault(report.name, [])
+        if report.name not in self._files:
+            self._files[report.name] = self._folder / report.name / f"events.out.tfevents.{now:.6f}"
+            # The second tells TensorBoard to drop what a killed run wrote after its checkpoint.
+            start = SessionLog(status=SessionLog.START)
+            held.append(Event(wall_time=now, file_version="brain.Event:2"))
+            held.append(Event(wall_time=now, step=report.step, session_log=start))
+        held.append(Event(wall_time=now, step=report.step))
+        for name, value in _defined(report).items():
+            held[-1].summary.value.add(tag=name, simple_value=value)
+
+    def flush(self) -> None:
+        # tensorboardX's own writer keeps a thread and an open file for each member.
+        from tensorboardX.record_writer import masked_crc32c
+
+        def checked(data: bytes) -> bytes:
+            return data + int(masked_crc32c(data)).to_bytes(4, "little")
+
+        held, self._held = self._held, {}
+        for name, events in held.items():
+            records = [event.SerializeToString() for event in events]
+            data = b"".join(checked(len(r).to_bytes(8, "little")) + checked(r) for r in records)
+            try:
+                self._files[name].parent.mkdir(parents=True, exist_ok=True)
+                with self._files[name].open("ab") as file:
+                    file.write(data)
+            except OSError as error:
+                del self._files[name]  # it may end in half a record
+                message = f"Some events were not written to {self._folder} ({error.strerror})."
+                warn(message)
+
+    def close(self) -> None:
+        self.flush()
+        self._files.clear()
+
+
+class WandB(Logger):
+    """Sends each member to Weights & Biases as a run. Keywords go to `wandb.init`.
+
+    With an `id`, a resumed run continues the same W&B runs.
+
+        jaxrl.train(agent, env, steps=100_000, callback=WandB(project="cartpole", id="first"))
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self._wandb = import_extra("wandb", "wandb", "Logging to Weights & Biases")
+        self._options = options
+        self._runs: dict[str, Any] = {}
+
+    def __call__(self, report: Report) -> None:
+        if report.name not in self._runs:
+            self._runs[report.name] = self._start(report)
+        self._runs[report.name].log(_defined(report), step=report.step, commit=True)
+
+    def close(self) -> None:
+        while self._runs:
+            self._runs.popitem()[1].finish()
+
+    def _start(self, report: Report) -> Any:
+        options, agent = dict(self._options), report.agent
+        settings = {spec.name: getattr(agent, spec.name) for spec in fields(agent)} | report.config
+        plain = {name: description.describe(value) for name, value in settings.items()}
+        options["config"] = {
+            **{n: description.brief(x) if isinstance(x, dict) else x for n, x in plain.items()},
+            "agent": type(agent).__name__,
+            "env": None if report.env is None else report.env.name,
+            "seed": report.seed,
+            **options.get("config", {}),
+        }
+        options["name"] = "/".join(filter(None, [options.get("name"), report.name]))
+        if "id" in options:
+            options["id"] = f"{options['id']}-{report.name.replace('/', '-')}"
+            options.setdefault("resume", "allow")
+        options.setdefault("settings", {"quiet": True, "console": "off"})
+        return self._wandb.init(**options, reinit="create_new")
+
+
+def _defined(report: Report) -> dict[str, float]:
+    return {name: value for name, value in report.metrics.items() if not math.isnan(value)}

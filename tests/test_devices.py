@@ -1,0 +1,120 @@
+"""Data-parallel runs, four devices, and two processes."""
+
+import concurrent.futures
+import socket
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import ROOT, Fixed, assert_close
+
+import jaxrl
+from jaxrl import ConfigError
+from jaxrl.agents import IQL, PPO, SAC
+from jaxrl.envs import probes
+from jaxrl.parts import normalizers, optimizers, replicas
+
+
+def across(function, *arrays):
+    """As two devices with two replicas each."""
+    inner = jax.vmap(function, axis_name=replicas._AXES[1])
+    return jax.vmap(inner, axis_name=replicas._AXES[0])(*arrays)
+
+
+def test_statistics_and_gradients_are_those_of_the_whole_batch():
+    x = 10_000 + np.random.default_rng(0).normal(size=(2, 2, 5)).astype("f")
+    moments = across(normalizers.Moments.init().update, x)
+    assert_close(jax.tree.map(lambda m: m[1, 0], moments), (x.mean(), x.var(dtype="d"), 20), 1e-2)
+    assert_close(across(normalizers.standardize, x - 10_000), normalizers.standardize(x - 10_000))
+
+    def step(grad):
+        optimizer = optimizers.build("sgd", 1.0, max_grad_norm=2.0)
+        return optimizers.step(optimizer, 0.0, grad, optimizer.init(0.0))[0]
+
+    # Clipped first, these would average 0.
+    assert across(step, jnp.array([[9.0, 3.0], [-4.0, -4.0]])).tolist() == [[-1, -1]] * 2
+
+
+def test_replicas_that_drift_apart_are_refused():
+    class Careless(Fixed):
+        def init(self, key, spec):
+            return {"params": jnp.float32(0)}
+
+        def act(self, state, memory, obs, key):
+            return jnp.zeros((len(obs), 1)), memory, ()
+
+        def update(self, state, batch, key, clock):
+            return {"params": jax.random.normal(key)}, {}
+
+    with pytest.raises(ConfigError, match=r"different weights at step 4.*replicas\.mean"):
+        jaxrl.train(Careless(), probes.Bandit(), steps=40, devices=2)
+
+
+def test_steps_and_episodes_count_over_all_replicas():
+    run = jaxrl.train(Fixed(num_envs=6), probes.Constant(), steps=125, devices="all", num_evals=2)
+    assert (run.steps.tolist(), run.state.steps) == ([60, 120], 120)
+    assert run.metrics["episode_return"][-1] == run.returns[-1] == 5
+    assert run.state.source.obs.shape == (2, 3, 1)
+
+
+@pytest.mark.parametrize(
+    ("agent", "devices", "message"),
+    [
+        (PPO(), 3, "JAX has 2"),
+        (PPO(), 0, "1 or more"),
+        (PPO(num_envs=3), 2, "num_envs=3 cannot be split over 2 devices. Try 4"),
+        (
+            PPO(num_envs=2, rollout_length=4),
+            2,
+            "Each of 2 devices gets num_envs=1. num_minibatches",
+        ),
+        (SAC(), 2, "num_envs=1 cannot be split"),
+        (IQL(batch_size=7), 2, "batch_size=7 cannot be split"),
+    ],
+)
+def test_a_split_that_cannot_be_made_is_refused(agent, devices, message):
+    env = probes.Bandit()
+    data = jaxrl.data.collect("random", env, steps=9) if isinstance(agent, IQL) else None
+    with pytest.raises(ConfigError, match=message):
+        jaxrl.train(agent, env, data=data, steps=2000, devices=devices)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.mark.parametrize(
+    ("processes", "name"),
+    [
+        (2, "ppo"),
+        *(
+            pytest.param(*case, marks=pytest.mark.full)
+            for case in [(1, "ppo"), (1, "sac"), (1, "iql"), (2, "sac"), (2, "iql")]
+        ),
+    ],
+)
+def test_four_devices(processes, name, python, tmp_path):
+    import four_devices as job
+
+    def start(index):
+        arguments = name, processes, index, port
+        return python(ROOT / "tests" / "four_devices.py", *arguments).stdout.splitlines()[-1]
+
+    port = free_port()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        assert len(set(pool.map(start, range(processes)))) == 1
+
+    # This process has two devices, and opens what four wrote.
+    spread, alone = jaxrl.load(tmp_path / "sweep"), job.sweep(name, devices=1)
+    assert_close(spread.returns, alone.returns)
+    for member in (0, 0), (2, 1):
+        assert_close(spread.run(*member).state, alone.run(*member).state)
+    run = jaxrl.load(tmp_path / "run")
+    assert run.returns[-1] > 0.95
+    half = jaxrl.resume(tmp_path / "half", data=job.data(name), devices=1)
+    assert half.steps.tolist() == run.steps.tolist()
+    assert half.returns[-1] > 0.95
+    job.assert_replicas_agree(tmp_path / "half")
