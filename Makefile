@@ -30,6 +30,7 @@ test-full: lint
 
 bench: setup
 	$(BIN)/python scripts/benchmarks/race.py
+	$(BIN)/python scripts/benchmarks/scaling.py
 
 scores: setup
 	$(BIN)/python scripts/benchmarks/scores.py

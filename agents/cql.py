@@ -12,7 +12,17 @@ import optax
 
 from jaxrl import Agent, Box, Clock, Discrete, Spec, Struct, field
 from jaxrl.data import Dataset
-from jaxrl.parts import actors, critics, losses, networks, optimizers, replicas, schedules, targets
+from jaxrl.parts import (
+    actors,
+    batches,
+    critics,
+    losses,
+    networks,
+    optimizers,
+    replicas,
+    schedules,
+    targets,
+)
 from jaxrl.parts.networks import Activation, Torso
 from jaxrl.parts.normalizers import ObsNormalizer, RewardUnit
 from jaxrl.parts.optimizers import Optimizer
@@ -224,8 +234,15 @@ class CQL(Agent):
             draw(batch.next_obs, keys[3], count),
         )
         actions, log_densities = map(jnp.concatenate, zip(*draws, strict=True))
-        q = q_of(params, batch.obs, jnp.concatenate([batch.action[None], actions]))
-        return q[:, 0], losses.cql_gap(q[:, 1:] - log_densities[None], q[:, 0], axis=1), ahead
+        rows = batch.obs, actions.swapaxes(0, 1), log_densities.T
+
+        def soft_maximum(weights: Any, rows: tuple[Any, ...]) -> jax.Array:
+            obs, actions, log_densities = rows
+            values = q_of(weights, obs, actions.swapaxes(0, 1)) - log_densities.T[None]
+            return jax.nn.logsumexp(values, axis=1).mean()
+
+        q = q_of(params, batch.obs, batch.action[None])[:, 0]
+        return q, batches.mean_in_pieces(soft_maximum, params, rows, 3 * count) - q.mean(), ahead
 
     def actor_loss(
         self, params: dict[str, Any], state: CQLState, batch: Transitions, key: jax.Array

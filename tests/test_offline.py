@@ -223,7 +223,7 @@ def test_a_population_holds_one_copy_of_the_data():
         data = Dataset.from_arrays(obs, obs + 4.5, obs, obs, terminated=np.arange(rows) % 9 == 0)
         task = Task.unprepared(BC(hidden_sizes=(4,)), probes.Bandit(), None, data).prepared(data)
         population = Population.of([task] * 16, range(16), jax.devices()).on_devices()
-        init, advance, _ = programs._jitted("cpu")
+        init, advance = programs._init, programs._advance
         state = join(*population.put(*split(init.eval_shape(population, (1, None)))))
         return data, population, advance.lower(population, state, (1, False))
 

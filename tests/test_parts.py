@@ -10,7 +10,7 @@ from helpers import assert_close, identical
 
 import jaxrl
 from jaxrl import Box, Discrete, MultiDiscrete
-from jaxrl._training import threefry
+from jaxrl._training import compiler
 from jaxrl.parts import (
     _cpu,
     _scans,
@@ -193,10 +193,70 @@ def test_the_one_kernel_threefry_gives_jaxs_numbers():
         many = jax.vmap(lambda key: jax.random.bits(key, (5, 1, 7), jnp.uint32))(keys[:, 1])
         return many, jax.random.bits(keys[0, 0], ()), jax.random.bits(keys[1, 0], (0, 2), "uint8")
 
-    lowered = threefry.lower(jax.jit(draws).trace(KEY))
+    lowered = compiler.lower(jax.jit(draws).trace(KEY))
     assert "while" not in lowered.as_text()
     for key in map(jax.random.key, (0, 1, 2**31 - 1)):
         assert identical(lowered.compile()(key), jax.jit(draws)(key))
+
+
+@pytest.mark.parametrize(
+    ("formula", "shapes", "dtype", "written_out"),
+    [
+        ("bi,io->bo", [(5, 3), (3, 7)], "float32", True),
+        ("bi,eio->ebo", [(5, 8), (2, 8, 7)], "float32", True),
+        ("imbe,oeim->mebo", [(3, 2, 5, 4), (6, 4, 3, 2)], "float32", True),
+        ("i,i->", [(2,), (2,)], "float32", True),
+        ("bi,io->bo", [(5, 9), (9, 7)], "float32", False),
+        ("bij,ijo->bo", [(5, 2, 2), (2, 2, 7)], "float32", False),
+        ("bi,io->bo", [(5, 3), (3, 7)], "bfloat16", False),
+        ("bi,io->bo", [(5, 3), (3, 7)], "int32", False),
+    ],
+)
+def test_a_product_of_few_terms_is_written_out(formula, shapes, dtype, written_out):
+    x, y = ((3 * normal(*shape, seed=i)).astype(dtype) for i, shape in enumerate(shapes))
+    product = jax.jit(lambda x, y: jnp.einsum(formula, x, y).astype("f"))
+    lowered = compiler.lower(product.trace(x, y))
+    assert ("stablehlo.dot_general" not in lowered.as_text()) == written_out
+    np.testing.assert_allclose(lowered.compile()(x, y), product(x, y), rtol=1e-5, atol=1e-4)
+
+
+def test_only_a_wide_network_with_cores_to_spare_is_split_among_threads(monkeypatch):
+    def is_split(width, devices):
+        def layers(x, kernel):
+            return jax.lax.fori_loop(0, 2, lambda _, x: x @ kernel, x)
+
+        traced = jax.jit(layers).trace(np.zeros((256, width), "f"), np.eye(width, dtype="f"))
+        return "parallel" not in compiler.options(traced, devices).get("xla_disable_hlo_passes", "")
+
+    monkeypatch.setattr(compiler.runtime, "cores", lambda: 4)
+    assert [is_split(64, 1), is_split(512, 1), is_split(512, 4)] == [False, True, False]
+
+
+@pytest.mark.parametrize("name", optimizers._NAMED)
+def test_a_named_optimizer_steps_as_optaxs_does(name):
+    def trained(optimizer):
+        params = {"a": normal(3, 2), "b": normal(50, 50), "c": jnp.float32(1), "d": normal(4)}
+        state = optimizer.init(params)
+        for _ in range(3):
+            params, state = optimizers.step(optimizer, params, jax.tree.map(jnp.sin, params), state)
+        return params
+
+    plain = optax.chain(optax.clip_by_global_norm(0.5), optimizers._NAMED[name](0.1))
+    assert_close(*jax.jit(lambda: (trained(optimizers.build(name, 0.1, 0.5)), trained(plain)))())
+
+
+@pytest.mark.parametrize(("size", "in_pieces"), [(40, True), (8, False), (41, False)])
+def test_a_mean_in_pieces_has_the_wholes_value_and_gradient(size, in_pieces):
+    def mean(params, batch):
+        return jnp.square(jnp.tanh(batch["x"] @ params["w"]) - batch["y"]).mean()
+
+    def pieced(params, batch):
+        return 3 * batches.mean_in_pieces(mean, params, batch, inputs_per_row=100)
+
+    inputs = {"w": normal(2, 3)}, {"x": normal(2, size, 3, seed=1), "y": normal(2, size, seed=2)}
+    found = jax.jit(jax.vmap(jax.value_and_grad(pieced)))
+    assert_close(found(*inputs), jax.vmap(jax.value_and_grad(lambda *x: 3 * mean(*x)))(*inputs))
+    assert ("while" in found.lower(*inputs).as_text()) == in_pieces
 
 
 def test_a_recurrence_is_unrolled_on_accelerators_only():

@@ -209,7 +209,7 @@ def test_the_buffer_is_written_in_place(members, agent, name):
     member = Task(agent=agent, env=envs.make(name), eval_env=None, data=None)
     population = Population.of([member] * members, range(members), jax.devices()[:1])
     population = Population.single(member, 0) if members == 1 else population.on_devices()
-    init, advance, _ = programs._jitted("cpu")
+    init, advance = programs._init, programs._advance
     state = join(*population.put(*split(init.eval_shape(population, (1, None)))))
     stats = advance.lower(population, state, (1, False)).compile().memory_analysis()
     assert stats.temp_size_in_bytes < 2_000_000  # less than even the array of one flag

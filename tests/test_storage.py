@@ -542,3 +542,10 @@ def test_a_search_of_format_version_1_opens():
 def test_a_policy_of_format_version_1_opens():
     expected = json.loads((STORED / "actions-1.json").read_text())["run-1"]
     assert_close(jaxrl.load_policy(STORED / "policy-1.npz")(np.eye(3)), np.array(expected))
+
+
+def test_the_stored_examples_hold_no_path():
+    """Orbax notes where it wrote. Cut that from a new example, and renew its checksums."""
+    notes = list(STORED.rglob("commit_success.txt"))
+    assert notes
+    assert not [note for note in notes if "/" in note.read_text()]

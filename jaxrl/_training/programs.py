@@ -9,16 +9,13 @@ import jax
 import numpy as np
 
 from jaxrl._core import leaves
-from jaxrl._training import health, loop, threefry
+from jaxrl._training import compiler, health, loop
 from jaxrl._training.health import Health
 from jaxrl._training.loop import TrainState
 from jaxrl._training.population import Population, join, split
 from jaxrl._training.task import Task
 from jaxrl._training.warm_start import Weights
 
-# XLA's default CPU schedule hands independent operations to other threads, which costs more than a
-# small network's operations take. This one keeps them in line; large ones still use every core.
-_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _THREADS = "jaxrl-compiler"
 
 
@@ -31,25 +28,27 @@ class Programs:
         """Traces, which raises what is wrong with a task."""
         self.population, self._episodes = population.on_devices(), episodes
         _, self._start = population.put(None, (np.int32(horizon), jax.device_get(weights)))
-        self._traced_init = _jitted(jax.default_backend())[0].trace(self.population, self._start)
+        self._traced_init = _init.trace(self.population, self._start)
         self._shapes = join(*population.put(*split(self._traced_init.out_info)))
         self.metric_names = list(self._shapes.totals)
         self.size, self.state_bytes = np.size(population.seeds), leaves.size_in_bytes(self._shapes)
 
     def compile(self) -> None:
-        _, advance, score = _jitted(jax.default_backend())
         population, shapes = self.population, self._shapes
         # XLA releases the GIL, so each program compiles while the next is traced.
         pool = ThreadPoolExecutor(thread_name_prefix=_THREADS)
 
-        def start(traced: Any) -> Any:
-            return pool.submit(threefry.lower(traced).compile)
+        def start(traced: Any, options: dict[str, Any] | None) -> Any:
+            return pool.submit(compiler.lower(traced).compile, options)
 
         try:
+            advance = _advance.trace(population, shapes, self._chunk(0, False))
+            here = sum(each.process_index == jax.process_index() for each in population.devices)
+            options = compiler.options(advance, here)
             jobs = [
-                start(advance.trace(population, shapes, self._chunk(0, False))),
-                start(self._traced_init),
-                start(score.trace(population, shapes, self._episodes)),
+                start(advance, options),
+                start(self._traced_init, None),  # which may add up a whole data set
+                start(_score.trace(population, shapes, self._episodes), options),
             ]
             self._advance, self._init, self._score = (job.result() for job in jobs)
         finally:
@@ -93,12 +92,7 @@ def is_compiling() -> bool:
     return any(thread.name.startswith(_THREADS) for thread in threading.enumerate())
 
 
-@functools.cache
-def _jitted(backend: str) -> tuple[Any, Any, Any]:
-    jit = functools.partial(jax.jit, compiler_options=_CPU_OPTIONS if backend == "cpu" else None)
-    return jit(_init), jit(_advance, donate_argnums=1), jit(_score, static_argnums=2)
-
-
+@jax.jit
 def _init(population: Population, start: tuple[jax.Array, Any]) -> TrainState:
     def member(task: Task, own: tuple[jax.Array, Any], start: tuple[jax.Array, Any]) -> Any:
         seed, replica = own
@@ -109,6 +103,7 @@ def _init(population: Population, start: tuple[jax.Array, Any]) -> TrainState:
     return join(*population.map(member, own, start, together=False))
 
 
+@functools.partial(jax.jit, donate_argnums=1)
 def _advance(population: Population, state: TrainState, chunk: Any) -> tuple[TrainState, Health]:
     def member(task: Task, own: TrainState, shared: Any) -> Any:
         clock, chunk = shared
@@ -121,6 +116,7 @@ def _advance(population: Population, state: TrainState, chunk: Any) -> tuple[Tra
     return join(own, clock), found
 
 
+@functools.partial(jax.jit, static_argnums=2)
 def _score(population: Population, state: TrainState, episodes: int) -> jax.Array:
     def member(task: Task, own: TrainState, clock: Any) -> Any:
         return loop.score(task, join(own, clock), -(-episodes // task.replicas)), None

@@ -5,10 +5,8 @@ step of SAC they outnumber all the others. Here the rounds are the body of one e
 which also keeps XLA from copying them into every consumer.
 """
 
-import inspect
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
@@ -18,15 +16,6 @@ from jax.interpreters import mlir
 # Threefry-2x32 with 20 rounds (Salmon et al., 2011).
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
-
-
-def lower(traced: Any) -> Any:
-    """`traced.lower()`, with this rule on CPU. No other program in the process is affected."""
-    can = "_private_parameters" in inspect.signature(traced.lower).parameters
-    if not can or jax.default_backend() != "cpu":
-        return traced.lower()
-    rules = mlir.LoweringParameters(override_lowering_rules=((threefry2x32_p, _rule),))
-    return traced.lower(_private_parameters=rules)
 
 
 def _rule(context: Any, *operands: Any) -> list[Any]:
@@ -68,3 +57,6 @@ def _words(bits: int, shape: tuple[int, ...] = ()) -> Any:
 
 def _word(value: int) -> Any:
     return mlir.ir_constant(np.uint32(value))
+
+
+RULES = ((threefry2x32_p, _rule),)

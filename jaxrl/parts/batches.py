@@ -1,5 +1,6 @@
-"""Cutting rollouts into minibatches."""
+"""Cutting rollouts into minibatches, and large batches into pieces."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,7 +8,9 @@ import jax.numpy as jnp
 
 from jaxrl._core.errors import ConfigError
 
-__all__ = ["check_minibatches", "flatten", "minibatch_indices", "take"]
+__all__ = ["check_minibatches", "flatten", "mean_in_pieces", "minibatch_indices", "take"]
+
+_CACHED = 1024  # inputs whose activations, in a wide network, stay in a CPU's cache
 
 
 def flatten(tree: Any) -> Any:
@@ -32,6 +35,41 @@ def minibatch_indices(key: jax.Array, size: int, num_minibatches: int, epochs: i
     else:
         order = jax.vmap(lambda k: jax.random.permutation(k, size))(jax.random.split(key, epochs))
     return order.reshape(epochs * num_minibatches, size // num_minibatches)
+
+
+def mean_in_pieces(
+    mean: Callable[[Any, Any], jax.Array], params: Any, batch: Any, inputs_per_row: int = 1
+) -> jax.Array:
+    """`mean(params, batch)`, a loss averaged over rows. Only `params` gets a gradient.
+
+    On CPU, the gradient of a large batch is taken a piece at a time, which is faster and needs less
+    memory. `inputs_per_row` is how many inputs `mean` gives its network for each row.
+    """
+    batch = jax.lax.stop_gradient(batch)
+    size = len(jax.tree.leaves(batch)[0])
+    most = max(1, _CACHED // inputs_per_row)
+    rows = next((n for n in range(most, most // 4, -1) if size % n == 0), size)
+    if size <= rows or jax.default_backend() != "cpu":
+        return mean(params, batch)
+
+    @jax.custom_jvp
+    def whole(params: Any, batch: Any) -> jax.Array:
+        return mean(params, batch)
+
+    @whole.defjvp
+    def with_tangent(inputs: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+        params, batch = inputs
+
+        def add(sums: Any, piece: Any) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, sums, jax.value_and_grad(mean)(params, piece)), None
+
+        pieces = jax.tree.map(lambda x: x.reshape(-1, rows, *x.shape[1:]), batch)
+        zeros = jnp.float32(0), jax.tree.map(jnp.zeros_like, params)
+        total, grads = jax.lax.scan(add, zeros, pieces)[0]
+        slopes = jax.tree.map(lambda a, b: (a * b).sum(), grads, tangents[0])
+        return total * (rows / size), sum(jax.tree.leaves(slopes)) * (rows / size)
+
+    return whole(params, batch)
 
 
 def check_minibatches(num_minibatches: int, num_envs: int, rollout_length: int) -> None:

@@ -73,7 +73,12 @@ class Ensemble(nn.Module):
             return networks.dense(1, 0.1, name="values")(networks.flat(features))[:, 0]
 
         own: Any = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
-        return nn.vmap(critic, in_axes=None, axis_size=self.size, **own)(self, obs, action)
+        # Shared inputs make the first layers one product, whose result must then be transposed.
+        # That pays for images, while vectors are cheaper to copy.
+        inputs, axis = (obs, action), None
+        if all(x.ndim <= 2 for x in jax.tree.leaves(obs)):
+            inputs, axis = jax.tree.map(lambda x: jax.lax.broadcast(x, [self.size]), inputs), 0
+        return nn.vmap(critic, in_axes=axis, axis_size=self.size, **own)(self, *inputs)
 
 
 def _takes_two(module: nn.Module) -> bool:

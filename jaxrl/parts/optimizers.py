@@ -1,11 +1,14 @@
 """Builds optax optimisers from traced hyperparameters."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from jaxrl._core.errors import ConfigError, unknown
@@ -25,6 +28,7 @@ _NAMED: dict[str, Callable[..., optax.GradientTransformation]] = {
     "rmsprop": optax.rmsprop,
     "sgd": optax.sgd,
 }
+_SMALL = 2048  # numbers in an array. It shapes the state, so stored checkpoints depend on it.
 
 
 def build(
@@ -35,17 +39,46 @@ def build(
     Call it inside `update`. Its state does not depend on the two numbers, so a changed value acts
     at once and compiles nothing. In a data-parallel run, it first averages the replicas' gradients.
     """
-    if isinstance(optimizer, str):
-        optimizer = _NAMED[optimizer]
-    if not isinstance(optimizer, optax.GradientTransformation):
-        optimizer = optimizer(learning_rate)
     clip = optax.identity() if max_grad_norm is None else optax.clip_by_global_norm(max_grad_norm)
-    chained = optax.chain(clip, optimizer)
+    if isinstance(optimizer, str):
+        chained = _packed(optax.chain(clip, _NAMED[optimizer](learning_rate)))
+    elif isinstance(optimizer, optax.GradientTransformation):
+        chained = optax.chain(clip, optimizer)
+    else:
+        chained = optax.chain(clip, optimizer(learning_rate))
 
     def update(grads: Any, *args: Any, **kwargs: Any) -> Any:
         return chained.update(replicas.mean(grads), *args, **kwargs)
 
     return optax.GradientTransformationExtraArgs(chained.init, update)
+
+
+def _packed(inner: optax.GradientTransformationExtraArgs) -> optax.GradientTransformationExtraArgs:
+    """Shows an elementwise optimiser all the small arrays as one.
+
+    Each array costs several kernels to compile and to launch. Copying a large one would cost more.
+    """
+
+    def pack(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
+        arrays = jax.tree.leaves(tree)
+        is_small = [jnp.size(x) <= _SMALL and jnp.result_type(x) == jnp.float32 for x in arrays]
+        small, unravel = ravel_pytree(list(itertools.compress(arrays, is_small)))
+        large = [x for x, joined in zip(arrays, is_small, strict=True) if not joined]
+
+        def unpack(packed: Any) -> Any:
+            small, large = iter(unravel(packed["small"])), iter(packed["large"])
+            in_order = [next(small if joined else large) for joined in is_small]
+            return jax.tree.unflatten(jax.tree.structure(tree), in_order)
+
+        return {"small": small, "large": large}, unpack
+
+    def update(grads: Any, state: Any, params: Any = None, **more: Any) -> Any:
+        grads, unpack = pack(grads)
+        params = None if params is None else pack(params)[0]
+        change, state = inner.update(grads, state, params, **more)
+        return unpack(change), state
+
+    return optax.GradientTransformationExtraArgs(lambda params: inner.init(pack(params)[0]), update)
 
 
 def step(

@@ -20,7 +20,7 @@ def start_up(name: str, seed: int) -> dict[str, float]:
     result = measure(work._replace(steps=20_000 * (1 + seed % 7), fields=fields), seed)
     return {
         "imports_s": imports_s,
-        "start_up_s": imports_s + result["compile_s"],
+        "start_up_s": time.perf_counter() - began - result["train_s"] - result["eval_s"],
         "cache_misses": events.count("/jax/compilation_cache/cache_misses"),
     }
 

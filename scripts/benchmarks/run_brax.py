@@ -25,9 +25,10 @@ def replicated(tree, devices):
 
 jax.device_put_replicated = replicated
 work, seed = WORKLOADS[sys.argv[1]], int(sys.argv[2])
+env = envs.get_environment(work.env.removeprefix("brax/"), backend="spring")
 fields, reports, began = work.fields, [], time.perf_counter()
 train.train(
-    envs.get_environment(work.env.removeprefix("brax/"), backend="spring"),
+    env,
     num_timesteps=work.steps,
     episode_length=1000,
     num_envs=fields["num_envs"],

@@ -1,4 +1,7 @@
-"""jaxrl's side of a race: `run_jaxrl.py WORKLOAD FIRST_SEED` prints one line of JSON."""
+"""jaxrl's side of a race: `run_jaxrl.py WORKLOAD FIRST_SEED` prints one line of JSON.
+
+A third argument, in JSON, replaces entries of the workload.
+"""
 
 import json
 import sys
@@ -32,8 +35,8 @@ def agent_of(work: Workload) -> jaxrl.Agent:
 def measure(work: Workload, seed: int) -> dict[str, float]:
     offline = work.agent in ("iql", "cql")
     data = jaxrl.data.Dataset.from_arrays(**random_pendulum()) if offline else None
-    began = time.perf_counter()
     env = envs.make(work.env, **({"backend": "spring"} if work.env.startswith("brax/") else {}))
+    began = time.perf_counter()  # on every side, once the env's library is imported
     result: Any
     if work.seeds == 1:
         result = jaxrl.train(agent_of(work), env, data=data, steps=work.steps, seed=seed)
@@ -44,10 +47,12 @@ def measure(work: Workload, seed: int) -> dict[str, float]:
     return {
         "compile_s": time.perf_counter() - began - timing.train_s - timing.eval_s,
         "train_s": timing.train_s,
+        "eval_s": timing.eval_s,
         "return": float(result.returns[..., -1].mean()),
     }
 
 
 if __name__ == "__main__":
     jaxrl.setup()
-    print(json.dumps(measure(WORKLOADS[sys.argv[1]], int(sys.argv[2]))))
+    changes = json.loads(sys.argv[3]) if sys.argv[3:] else {}
+    print(json.dumps(measure(WORKLOADS[sys.argv[1]]._replace(**changes), int(sys.argv[2]))))
