@@ -24,6 +24,7 @@ class State(jaxrl.Struct):
 class A2C(jaxrl.Agent):
     learning_rate: float = 3e-3
     gamma: float = 0.99
+    entropy_coef: float = 3e-3
     num_envs: int = jaxrl.field(default=16, static=True)
     rollout_length: int = jaxrl.field(default=16, static=True)
 
@@ -55,6 +56,7 @@ class A2C(jaxrl.Agent):
         def loss(params: Any) -> jax.Array:
             policy, prediction = state.model.apply(params, obs)
             policy_loss = -(policy.log_prob(action) * advantage).mean()
+            policy_loss -= self.entropy_coef * policy.entropy().mean()
             return policy_loss + losses.value_loss(prediction, value.ravel() + advantage)
 
         total, grads = jax.value_and_grad(loss)(state.params)

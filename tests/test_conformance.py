@@ -238,7 +238,10 @@ def variations(case):
     """For each traced field, the agent with that field halved."""
     agent = case.agent
     traced = [f.name for f in dataclasses.fields(agent) if f.metadata.get("pytree_node", True)]
-    return {n: agent.replace(**{n: getattr(agent, n) / 2}) for n in traced if n not in case.unused}
+    factors = {n: 0.5 for n in traced if n not in case.unused}
+    if "target_gap" in factors:  # Adam sees little but the side of it that the gap is on.
+        factors["target_gap"] = 0.0
+    return {n: agent.replace(**{n: getattr(agent, n) * factor}) for n, factor in factors.items()}
 
 
 def learned_value(case, env, obs):
