@@ -220,16 +220,35 @@ def test_a_product_of_few_terms_is_written_out(formula, shapes, dtype, written_o
     np.testing.assert_allclose(lowered.compile()(x, y), product(x, y), rtol=1e-5, atol=1e-4)
 
 
-def test_only_a_wide_network_with_cores_to_spare_is_split_among_threads(monkeypatch):
-    def is_split(width, devices):
-        def layers(x, kernel):
-            return jax.lax.fori_loop(0, 2, lambda _, x: x @ kernel, x)
-
-        traced = jax.jit(layers).trace(np.zeros((256, width), "f"), np.eye(width, dtype="f"))
-        return "parallel" not in compiler.options(traced, devices).get("xla_disable_hlo_passes", "")
+@pytest.mark.parametrize(
+    ("rows", "width", "devices", "members", "skipped", "in_line"),
+    [
+        (128, 64, 1, 1, ["parallel", "tree"], True),
+        (256, 64, 1, 1, ["parallel", "tree"], False),
+        (256, 512, 1, 1, [], False),
+        (256, 512, 1, 2, [], False),
+        (256, 512, 4, 1, ["parallel"], True),
+        (256, 512, 4, 4, ["parallel", "tree"], True),
+    ],
+)
+def test_only_large_work_with_cores_to_spare_goes_to_other_threads(
+    monkeypatch, rows, width, devices, members, skipped, in_line
+):
+    def layers(x, kernel):
+        once = jnp.tile(x, (2, 1)) @ kernel  # larger, but the loop outweighs it
+        return once, jax.lax.fori_loop(0, 8, lambda _, x: x @ kernel, x)
 
     monkeypatch.setattr(compiler.runtime, "cores", lambda: 4)
-    assert [is_split(64, 1), is_split(512, 1), is_split(512, 4)] == [False, True, False]
+    traced = jax.jit(layers).trace(np.zeros((rows, width), "f"), np.eye(width, dtype="f"))
+    options = compiler.options(traced, devices, members)
+    assert [w for w in ("parallel", "tree") if w in options["xla_disable_hlo_passes"]] == skipped
+    assert ("xla_cpu_scheduler_type" in options) == in_line
+    compiler.lower(traced).compile(options)  # XLA knows them
+
+
+@pytest.mark.parametrize("options", [{"xla_gone": True}, {"xla_cpu_scheduler_type": "GONE"}])
+def test_an_option_that_xla_does_not_know_is_left_out(options):
+    assert compiler.build(jax.jit(lambda x: x + 1).lower(1), options)(1) == 2
 
 
 @pytest.mark.parametrize("name", optimizers._NAMED)

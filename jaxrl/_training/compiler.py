@@ -1,8 +1,9 @@
 """How a traced program becomes machine code. No other program in the process is affected."""
 
 import inspect
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import jaxprs_in_params
@@ -10,14 +11,15 @@ from jax.interpreters import mlir
 
 from jaxrl._training import products, runtime, threefry
 
-_ON_CPU = {
-    # The default schedule hands independent operations to other threads, which costs more than a
-    # small network's operations take. This one keeps them in line; large ones still use every core.
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    "xla_cpu_copy_insertion_use_region_analysis": True,  # a loop then copies less of its state
-}
 _SPLIT_AMONG_THREADS, _SPLIT_SUMS = "cpu-parallel-task-assigner", "tree_reduction_rewriter"
 _SMALL = 2**16  # numbers in a layer's output. Up to here, waking a thread costs more than it saves.
+_ON_ONE_THREAD = 2**19  # multiplications. XLA's libraries split a larger product among threads.
+
+
+class _Product(NamedTuple):
+    outputs: int
+    multiplications: int
+    repeats: int  # in the loops around it whose length is known
 
 
 def lower(traced: Any) -> Any:
@@ -29,20 +31,56 @@ def lower(traced: Any) -> Any:
     return traced.lower(_private_parameters=mlir.LoweringParameters(override_lowering_rules=rules))
 
 
-def options(traced: Any, local_devices: int) -> dict[str, Any] | None:
-    """For `compile`. The program is to run on `local_devices` devices of this process at once."""
+def options(traced: Any, local_devices: int, members: int) -> dict[str, Any] | None:
+    """For `build`. Each of `local_devices` devices of this process is to run `members` runs."""
     if jax.default_backend() != "cpu":
         return None
-    if 0 < max(_sizes_of_products(traced.jaxpr.jaxpr), default=0) <= _SMALL:
-        return _ON_CPU | {"xla_disable_hlo_passes": f"{_SPLIT_AMONG_THREADS},{_SPLIT_SUMS}"}
-    if local_devices >= runtime.cores():  # no thread is free to help
-        return _ON_CPU | {"xla_disable_hlo_passes": _SPLIT_AMONG_THREADS}
-    return _ON_CPU
+    found = list(_products(traced.jaxpr.jaxpr))
+    widest = max((each.outputs for each in found), default=math.inf)
+    no_core_is_free = local_devices >= runtime.cores()
+    skip = {
+        _SPLIT_AMONG_THREADS: no_core_is_free or widest <= _SMALL,
+        _SPLIT_SUMS: widest <= _SMALL * (members if no_core_is_free else 1),
+    }
+    chosen: dict[str, Any] = {
+        "xla_cpu_copy_insertion_use_region_analysis": True,  # a loop then copies less of its state
+        "xla_disable_hlo_passes": ",".join(name for name in skip if skip[name]),
+    }
+    if no_core_is_free or not _keep_threads_awake(found):
+        # The default schedule hands independent operations to other threads, which costs more than
+        # they take if those must first wake. This one keeps them in line.
+        chosen["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    elif widest > _SMALL * members:  # Without products in this list, Eigen shares them out, better.
+        chosen["xla_cpu_experimental_ynn_fusion_type"] = (
+            "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+        )
+    return chosen
 
 
-def _sizes_of_products(jaxpr: Any) -> Iterator[int]:
+def build(lowered: Any, chosen: dict[str, Any] | None) -> Any:
+    """`lowered.compile(chosen)`. Options only bear on speed, so they go if XLA lacks one."""
+    try:
+        return lowered.compile(chosen)
+    except jax.errors.JaxRuntimeError as error:
+        if not any(name in str(error) for name in chosen or ()):
+            raise
+        return lowered.compile()
+
+
+def _keep_threads_awake(found: list[_Product]) -> bool:
+    """Whether most of the arithmetic is in products that are split among threads."""
+    work = [(p.multiplications * p.repeats, p.multiplications > _ON_ONE_THREAD) for p in found]
+    return sum(amount if is_split else -amount for amount, is_split in work) > 0
+
+
+def _products(jaxpr: Any, repeats: int = 1) -> Iterator[_Product]:
     for equation in jaxpr.eqns:
+        params = equation.params
         if equation.primitive in (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p):
-            yield equation.outvars[0].aval.size
-        for inner in jaxprs_in_params(equation.params):
-            yield from _sizes_of_products(inner)
+            shape, axes = equation.invars[1].aval.shape, params["dimension_numbers"]
+            summed = axes[0][1] if equation.primitive is jax.lax.dot_general_p else axes[1][1:]
+            outputs = equation.outvars[0].aval.size
+            yield _Product(outputs, outputs * math.prod(shape[i] for i in summed), repeats)
+        turns = params["length"] if equation.primitive is jax.lax.scan_p else 1
+        for inner in jaxprs_in_params(params):
+            yield from _products(inner, repeats * turns)

@@ -39,12 +39,12 @@ class Programs:
         pool = ThreadPoolExecutor(thread_name_prefix=_THREADS)
 
         def start(traced: Any, options: dict[str, Any] | None) -> Any:
-            return pool.submit(compiler.lower(traced).compile, options)
+            return pool.submit(compiler.build, compiler.lower(traced), options)
 
         try:
             advance = _advance.trace(population, shapes, self._chunk(0, False))
             here = sum(each.process_index == jax.process_index() for each in population.devices)
-            options = compiler.options(advance, here)
+            options = compiler.options(advance, here, self.size // len(population.devices))
             jobs = [
                 start(advance, options),
                 start(self._traced_init, None),  # which may add up a whole data set

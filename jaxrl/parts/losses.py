@@ -108,12 +108,12 @@ def advantage_weight(
     return jax.lax.stop_gradient(jnp.minimum(jnp.exp(inverse_temperature * advantage), cap))
 
 
-def cql_gap(values: jax.Array, data_value: jax.Array, axis: int = -1) -> jax.Array:
-    """CQL's penalty: the mean of logsumexp(values) over the actions in `axis`, minus `data_value`.
+def cql_gap(values: jax.Array, data_value: jax.Array) -> jax.Array:
+    """CQL's penalty: the mean of logsumexp(values) over the last axis, minus `data_value`.
 
     Sampled continuous actions each give their Q minus their log density.
     """
-    soft_maximum = jax.nn.logsumexp(values, axis=axis)
+    soft_maximum = jax.nn.logsumexp(values, axis=-1)
     chex.assert_equal_shape([soft_maximum, data_value])
     return (soft_maximum - data_value).mean()
 

@@ -39,7 +39,7 @@ def build(
     Call it inside `update`. Its state does not depend on the two numbers, so a changed value acts
     at once and compiles nothing. In a data-parallel run, it first averages the replicas' gradients.
     """
-    clip = optax.identity() if max_grad_norm is None else optax.clip_by_global_norm(max_grad_norm)
+    clip = optax.identity() if max_grad_norm is None else _clip(max_grad_norm)
     if isinstance(optimizer, str):
         chained = _packed(optax.chain(clip, _NAMED[optimizer](learning_rate)))
     elif isinstance(optimizer, optax.GradientTransformation):
@@ -51,6 +51,16 @@ def build(
         return chained.update(replicas.mean(grads), *args, **kwargs)
 
     return optax.GradientTransformationExtraArgs(chained.init, update)
+
+
+def _clip(max_norm: ArrayLike) -> optax.GradientTransformation:
+    """`optax.clip_by_global_norm` without its division of each array, which XLA will not fuse."""
+
+    def scaled(grads: Any, _: Any) -> Any:
+        norm = optax.tree.norm(grads)
+        return optax.tree.scale(jnp.where(norm < max_norm, 1, max_norm / norm), grads)
+
+    return optax.stateless(scaled)
 
 
 def _packed(inner: optax.GradientTransformationExtraArgs) -> optax.GradientTransformationExtraArgs:
