@@ -2,11 +2,16 @@
 
 from jaxrl.agents.bc import BC
 from jaxrl.agents.cql import CQL
+from jaxrl.agents.dpo import DPO
 from jaxrl.agents.dqn import DQN
+from jaxrl.agents.grpo import GRPO
 from jaxrl.agents.iql import IQL
+from jaxrl.agents.mdpo import MDPO
 from jaxrl.agents.ppo import PPO
 from jaxrl.agents.pqn import PQN
 from jaxrl.agents.presets import Preset, names, preset
+from jaxrl.agents.recurrent_ppo import RecurrentPPO
+from jaxrl.agents.rlpd import RLPD
 from jaxrl.agents.sac import SAC
 from jaxrl.agents.td3 import TD3
 from jaxrl.agents.td3bc import TD3BC
@@ -14,14 +19,19 @@ from jaxrl.agents.td3bc import TD3BC
 __all__ = [
     "BC",
     "CQL",
+    "DPO",
     "DQN",
+    "GRPO",
     "IQL",
+    "MDPO",
     "PPO",
     "PQN",
+    "RLPD",
     "SAC",
     "TD3",
     "TD3BC",
     "Preset",
+    "RecurrentPPO",
     "names",
     "preset",
 ]

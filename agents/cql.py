@@ -27,7 +27,7 @@ from jaxrl.parts.networks import Activation, Torso
 from jaxrl.parts.normalizers import ObsNormalizer, RewardUnit
 from jaxrl.parts.optimizers import Optimizer
 from jaxrl.parts.schedules import Scheduled
-from jaxrl.sources import Offline, Transitions
+from jaxrl.sources import Mixed, Offline, Transitions
 
 Metrics = dict[str, jax.Array]
 
@@ -75,6 +75,13 @@ class CQL(Agent):
     normalize_obs: bool = field(default=True, static=True, help="Standardise vector observations.")
     reward_unit: str = field(default="rms", static=True, help="From the data: rms, returns or raw.")
 
+    online: bool = field(default=False, static=True, help="Also act, and learn from that.")
+    offline_share: float = field(default=0.5, static=True, help="Of a batch, if online.")
+    num_envs: int = field(default=1, static=True, min=1, help="Envs side by side, if online.")
+    buffer_size: int = field(default=100_000, static=True, min=1, help="Steps kept, if online.")
+    warmup_steps: int = field(default=1000, static=True, min=0, help="Before updates, if online.")
+    updates_per_step: float = field(default=1.0, static=True, help="Of all envs, if online.")
+
     num_critics: int = field(default=2, static=True, min=1, help="A target is the least of them.")
     layer_norm: bool = field(default=False, static=True, help="LayerNorm in the critics.")
     network: Torso = field(default="auto", static=True, help="Torso: auto, mlp, cnn or a module.")
@@ -90,14 +97,14 @@ class CQL(Agent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.source()  # checks held_out
+        self.source()  # checks its sizes
         RewardUnit.check(self.reward_unit)
         optimizers.check(self.optimizer, self.learning_rate, default=type(self).learning_rate)
         networks.check(self.network, self.activation, self.dtype)
         networks.check(self.critic_network or self.network, self.activation, self.dtype)
 
-    def source(self) -> Offline:
-        return Offline.of(self)
+    def source(self) -> Offline | Mixed:
+        return Mixed.of(self).replace(random_warmup=False) if self.online else Offline.of(self)
 
     def actor(self, spec: Spec) -> actors.SoftActor:
         layers = self.hidden_sizes, self.activation
@@ -117,8 +124,10 @@ class CQL(Agent):
     def init(self, key: jax.Array, spec: Spec) -> CQLState:
         actor_key, critic_key = jax.random.split(key)
         action, zero = jnp.zeros((1, *spec.action.shape), spec.action.dtype), jnp.float32(0)
-        params = {"critic": networks.init(self.critic(spec), critic_key, spec, action)}
-        if isinstance(spec.action, Box):
+        has_actor = isinstance(spec.action, Box)
+        seen = spec if has_actor else Spec(networks.unprivileged(spec.observation), spec.action)
+        params = {"critic": networks.init(self.critic(spec), critic_key, seen, action)}
+        if has_actor:
             params |= {
                 "actor": networks.init(self.actor(spec), actor_key, spec),
                 "temperature": zero,
@@ -144,7 +153,8 @@ class CQL(Agent):
 
     def inputs(self, state: CQLState, obs: Any) -> Any:
         """Raw observations as the networks take them."""
-        return networks.encode(state.spec.observation, state.obs_normalizer(obs))
+        obs = networks.encode(state.spec.observation, state.obs_normalizer(obs))
+        return obs if "actor" in state.params else networks.unprivileged(obs)  # if the critic acts
 
     def act(self, state: CQLState, memory: Any, obs: Any, key: jax.Array | None) -> tuple[Any, ...]:
         spec, obs = state.spec, self.inputs(state, obs)

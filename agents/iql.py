@@ -13,7 +13,7 @@ from jaxrl.parts.networks import Activation, Torso
 from jaxrl.parts.normalizers import ObsNormalizer, RewardUnit
 from jaxrl.parts.optimizers import Optimizer
 from jaxrl.parts.schedules import Scheduled
-from jaxrl.sources import Offline, Transitions
+from jaxrl.sources import Mixed, Offline, Transitions
 
 Metrics = dict[str, jax.Array]
 
@@ -54,6 +54,13 @@ class IQL(Agent):
     normalize_obs: bool = field(default=True, static=True, help="Standardise vector observations.")
     reward_unit: str = field(default="rms", static=True, help="From the data: rms, returns or raw.")
 
+    online: bool = field(default=False, static=True, help="Also act, and learn from that.")
+    offline_share: float = field(default=0.5, static=True, help="Of a batch, if online.")
+    num_envs: int = field(default=1, static=True, min=1, help="Envs side by side, if online.")
+    buffer_size: int = field(default=100_000, static=True, min=1, help="Steps kept, if online.")
+    warmup_steps: int = field(default=1000, static=True, min=0, help="Before updates, if online.")
+    updates_per_step: float = field(default=1.0, static=True, help="Of all envs, if online.")
+
     num_critics: int = field(default=2, static=True, min=1, help="Q is the least of them.")
     layer_norm: bool = field(default=False, static=True, help="LayerNorm in the critics and V.")
     network: Torso = field(default="auto", static=True, help="Torso: auto, mlp, cnn or a module.")
@@ -69,14 +76,14 @@ class IQL(Agent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.source()  # checks held_out
+        self.source()  # checks its sizes
         RewardUnit.check(self.reward_unit)
         optimizers.check(self.optimizer, self.learning_rate, default=type(self).learning_rate)
         networks.check(self.network, self.activation, self.dtype)
         networks.check(self.critic_network or self.network, self.activation, self.dtype)
 
-    def source(self) -> Offline:
-        return Offline.of(self)
+    def source(self) -> Offline | Mixed:
+        return Mixed.of(self).replace(random_warmup=False) if self.online else Offline.of(self)
 
     def actor(self, spec: Spec) -> actors.BoundedActor:
         layers = self.hidden_sizes, self.activation

@@ -15,7 +15,10 @@ from jaxrl.parts.optimizers import Optimizer
 from jaxrl.parts.schedules import Scheduled
 from jaxrl.sources import Rollout, Rollouts
 
+__all__ = ["PPO", "Metrics", "Now", "PPOState", "Sample"]
+
 Metrics = dict[str, jax.Array]
+Now = tuple[jax.Array, jax.Array]  # what schedules follow: progress, and gradient steps so far
 
 
 class PPOState(Struct):
@@ -48,6 +51,9 @@ class PPO(Agent):
     gamma: float = field(default=0.99, min=0, max=1, help="Discount factor.")
     gae_lambda: float = field(default=0.95, min=0, max=1, help="Trace decay of the advantages.")
     clip: float | Scheduled = field(default=0.2, min=0, help="How far the ratio may move from 1.")
+    surrogate: losses.Surrogate | None = field(
+        default=None, help="A policy loss of (ratio, advantage, clip), if not the clipped one."
+    )
     entropy_coef: float | Scheduled = field(
         default=0.01, min=0, help="Weight of the entropy bonus."
     )
@@ -84,6 +90,10 @@ class PPO(Agent):
         optimizers.check(self.optimizer, self.learning_rate, default=type(self).learning_rate)
         networks.check(self.network, self.activation, self.dtype)
         networks.check(self.critic_network or self.network, self.activation, self.dtype)
+        if self.surrogate is not None and not callable(self.surrogate):
+            raise ConfigError(
+                f"surrogate={self.surrogate!r} must be a function of (ratio, advantage, clip)."
+            )
         if self.share_network and self.critic_network is not None:
             raise ConfigError("share_network=True leaves no critic_network. Set only one of them.")
 
@@ -103,8 +113,11 @@ class PPO(Agent):
         outputs: Any = self.model(spec).apply(params, networks.encode(spec.observation, obs))
         return outputs
 
+    def init_params(self, key: jax.Array, spec: Spec) -> Any:
+        return networks.init(self.model(spec), key, spec)
+
     def init(self, key: jax.Array, spec: Spec) -> PPOState:
-        params = networks.init(self.model(spec), key, spec)
+        params = self.init_params(key, spec)
         return PPOState(
             params=params,
             opt_state=optimizers.build(self.optimizer, 0.0, self.max_grad_norm).init(params),
@@ -133,19 +146,16 @@ class PPO(Agent):
         def step(state: PPOState, rows: jax.Array) -> tuple[PPOState, Metrics]:
             now = clock.progress, state.updates
             rate = schedules.value(self.learning_rate, *now, decay=self.learning_rate_decay)
-            clip, entropy_coef = (
-                schedules.value(self.clip, *now),
-                schedules.value(self.entropy_coef, *now),
-            )
             grads, metrics = jax.grad(self.loss, has_aux=True)(
-                state.params, state.spec, batches.take(samples, rows), clip, entropy_coef
+                state.params, state.spec, batches.take(samples, rows), now
             )
             optimizer = optimizers.build(self.optimizer, rate, self.max_grad_norm)
             params, opt_state = optimizers.step(optimizer, state.params, grads, state.opt_state)
             updates = optax.safe_increment(state.updates)
             return state.replace(params=params, opt_state=opt_state, updates=updates), metrics
 
-        rows = batches.minibatch_indices(key, batch.reward.size, self.num_minibatches, self.epochs)
+        size = len(samples.target)
+        rows = batches.minibatch_indices(key, size, self.num_minibatches, self.epochs)
         state, metrics = jax.lax.scan(step, state, rows)
         # The statistics move last, so that acting and learning saw the same inputs.
         state = state.replace(obs_normalizer=state.obs_normalizer.update(batch.obs))
@@ -159,36 +169,39 @@ class PPO(Agent):
 
         obs, action, log_prob = batches.flatten((rollout.obs, rollout.action, rollout.extras))
         value = critic(obs).reshape(rollout.reward.shape)
-        advantage = losses.gae(
-            rollout.reward,
-            value,
-            rollout.next_values(value, critic),
-            rollout.terminated,
-            rollout.truncated,
-            self.gamma,
-            self.gae_lambda,
-        )
-        target = value + advantage
-        if self.normalize_advantage:
-            advantage = standardize(advantage)
+        advantage, target = self.targets(rollout, value, rollout.next_values(value, critic))
         samples = Sample(
             state.obs_normalizer(obs), action, log_prob, advantage.ravel(), target.ravel()
         )
         return samples, losses.explained_variance(value, target)
 
-    def loss(
-        self, params: Any, spec: Spec, sample: Sample, clip: jax.Array, entropy_coef: jax.Array
-    ) -> tuple[jax.Array, Metrics]:
+    def targets(
+        self, rollout: Rollout, value: jax.Array, next_value: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The advantages, and what the critic is to learn."""
+        ends = rollout.terminated, rollout.truncated
+        gae = losses.gae(rollout.reward, value, next_value, *ends, self.gamma, self.gae_lambda)
+        return standardize(gae) if self.normalize_advantage else gae, value + gae
+
+    def loss(self, params: Any, spec: Spec, sample: Sample, now: Now) -> tuple[jax.Array, Metrics]:
         policy, value = self.predict(params, spec, sample.obs)
         log_ratio = policy.log_prob(sample.action) - sample.log_prob
-        ratio = jnp.exp(log_ratio)
-        policy_loss = losses.clipped_surrogate(ratio, sample.advantage, clip)
+        policy_loss, more = self.policy_loss(jnp.exp(log_ratio), sample.advantage, now)
         value_loss = losses.value_loss(value, sample.target)
         entropy = policy.entropy().mean()
-        return policy_loss + self.value_coef * value_loss - entropy_coef * entropy, {
+        bonus = schedules.value(self.entropy_coef, *now) * entropy
+        return policy_loss + self.value_coef * value_loss - bonus, more | {
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,
             "approx_kl": losses.approx_kl(log_ratio),
-            "clip_fraction": jnp.mean(jnp.abs(ratio - 1) > clip),
         }
+
+    def policy_loss(
+        self, ratio: jax.Array, advantage: jax.Array, now: Now
+    ) -> tuple[jax.Array, Metrics]:
+        clip = schedules.value(self.clip, *now)
+        loss = (self.surrogate or losses.clipped_surrogate)(ratio, advantage, clip)
+        if jnp.ndim(loss):
+            raise ConfigError(f"surrogate returned shape {loss.shape}. Return the mean loss.")
+        return loss, {"clip_fraction": jnp.mean(jnp.abs(ratio - 1) > clip)}

@@ -7,15 +7,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl import Agent, Box, Clock, Discrete, Spec, Struct, field
+from jaxrl import Agent, Box, Clock, Discrete, Mean, Spec, Struct, field
 from jaxrl.parts import actors, critics, losses, networks, optimizers, schedules, targets
 from jaxrl.parts.networks import Activation, Torso
-from jaxrl.parts.normalizers import ObsNormalizer
+from jaxrl.parts.normalizers import ObsNormalizer, RewardUnit
 from jaxrl.parts.optimizers import Optimizer
 from jaxrl.parts.schedules import Scheduled
 from jaxrl.sources import Replay, Rollout, Transitions
 
-Metrics = dict[str, jax.Array]
+__all__ = ["SAC", "SACState"]
+
+Metrics = dict[str, Any]
 
 
 class SACState(Struct):
@@ -23,6 +25,7 @@ class SACState(Struct):
     target_params: Any  # the critic's
     opt_state: dict[str, optax.OptState]
     obs_normalizer: ObsNormalizer
+    reward_unit: RewardUnit  # 1, unless the weights come from an offline run
     updates: jax.Array  # gradient steps so far
     spec: Spec = field(static=True)
 
@@ -43,6 +46,8 @@ class SAC(Agent):
     target_entropy: float | None = field(
         default=None, help="If None: -dimensions, or 0.5 log(actions)."
     )
+    reward_scale: float = field(default=1.0, help="Factor on rewards.")
+    reward_shift: float = field(default=0.0, help="Added to rewards after that.")
     max_grad_norm: float | None = field(default=None, min=1e-9, help="Cap on a network's gradient.")
     priority_exponent: float = field(default=0.6, min=0, max=1, help="Power of a TD error.")
     importance_exponent: float = field(default=0.4, min=0, max=1, help="First bias correction.")
@@ -50,8 +55,10 @@ class SAC(Agent):
     num_envs: int = field(default=1, static=True, min=1, help="Envs stepped side by side.")
     buffer_size: int = field(default=100_000, static=True, min=1, help="Transitions kept.")
     batch_size: int = field(default=128, static=True, min=1, help="Samples per update.")
-    warmup_steps: int = field(default=1000, static=True, min=0, help="Random steps at the start.")
+    warmup_steps: int = field(default=1000, static=True, min=0, help="Steps before any update.")
+    random_warmup: bool = field(default=True, static=True, help="Take those at random.")
     updates_per_step: float = field(default=1.0, static=True, help="Updates per step of all envs.")
+    policy_delay: int = field(default=1, static=True, min=1, help="Updates per actor step.")
     n_step: int = field(default=1, static=True, min=1, help="Steps of reward in a target.")
     prioritized: bool = field(default=False, static=True, help="Replay large errors more often.")
     learn_temperature: bool = field(default=True, static=True, help="Steer to the target entropy.")
@@ -71,7 +78,7 @@ class SAC(Agent):
 
     action_spaces = (Box, Discrete)
     needs_bounds = True
-    weights = ("params", "target_params", "obs_normalizer")
+    weights = ("params", "target_params", "obs_normalizer", "reward_unit")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -110,7 +117,8 @@ class SAC(Agent):
             params=params,
             target_params=params["critic"],
             opt_state={name: self.optimizer_of(name, 0.0).init(p) for name, p in params.items()},
-            obs_normalizer=ObsNormalizer.init(spec.observation, self.normalize_obs),
+            obs_normalizer=ObsNormalizer.init(spec.observation, self.normalize_obs, epsilon=1e-3),
+            reward_unit=RewardUnit.init(),
             updates=jnp.int32(0),
             spec=spec,
         )
@@ -129,48 +137,72 @@ class SAC(Agent):
     def update(
         self, state: SACState, batch: Transitions, key: jax.Array, clock: Clock
     ) -> tuple[SACState, Metrics]:
-        grads, metrics = jax.grad(self.loss, has_aux=True)(state.params, state, batch, key)
-        now = clock.progress, state.updates
+        now, keys = (clock.progress, state.updates), jax.random.split(key, 3)
         rate = schedules.value(self.learning_rate, *now, decay=self.learning_rate_decay)
-        params, opt_state = dict(state.params), dict(state.opt_state)
-        for name in ("actor", "critic", "temperature")[: 3 if self.learn_temperature else 2]:
-            params[name], opt_state[name] = optimizers.step(
-                self.optimizer_of(name, rate), params[name], grads[name], opt_state[name]
-            )
+
+        def descend(names: tuple[str, ...], grads: dict[str, Any]) -> dict[str, Any]:
+            params, opt = state.params, state.opt_state
+            return {
+                n: optimizers.step(self.optimizer_of(n, rate), params[n], grads[n], opt[n])
+                for n in names
+            }
+
+        def improve_actor(key: jax.Array) -> tuple[dict[str, Any], Metrics]:
+            grads, more = jax.grad(self.actor_loss, has_aux=True)(state.params, state, batch, key)
+            return descend(steered, grads), jax.tree.map(Mean.of, more)
+
+        def wait(_: jax.Array) -> tuple[dict[str, Any], Metrics]:
+            nothing = dict.fromkeys(("actor_loss", "entropy"), Mean(jnp.float32(0), jnp.float32(0)))
+            return {n: (state.params[n], state.opt_state[n]) for n in steered}, nothing
+
+        steered = ("actor", "temperature") if self.learn_temperature else ("actor",)
+        due = self.policy_delay == 1 or clock.every(self.policy_delay)
+        moved, more = (
+            improve_actor(keys[2])
+            if due is True
+            else jax.lax.cond(due, improve_actor, wait, keys[2])
+        )
+        grads, metrics = jax.grad(self.critic_loss, has_aux=True)(
+            state.params, state, batch, keys[:2]
+        )
+        moved |= descend(("critic",), grads)
         return state.replace(
-            params=params,
-            target_params=targets.follow(state.target_params, params["critic"], self.tau, clock),
-            opt_state=opt_state,
+            params=state.params | {name: part for name, (part, _) in moved.items()},
+            target_params=targets.follow(state.target_params, moved["critic"][0], self.tau, clock),
+            opt_state=state.opt_state | {name: opt for name, (_, opt) in moved.items()},
             updates=optax.safe_increment(state.updates),
-        ), metrics
+        ), metrics | more
 
-    def loss(
-        self, params: dict[str, Any], state: SACState, batch: Transitions, key: jax.Array
+    def critic_loss(
+        self, params: dict[str, Any], state: SACState, batch: Transitions, keys: jax.Array
     ) -> tuple[jax.Array, Metrics]:
-        """The sum of three losses. Each takes its own part from `params`, the rest from `state`."""
-        spec, fixed, keys = state.spec, state.params, jax.random.split(key, 3)
-        obs, next_obs = self.inputs(state, batch.obs), self.inputs(state, batch.next_obs)
+        spec, fixed, next_obs = state.spec, state.params, self.inputs(state, batch.next_obs)
         temperature = self.temperature * jnp.exp(fixed["temperature"])
-
-        ahead, entropy = self.outlook(spec, fixed["actor"], state.target_params, next_obs, keys[:2])
-        target = batch.reward + batch.discount * (ahead + temperature * entropy)
+        ahead, entropy = self.outlook(spec, fixed["actor"], state.target_params, next_obs, keys)
+        reward = state.reward_unit(batch.reward, self.reward_scale, self.reward_shift)
+        target = reward + batch.discount * (ahead + temperature * entropy)
+        obs = self.inputs(state, batch.obs)
         q: Any = self.critic(spec).apply(params["critic"], obs, batch.action)
         q = critics.chosen(q, batch.action) if isinstance(spec.action, Discrete) else q
         error = q - target[None]
-        critic_loss = losses.td_loss(error, batch.weight)
-
-        value, entropy = self.outlook(spec, params["actor"], fixed["critic"], obs, keys[2:])
-        actor_loss = -(value + temperature * entropy).mean()
-
-        surplus = jax.lax.stop_gradient(entropy.mean()) - self.wanted_entropy(spec)
-        return critic_loss + actor_loss + params["temperature"] * surplus, {
-            "critic_loss": critic_loss,
-            "actor_loss": actor_loss,
+        loss = losses.td_loss(error, batch.weight)
+        return loss, {
+            "critic_loss": loss,
             "q_value": q.mean(),
-            "entropy": entropy.mean(),
             "temperature": temperature,
             "td_error": jnp.abs(error).mean(axis=0),
         }
+
+    def actor_loss(
+        self, params: dict[str, Any], state: SACState, batch: Transitions, key: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        """With the temperature's. Each takes its own part from `params`, the rest from `state`."""
+        spec, fixed, obs = state.spec, state.params, self.inputs(state, batch.obs)
+        value, entropy = self.outlook(spec, params["actor"], fixed["critic"], obs, key[None])
+        loss = -(value + self.temperature * jnp.exp(fixed["temperature"]) * entropy).mean()
+        surplus = jax.lax.stop_gradient(entropy.mean()) - self.wanted_entropy(spec)
+        metrics = {"actor_loss": loss, "entropy": entropy.mean()}
+        return loss + params["temperature"] * surplus, metrics
 
     def outlook(
         self, spec: Spec, actor: Any, critic: Any, obs: Any, keys: jax.Array

@@ -1,12 +1,7 @@
 """Adapter for Brax's physics."""
 
-import contextlib
 import copy
-import functools
 import inspect
-import io
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,69 +9,56 @@ import jax.numpy as jnp
 
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, unknown
-from jaxrl._core.spaces import Box
-from jaxrl._core.struct import field
 from jaxrl.envs._cache import build_once, options_of
+from jaxrl.envs._physics import PARAMETERS, PhysicsEnv, precise, quiet
 
 PREFIX = "brax/"
 _BACKENDS = ("generalized", "positional", "spring", "mjx")
+# Brax's own pipelines read these copies of the model's arrays.
+_SCALED = {
+    "mass_scale": {
+        "link.inertia.mass": 1,
+        "link.inertia.i": 1,
+        "link.invweight": -1,
+        "dof.invweight": -1,
+    },
+    "motor_scale": {"actuator.gain": 1, "actuator.bias_q": 1, "actuator.bias_qd": 1},
+}
 
 
-class BraxEnv(Env):
-    """A Brax env, without Brax's wrappers: they replay one start and lose final observations."""
-
-    gravity: float | None = field(default=None, help="Downward acceleration, if not the model's.")
-    unwrapped: Any = field(static=True)
-    label: str = field(static=True)
-    max_episode_steps: int | None = 1000
+class BraxEnv(PhysicsEnv):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        evens_out = self.mass_scale is not None and self.unwrapped.backend in _BACKENDS[1:3]
+        if evens_out and self.unwrapped.sys.spring_mass_scale == 1:
+            raise ConfigError(
+                f"The {self.unwrapped.backend} backend gives every link of {self.name} one mass, "
+                "so mass_scale would do nothing. Use the generalized or the mjx backend."
+            )
 
     @property
-    def name(self) -> str:
-        return self.label
+    def _has_viewer(self) -> bool:
+        return True
 
-    @property
-    def observation_space(self) -> Any:
-        return jax.tree.map(lambda x: Box(shape=x.shape), _start_shape(self.unwrapped).obs)
-
-    @property
-    def action_space(self) -> Box:
-        return Box(-1, 1, (self.unwrapped.action_size,))
-
-    def reset(self, key: jax.Array) -> tuple[Any, Any]:
-        with _physics():
-            state = self._simulator().reset(key)
-        return state.obs, (state, jnp.int32(0))
-
-    def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any, Any, Any, Any]:
-        before, elapsed = state
-        with _physics():
-            # Brax writes into the dicts of the state that it is given.
-            after = self._simulator().step(jax.tree.map(lambda x: x, before), action)
-        # Some envs add metrics in `step`, but a loop needs one structure.
-        after = after.replace(metrics={name: after.metrics[name] for name in before.metrics})
-        truncated = self.max_episode_steps is not None and elapsed + 1 >= self.max_episode_steps
-        reward = jnp.asarray(after.reward, jnp.float32)
-        return after.obs, (after, elapsed + 1), reward, jnp.asarray(after.done) != 0, truncated
-
-    def _viewer(self, states: list[Any]) -> str:
-        with _quiet(), _physics():
+    def _viewer(self, moments: list[tuple[Any, Any]]) -> str:
+        with quiet(), precise():
             from brax.io import html
 
             system = self.unwrapped.sys.tree_replace({"opt.timestep": self.unwrapped.dt})
-            return str(html.render(system, [state.pipeline_state for state, _ in states]))
+            return str(html.render(system, [state.pipeline_state for _, (state, _) in moments]))
 
     def _recipe(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
         if (options := options_of(self.unwrapped, self.name)) is None:
             return None
         fixed = {"backend": self.unwrapped.backend, "max_episode_steps": self.max_episode_steps}
-        return {"gravity": self.gravity}, options | fixed
+        return self._parameters, options | fixed
 
-    def _simulator(self) -> Any:
-        if self.gravity is None:
-            return self.unwrapped
-        simulator = copy.copy(self.unwrapped)
-        pull = jnp.array([0.0, 0.0, -self.gravity])
-        simulator.sys = simulator.sys.tree_replace({"gravity": pull, "opt.gravity": pull})
+    def _changed(self) -> Any:
+        simulator = inner = copy.copy(self.unwrapped)
+        while "sys" not in vars(inner):  # a wrapper, which would hide a change from its env
+            inner.env = copy.copy(inner.env)
+            inner = inner.env
+        inner.sys = self._applied(inner.sys, _SCALED, pulled=("gravity",))
         return simulator
 
     def __repr__(self) -> str:
@@ -124,38 +106,18 @@ def names() -> list[str]:
 
 
 def make(name: str, params: dict[str, Any]) -> Env:
-    """`params` are `gravity`, `max_episode_steps` and the keywords of the env's constructor."""
+    """`params` are the physical ones, `max_episode_steps`, and the constructor's keywords."""
     constructor = _brax_envs()._envs[name.removeprefix(PREFIX)]
-    own = ("gravity", "max_episode_steps")
+    own = (*PARAMETERS, "max_episode_steps")
     keywords = [key for key in inspect.signature(constructor).parameters if key != "kwargs"]
     for key in params:
         if key not in (known := (*own, *keywords, "backend", "n_frames")):
             raise unknown(f"{name} parameter", key, known)
     if params.get("backend", _BACKENDS[0]) not in _BACKENDS:
         raise unknown("Brax backend", params["backend"], _BACKENDS)
-    with _quiet():
+    with quiet():
         simulator = build_once(name, constructor, {k: v for k, v in params.items() if k not in own})
     return BraxEnv(unwrapped=simulator, label=name, **{k: params[k] for k in own if k in params})
-
-
-@functools.lru_cache(maxsize=32)
-def _start_shape(simulator: Any) -> Any:
-    with _physics():
-        return jax.eval_shape(lambda: simulator.reset(jax.random.key(0)))
-
-
-@contextlib.contextmanager
-def _physics() -> Iterator[None]:
-    with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
-        yield
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Brax prints about optional GPU back ends, and warns that its envs are not maintained."""
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-        warnings.simplefilter("ignore")
-        yield
 
 
 class _NumpyWithOldClip:
@@ -169,7 +131,7 @@ class _NumpyWithOldClip:
 
 
 def _brax_envs() -> Any:
-    with _quiet(), jax.ensure_compile_time_eval():
+    with quiet(), jax.ensure_compile_time_eval():
         import brax.envs
         import brax.fluid
 

@@ -1,64 +1,147 @@
-"""Gymnasium's envs. They step on the host, so they serve evaluation and `data.collect`."""
+"""Gymnasium's envs, by name or as a vector env. They step on the host."""
 
+import contextlib
 import dataclasses
+import functools
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from jaxrl._core.env import HostEnv
+from jaxrl._core.env import Env, HostEnv, Simulators
 from jaxrl._core.errors import ConfigError, import_extra
 from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, box_dtype
 from jaxrl._core.struct import field
+from jaxrl.envs._vector import VectorSimulators
 
 PREFIX = "gymnasium/"
 
 
 @dataclasses.dataclass(frozen=True)
-class _Recipe:
+class Recipe:
     """Compared by its text, so that an env made twice shares one compiled program."""
 
-    id: str
+    name: str
     text: str
     options: dict[str, Any] = dataclasses.field(compare=False)
 
+    @classmethod
+    def of(cls, name: str, options: dict[str, Any]) -> "Recipe":
+        return cls(name, repr(sorted(options.items())), options)
+
 
 class GymnasiumEnv(HostEnv):
-    recipe: _Recipe = field(static=True)
+    recipe: Recipe = field(static=True)
     observation_space: Any
     action_space: Space
 
     @property
     def name(self) -> str:
-        return PREFIX + self.recipe.id
+        return self.recipe.name
 
-    def open(self) -> Any:
-        return _open(self.recipe.id, self._recipe()[1])
+    @property
+    def identity(self) -> Hashable:
+        return self.recipe, self.max_episode_steps
+
+    def open(self, count: int, seed: int) -> Simulators:
+        from gymnasium.vector import SyncVectorEnv
+
+        vector = SyncVectorEnv([functools.partial(_open, self.name, self._recipe()[1])] * count)
+        return VectorSimulators(vector, self.observation_space, seed)
 
     def _recipe(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return {}, {**self.recipe.options, "max_episode_steps": self.max_episode_steps}
 
 
-def make(name: str, options: dict[str, Any]) -> GymnasiumEnv:
-    env_id = name.removeprefix(PREFIX)
-    with _open(env_id, options) as env:
-        action_space = _space(env.action_space, name)
-        if not isinstance(action_space, Space):
-            raise ConfigError(f"{name} has actions of {env.action_space}, which jaxrl cannot take.")
-        return GymnasiumEnv(
-            recipe=_Recipe(env_id, repr(sorted(options.items())), options),
-            observation_space=_space(env.observation_space, name),
-            action_space=action_space,
-            max_episode_steps=env.spec.max_episode_steps,
+class GymnasiumVectorEnv(HostEnv):
+    given: Any = field(static=True)  # a vector env, or a function from a count to one
+    label: str = field(static=True)
+    limit: int | None = field(static=True)
+    observation_space: Any
+    action_space: Space
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    @property  # type: ignore[misc]
+    def max_episode_steps(self) -> int | None:  # type: ignore[override]
+        return self.limit  # which only the vector env itself can change
+
+    @property
+    def width(self) -> int | None:
+        return None if callable(self.given) else self.given.num_envs
+
+    @property
+    def identity(self) -> Hashable:
+        return self.given
+
+    def open(self, count: int, seed: int) -> Simulators:
+        vector = _built(self.given, count)
+        return VectorSimulators(
+            vector, self.observation_space, seed, owned=vector is not self.given
         )
 
 
-def _open(env_id: str, options: dict[str, Any]) -> Any:
+def from_gymnasium(vector: Any) -> Env:
+    """Wrap a Gymnasium vector env, in any autoreset mode, or a function from a count to one.
+
+    A function is better: evaluation then gets envs of its own. With one vector env, `num_envs` must
+    be its size, and each evaluation cuts the running episodes short.
+
+        env = envs.from_gymnasium(lambda count: gymnasium.make_vec("CartPole-v1", count))
+    """
+    sample = _built(vector, 1)
+    with contextlib.nullcontext() if sample is vector else contextlib.closing(sample):
+        inner = getattr(sample.unwrapped, "envs", [None])[0]
+        spec: Any = getattr(sample, "spec", None) or getattr(inner, "spec", None)
+        label = PREFIX + spec.id if hasattr(spec, "id") else type(sample.unwrapped).__name__
+        limit = getattr(spec, "kwargs", {}).get("max_episode_steps")
+        return GymnasiumVectorEnv(
+            given=vector,
+            label=label,
+            limit=limit or getattr(spec, "max_episode_steps", None),
+            **spaces_of(sample.single_observation_space, sample.single_action_space, label),
+        )
+
+
+def make(name: str, options: dict[str, Any]) -> GymnasiumEnv:
+    with _open(name, options) as env:
+        return GymnasiumEnv(
+            recipe=Recipe.of(name, options),
+            max_episode_steps=env.spec.max_episode_steps,
+            **spaces_of(env.observation_space, env.action_space, name),
+        )
+
+
+def spaces_of(observation: Any, action: Any, name: str) -> dict[str, Any]:
+    if not isinstance(action_space := _space(action, name), Space):
+        raise ConfigError(f"{name} has actions of {action}, which jaxrl cannot take.")
+    return {"observation_space": _space(observation, name), "action_space": action_space}
+
+
+def _built(given: Any, count: int) -> Any:
     gymnasium = import_extra("gymnasium", "gymnasium", "Gymnasium envs")
+    vector = given(count) if callable(given) else given
+    if not isinstance(vector, gymnasium.vector.VectorEnv):
+        raise ConfigError(
+            "from_gymnasium takes a vector env, or a function from a count to one, but got "
+            f"{type(vector).__name__}. Use gymnasium.make_vec or gymnasium.vector.SyncVectorEnv."
+        )
+    if vector is not given and vector.num_envs != count:
+        vector.close()
+        raise ConfigError(f"Asked for {count} envs, the function made {vector.num_envs}.")
+    return vector
+
+
+def _open(name: str, options: dict[str, Any]) -> Any:
+    gymnasium = import_extra("gymnasium", "gymnasium", "Gymnasium envs")
+    env_id = name.removeprefix(PREFIX)
     try:
         return gymnasium.make(env_id, **options)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise ConfigError(
-            f"{PREFIX}{env_id} needs a package that is missing ({error}). The MuJoCo envs come "
+            f"{name} needs a package that is missing ({error}). The MuJoCo envs come "
             "with pip install 'jaxrl[gymnasium]'."
         ) from error
     except gymnasium.error.UnregisteredEnv as error:
@@ -66,7 +149,7 @@ def _open(env_id: str, options: dict[str, Any]) -> Any:
             f"{error} Name another package's env as {PREFIX}package:{env_id}."
         ) from error
     except (gymnasium.error.Error, AssertionError, TypeError, ValueError) as error:
-        raise ConfigError(f"{PREFIX}{env_id} cannot be built with {options}: {error}") from error
+        raise ConfigError(f"{name} cannot be built with {options}: {error}") from error
 
 
 def _space(space: Any, name: str) -> Any:

@@ -28,7 +28,7 @@ from jaxrl import Box, Discrete, MultiDiscrete, agents, envs
 from jaxrl._storage.checkpoints import Series
 from jaxrl._training.driver import Driver
 from jaxrl.envs import probes
-from jaxrl.sources import Offline
+from jaxrl.sources import Groups, Mixed, Offline
 
 
 class Case(NamedTuple):
@@ -45,7 +45,7 @@ class Case(NamedTuple):
 
     def data(self, env):
         """What it needs beside `env`. Random actions, if it is to learn from rewards."""
-        if not self.offline:
+        if not isinstance(self.agent.source(), Offline | Mixed):
             return None
         data = jaxrl.data.collect("random", env, steps=2000)
         if self.value is not None:
@@ -62,6 +62,10 @@ class Case(NamedTuple):
 
 def state_value(agent, state, obs):
     return agent.predict(state.params, state.spec, state.obs_normalizer(obs))[1]
+
+
+def remembered_value(agent, state, obs):
+    return agent.step(state, agent.init_memory(state, len(obs)), obs)[1]
 
 
 def q_of_policy(agent, state, obs):
@@ -90,6 +94,11 @@ REPLAY = SMALL | {
     "n_step": 2,
     "prioritized": True,
 }
+SOFT = REPLAY | {"reward_shift": 0.1}
+ON_POLICY = SMALL | {"rollout_length": 4, "num_minibatches": 2}
+RAW_VALUES = {"normalize_reward": False}
+GROUPS = SMALL | {"group_size": 4, "num_minibatches": 2, "entropy_coef": 1e-3}
+ONLINE = {"online": True, "num_envs": 64, "warmup_steps": 64, "updates_per_step": 4}
 EPSILON = {"epsilon_end": 0.4, "epsilon_fraction": 1.0}
 OFFLINE = {
     "hidden_sizes": (16,),
@@ -113,21 +122,39 @@ CASES = {
         {"normalize_reward": False},
         space=Discrete(2),
     ),
-    "ppo-box": Case(
-        agents.PPO(**SMALL, rollout_length=4, num_minibatches=2, clip=0.1),
-        state_value,
-        {"normalize_reward": False},
+    "ppo-box": Case(agents.PPO(**ON_POLICY, clip=0.1), state_value, RAW_VALUES),
+    "recurrent_ppo": Case(
+        agents.RecurrentPPO(**ON_POLICY, clip=0.1, memory_size=8),
+        remembered_value,
+        RAW_VALUES,
+        space=Discrete(2),
+    ),
+    "recurrent_ppo-s5": Case(
+        agents.RecurrentPPO(**ON_POLICY, clip=0.1, memory="s5", memory_size=8, share_network=True),
+        remembered_value,
+        RAW_VALUES,
+    ),
+    "dpo": Case(agents.DPO(**ON_POLICY), state_value, RAW_VALUES),
+    "mdpo": Case(agents.MDPO(**ON_POLICY), state_value, RAW_VALUES, space=Discrete(2)),
+    "grpo": Case(agents.GRPO(**GROUPS, clip=0.02), None, {}, space=Discrete(2)),
+    "grpo-remax": Case(
+        agents.GRPO(**GROUPS, clip=0.02, baseline="remax", ratio="episode"), None, {}
     ),
     "sac": Case(
-        agents.SAC(**REPLAY, target_entropy=-2.0, num_critics=3, layer_norm=True),
+        agents.SAC(**SOFT, target_entropy=-2.0, num_critics=3, layer_norm=True),
         q_of_policy,
-        {"temperature": 0},
+        TRUE_REWARDS | {"temperature": 0},
     ),
     "sac-discrete": Case(
-        agents.SAC(**REPLAY, target_entropy=0.2, normalize_obs=True),
+        agents.SAC(**SOFT, target_entropy=0.2, normalize_obs=True),
         q_of_policy,
-        {"temperature": 0},
+        TRUE_REWARDS | {"temperature": 0},
         space=Discrete(2),
+    ),
+    "rlpd": Case(
+        agents.RLPD(**SOFT, target_entropy=-2.0, num_critics=3, policy_delay=2),
+        q_of_policy,
+        TRUE_REWARDS | {"temperature": 0},
     ),
     "td3": Case(
         agents.TD3(**REPLAY, exploration_noise=0.5, target_noise_clip=0.2, activation="tanh"),
@@ -160,6 +187,11 @@ CASES = {
         space=Discrete(2),
         unused=("max_weight",),
     ),
+    "iql-online": Case(
+        agents.IQL(**VALUED, **ONLINE, inverse_temperature=100, max_weight=50),
+        q_of_policy,
+        TRUE_REWARDS,
+    ),
     "cql": Case(
         agents.CQL(
             **VALUED, **DECAY, cql_weight=0.05, num_actions=2, temperature=0.02, cloning_weight=1e-3
@@ -186,12 +218,14 @@ CASES = {
     "bc": Case(agents.BC(**OFFLINE), None, {}, budget=1000),
 }
 FILES = agents.names()
+# `make test` has these. The others build on them, or have quick tests of their own.
+QUICK = ["ppo", "sac", "td3", "dqn", "pqn", "iql", "cql"]
 costly = pytest.mark.costly
 SPACES = [Discrete(2), MultiDiscrete([2, 3]), Box(-3, 3, (2,))]
 
 
 @pytest.fixture(
-    params=[pytest.param(name, marks=[] if name in FILES else pytest.mark.full) for name in CASES],
+    params=[pytest.param(name, marks=[] if name in QUICK else pytest.mark.full) for name in CASES],
     scope="module",
 )
 def case(request):
@@ -199,15 +233,17 @@ def case(request):
 
 
 @pytest.fixture(scope="module")
-def env(case, size):
+def env(case):
     name = "CartPole-v1" if isinstance(case.space, Discrete) else "Pendulum-v1"
-    limit = 20 if case.offline else min(20, 3 * size // case.agent.num_envs)
+    source, limit = case.agent.source(), 20
+    if not isinstance(source, Offline | Groups):
+        limit = min(limit, 3 * source.steps_per_iteration // source.num_envs)
     return envs.make(name, max_episode_steps=limit)
 
 
 @pytest.fixture(scope="module")
-def size(case):
-    return case.agent.source().steps_per_iteration
+def size(case, env):
+    return case.agent.source().for_env(env).steps_per_iteration
 
 
 @pytest.fixture(scope="module")
@@ -234,11 +270,16 @@ def params(run):
     return run.state.agent.params
 
 
+def first_action(policy, obs, key=None):
+    """At the start of an episode, for one observation vector or a batch."""
+    return policy.step(policy.init_memory(len(np.atleast_2d(obs))), obs, key)[0]
+
+
 def variations(case):
     """For each traced field, the agent with that field halved."""
     agent = case.agent
     traced = [f.name for f in dataclasses.fields(agent) if f.metadata.get("pytree_node", True)]
-    factors = {n: 0.5 for n in traced if n not in case.unused}
+    factors = {n: 0.5 for n in traced if n not in (*case.unused, "surrogate")}
     if "target_gap" in factors:  # Adam sees little but the side of it that the gap is on.
         factors["target_gap"] = 0.0
     return {n: agent.replace(**{n: getattr(agent, n) * factor}) for n, factor in factors.items()}
@@ -252,7 +293,9 @@ def learned_value(case, env, obs):
 
 
 def test_every_agent_has_a_case():
-    assert {type(case.agent).__name__.lower() for case in CASES.values()} == set(FILES)
+    assert {type(case.agent) for case in CASES.values()} == {
+        type(agents.preset(n).agent) for n in FILES
+    }
 
 
 @pytest.mark.parametrize("adapter", ["own", *(pytest.param(a, marks=costly) for a in ADAPTERS[1:])])
@@ -278,7 +321,7 @@ def test_a_termination_is_an_ending(case):
 @costly
 def test_learns_within_the_action_bounds(case):
     env = probes.Bandit(action_space=Discrete(7) if case.space == Discrete(2) else Box(2, 6, (1,)))
-    assert case.learn(env).policy(np.ones(1)).item() == pytest.approx(5, abs=0.15)
+    assert first_action(case.learn(env).policy, np.ones(1)).item() == pytest.approx(5, abs=0.15)
 
 
 @costly
@@ -368,14 +411,21 @@ def test_a_saved_policy_acts_the_same(env, run, tmp_path):
     run.policy.save(tmp_path / "policy.npz")
     loaded = jaxrl.load_policy(tmp_path / "policy.npz")
     for key in None, jax.random.key(0):
-        assert identical(loaded(obs, key), run.policy(obs, key))
+        assert identical(first_action(loaded, obs, key), first_action(run.policy, obs, key))
     assert not [name for name in np.load(tmp_path / "policy.npz") if re.search("opt_|target", name)]
 
 
 @costly
 def test_an_exported_policy_acts_the_same(env, run):
     obs = np.random.default_rng(0).normal(size=(5, *env.observation_space.shape)).astype("f")
-    assert_close(jax.export.deserialize(run.policy.export().serialize()).call(obs), run.policy(obs))
+    exported, memory = (
+        jax.export.deserialize(run.policy.export().serialize()),
+        run.policy.init_memory(5),
+    )
+    if jax.tree.leaves(memory):
+        assert_close(exported.call(memory + 0.5, obs), run.policy.step(memory + 0.5, obs))
+    else:
+        assert_close(exported.call(obs), run.policy(obs))
 
 
 @costly
@@ -389,7 +439,8 @@ def test_a_data_parallel_run_learns_with_the_same_weights_on_each_replica(case, 
     assert all(np.array_equal(*replicas) for replicas in shared)
     assert not np.array_equal(*stored["state/key"])
     assert run.returns[-1] > 0.95
-    seen = len(case.data(env)) if case.offline else run.state.steps
+    seen = len(case.data(env) or ())
+    seen += run.state.steps * (not hasattr(agent, "held_out"))  # an offline agent's stay fixed
     assert run.state.agent.obs_normalizer.moments["noise"].count == seen
 
 
@@ -419,10 +470,34 @@ def test_a_sweep_member_is_its_solo_run(case, env, data, train, size):
 def test_a_policy_is_all_in_its_leaves(env, run):
     obs = np.random.default_rng(0).normal(size=(64, *env.observation_space.shape))
     copy = jax.tree.structure(run.policy).unflatten(arrays(run.policy))
-    assert identical(copy(obs), run.policy(obs))
-    assert_close(jax.jit(run.policy)(obs), run.policy(obs))
-    assert_close(run.policy(obs[3]), run.policy(obs)[3])
-    assert not identical(*(run.policy(obs, jax.random.key(i)) for i in range(2)))
+    actions = first_action(run.policy, obs)
+    assert identical(first_action(copy, obs), actions)
+    assert_close(jax.jit(lambda policy: first_action(policy, obs))(run.policy), actions)
+    assert_close(first_action(run.policy, obs[3]), actions[3])
+    assert not identical(*(first_action(run.policy, obs, jax.random.key(i)) for i in range(2)))
+
+
+@costly
+def test_no_action_depends_on_a_privileged_observation(case, env):
+    env = envs.hide(env, "velocity", privileged=True)
+    spec, key = jaxrl.Spec.of(env), jax.random.key(0)
+    state = case.agent.init(key, spec)
+
+    @jax.jit
+    def actions(obs):
+        memory = case.agent.init_memory(state, 256)
+        for _ in range(2):
+            action, memory, _ = case.agent.act(state, memory, obs, None)
+        return action
+
+    rng = np.random.default_rng(0)
+    obs = jax.tree.map(lambda x: rng.normal(size=x.shape).astype("f"), spec.zeros(256))
+    assert identical(
+        actions(obs), actions(obs | {"privileged_state": -9 * obs["privileged_state"]})
+    )
+    assert not identical(actions(obs), actions(obs | {"state": -9 * obs["state"]}))
+    train, data = jaxrl.make_train(env, steps=10**4), case.data(env)
+    assert jax.eval_shape(train, case.agent, key, data).returns.shape  # and the update takes them
 
 
 def test_metrics_are_finite(case, run):
@@ -470,7 +545,9 @@ def test_learns_in_bfloat16_with_float32_weights(case):
     run = case.learn(env, dtype="bfloat16")
     assert run.returns[-1] > 0.95
     assert {leaf.dtype.name for leaf in jax.tree.leaves(params(run))} == {"float32"}
-    assert "bf16" in str(jax.make_jaxpr(run.policy)(env.reset(jax.random.key(0))[0]))
+    assert "bf16" in str(
+        jax.make_jaxpr(run.policy.step)(run.policy.init_memory(), env.reset(jax.random.key(0))[0])
+    )
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -221,18 +221,18 @@ def test_a_product_of_few_terms_is_written_out(formula, shapes, dtype, written_o
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "devices", "members", "skipped", "in_line"),
+    ("rows", "width", "devices", "members", "skipped", "products"),
     [
-        (128, 64, 1, 1, ["parallel", "tree"], True),
-        (256, 64, 1, 1, ["parallel", "tree"], False),
-        (256, 512, 1, 1, [], False),
-        (256, 512, 1, 2, [], False),
-        (256, 512, 4, 1, ["parallel"], True),
-        (256, 512, 4, 4, ["parallel", "tree"], True),
+        (128, 64, 1, 1, ["parallel", "tree"], "in line"),
+        (256, 64, 1, 1, ["parallel", "tree"], "default"),
+        (256, 512, 1, 1, [], "Eigen"),
+        (256, 512, 1, 8, [], "default"),
+        (256, 512, 4, 1, ["parallel"], "in line"),
+        (256, 512, 4, 4, ["parallel", "tree"], "in line"),
     ],
 )
 def test_only_large_work_with_cores_to_spare_goes_to_other_threads(
-    monkeypatch, rows, width, devices, members, skipped, in_line
+    monkeypatch, rows, width, devices, members, skipped, products
 ):
     def layers(x, kernel):
         once = jnp.tile(x, (2, 1)) @ kernel  # larger, but the loop outweighs it
@@ -242,7 +242,8 @@ def test_only_large_work_with_cores_to_spare_goes_to_other_threads(
     traced = jax.jit(layers).trace(np.zeros((rows, width), "f"), np.eye(width, dtype="f"))
     options = compiler.options(traced, devices, members)
     assert [w for w in ("parallel", "tree") if w in options["xla_disable_hlo_passes"]] == skipped
-    assert ("xla_cpu_scheduler_type" in options) == in_line
+    assert ("xla_cpu_scheduler_type" in options) == (products == "in line")
+    assert ("xla_cpu_experimental_ynn_fusion_type" in options) == (products == "Eigen")
     compiler.lower(traced).compile(options)  # XLA knows them
 
 

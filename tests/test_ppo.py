@@ -63,7 +63,8 @@ def test_the_whole_loss_agrees_with_rlax():
             + 0.3 * rlax.entropy_loss(policy.logits, jnp.ones(32))
         )
 
-    ours = jax.value_and_grad(lambda p: SMALL.loss(p, state.spec, sample, 0.2, 0.3)[0])
+    agent = SMALL.replace(clip=0.2, entropy_coef=0.3)
+    ours = jax.value_and_grad(lambda p: agent.loss(p, state.spec, sample, (0.0, 0))[0])
     assert_close(jax.jit(ours)(params), jax.jit(jax.value_and_grad(reference))(params))
 
 

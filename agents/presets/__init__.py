@@ -2,7 +2,7 @@
 
 A table is named by an env, or by patterns for kinds of env with "|" between them. The first that
 matches applies, so exact names come first and "*" last. It holds `steps` and the fields that differ
-from the defaults.
+from the defaults. DPO and MDPO have no file, and take PPO's.
 """
 
 import fnmatch
@@ -15,16 +15,22 @@ from jaxrl import Agent, Env
 from jaxrl._core.errors import unknown
 from jaxrl.agents.bc import BC
 from jaxrl.agents.cql import CQL
+from jaxrl.agents.dpo import DPO
 from jaxrl.agents.dqn import DQN
+from jaxrl.agents.grpo import GRPO
 from jaxrl.agents.iql import IQL
+from jaxrl.agents.mdpo import MDPO
 from jaxrl.agents.ppo import PPO
 from jaxrl.agents.pqn import PQN
+from jaxrl.agents.recurrent_ppo import RecurrentPPO
+from jaxrl.agents.rlpd import RLPD
 from jaxrl.agents.sac import SAC
 from jaxrl.agents.td3 import TD3
 from jaxrl.agents.td3bc import TD3BC
 
 _AGENTS: dict[str, type[Agent]] = {
-    kind.__name__.lower(): kind for kind in (PPO, SAC, TD3, DQN, PQN, IQL, CQL, TD3BC, BC)
+    kind.__module__.rpartition(".")[2]: kind
+    for kind in (PPO, RecurrentPPO, DPO, MDPO, GRPO, SAC, TD3, DQN, PQN, IQL, CQL, TD3BC, BC, RLPD)
 }
 
 
@@ -45,8 +51,8 @@ def preset(agent: str, env: str | Env | None = None) -> Preset:
 
     agent, steps = agents.preset("ppo", "CartPole-v1")
     """
-    kind = re.sub(r"[-+_]", "", str(agent).lower())  # as in TD3+BC
-    if kind not in _AGENTS:
+    kind = next((name for name in _AGENTS if _letters(name) == _letters(agent)), None)
+    if kind is None:
         raise unknown("agent", agent, _AGENTS)
     name = env.name if isinstance(env, Env) else str(env)
     values = next(
@@ -58,5 +64,10 @@ def preset(agent: str, env: str | Env | None = None) -> Preset:
     return Preset(_AGENTS[kind](**values), steps)
 
 
+def _letters(name: Any) -> str:
+    return re.sub(r"[-+_]", "", str(name).lower())  # as in TD3+BC
+
+
 def _tables(agent: str) -> dict[str, dict[str, Any]]:
+    agent = "ppo" if agent in ("dpo", "mdpo") else agent
     return tomllib.loads((resources.files(__name__) / f"{agent}.toml").read_text("utf-8"))

@@ -58,6 +58,11 @@ def add_agent_fields(parser: argparse.ArgumentParser, agent_types: list[type]) -
     title = f"{', '.join(kind.__name__ for kind in agent_types)} fields"
     group = parser.add_argument_group(title, "The env's preset overrides these defaults.")
     for spec in {spec.name: spec for kind in agent_types for spec in fields(kind)}.values():
+        if (
+            any(kind.startswith("collections.abc.Callable") for kind in type_names(spec))
+            and spec.default is None
+        ):
+            continue  # only Python can give it
         text = f"{spec.metadata.get('help', '')} (default: {spec.default})".replace("%", "%%")
         flag = "--" + spec.name.replace("_", "-")
         group.add_argument(flag, help=text, default=argparse.SUPPRESS, **_parsing(spec))

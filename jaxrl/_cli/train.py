@@ -51,7 +51,8 @@ def _add_flags(parser: argparse.ArgumentParser, arguments: list[str], note: str)
     add("agent", help=f"One of: {', '.join(agents.names())}.{note}")
     add("env", nargs="?", help="A name from `jaxrl list`. An offline agent can do without.")
     add("--steps", type=flags.count, metavar="N", help="Env steps, or offline updates: 500k, 2M.")
-    add("--preset", metavar="NAME", help="Another env's preset, d4rl/locomotion or d4rl/antmaze.")
+    add("--preset", metavar="NAME", help="Another env's preset, or d4rl/locomotion, wsrl, ...")
+    add("--init", type=Path, metavar="DIR", help="An earlier --out, whose weights to start from.")
     add("--num-evals", type=int, default=10, metavar="N", help="Evaluations. (default: 10)")
     add("--eval-episodes", type=int, default=32, metavar="N", help="Episodes each. (default: 32)")
     flags.add_env_params(parser)
@@ -157,6 +158,9 @@ def _finish(options: argparse.Namespace, function: Any, **given: Any) -> None:
     if dataset is not None:
         print(dataset)
     common = {name: getattr(options, name) for name in ("num_evals", "eval_episodes", "out")}
+    if options.init is not None:
+        earlier = jaxrl.load(options.init)
+        common["init"] = earlier if isinstance(earlier, jaxrl.Run) else earlier.best()
     result = function(**given, **common, **flags.running(options), data=dataset)
     report.result(result, dataset)
     if options.plot is not None:

@@ -117,12 +117,19 @@ class Source(Struct):
     clock, so a `cond` on it stays a branch and a write at it stays a slice.
     """
 
+    #: Whether `iterate` steps the env.
+    acts: ClassVar[bool] = True
+
     @classmethod
     def of(cls, agent: Agent) -> Self:
         """The source set by the agent's fields of the same names."""
         return cls(
             **{f.name: getattr(agent, f.name) for f in fields(cls) if hasattr(agent, f.name)}
         )
+
+    def for_env(self, env: Env) -> Self:
+        """This source, with the sizes that follow from the env. The loop calls it first."""
+        return self
 
     @property
     def steps_per_iteration(self) -> int:

@@ -1,9 +1,11 @@
 """The environment protocol, and batched calls of it."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.spaces import Space, map_spaces
@@ -69,8 +71,12 @@ class Env(Struct):
         """Optional: a uint8 picture (height, width, 3) for `jaxrl.render`, from NumPy arrays."""
         raise ConfigError(f"{self.name} has no picture. Give your env a method render(obs, state).")
 
-    def _viewer(self, states: list[Any]) -> str:
-        """A web page that plays these states, for an env that has one in place of pictures."""
+    @property
+    def _has_viewer(self) -> bool:
+        return False
+
+    def _viewer(self, moments: list[tuple[Any, Any]]) -> str:
+        """A web page that plays these (obs, state), for an env that has one and no pictures."""
         raise NotImplementedError
 
     @property
@@ -81,13 +87,63 @@ class Env(Struct):
         """The traced and the static keywords with which `envs.make` builds it, if it does."""
         return None
 
+    # A curriculum. The collector keeps a lesson, and trains in the env at that lesson.
+
+    def _first_lesson(self, key: jax.Array) -> Any:
+        return ()
+
+    def _at(self, lesson: Any) -> "Env":
+        return self
+
+    def _next_lesson(self, lesson: Any, total: Any, episodes: Any) -> tuple[Any, dict[str, Any]]:
+        """After `episodes` more, whose returns add up to `total`. Also returns metrics."""
+        return lesson, {}
+
+    def _head_start(self, state: Any) -> tuple[Any, Any]:
+        """The return and the steps that lie behind a batch of starts."""
+        return 0, 0
+
 
 class HostEnv(Env):
-    """An env that steps in Python. A policy plays in it between compiled chunks."""
+    """An env that steps in Python: for training in a callback, for evaluation between chunks."""
 
-    def open(self) -> Any:
-        """A new simulator with Gymnasium's `reset(seed=)`, `step` and `close`."""
+    @property
+    def width(self) -> int | None:
+        """How many episodes it runs side by side, if that is fixed."""
+        return None
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for envs that share a compiled program."""
         raise NotImplementedError
+
+    def open(self, count: int, seed: int) -> "Simulators":
+        """`count` running episodes."""
+        raise NotImplementedError
+
+
+class HostStep(NamedTuple):
+    """One step of a batch of simulators."""
+
+    real: Any  # False for one that started an episode instead, and ignored its action
+    reward: Any
+    next_obs: Any  # the true successor
+    terminated: Any
+    truncated: Any
+    obs: Any  # to act on next
+
+    @classmethod
+    def of_a_start(cls, obs: Any) -> "HostStep":
+        no = np.zeros(len(jax.tree.leaves(obs)[0]), bool)
+        return cls(no, no.astype(np.float32), obs, no, no, obs)
+
+
+class Simulators(Protocol):
+    obs: Any  # to act on next
+
+    def step(self, action: np.ndarray) -> HostStep: ...
+
+    def close(self) -> None: ...
 
 
 class NoEnv(Env):
@@ -105,7 +161,7 @@ def reset_batch(env: Env, keys: jax.Array) -> tuple[Any, Any]:
     """One start per key, with no weak types: those would make a loop trace its body twice."""
     with jax.default_matmul_precision("highest"):
         obs, state = jax.vmap(env.reset)(keys)
-    return _as_declared(env, obs), jax.tree.map(lambda x: _cast(x, x.dtype), state)
+    return _as_declared(env, obs), jax.tree.map(lambda x: cast(x, x.dtype), state)
 
 
 def step_batch(
@@ -115,18 +171,18 @@ def step_batch(
     # An accelerator's default precision is enough for networks, but not for physics.
     with jax.default_matmul_precision("highest"):
         obs, new, reward, terminated, truncated = jax.vmap(env.step)(keys, state, action)
-    new = jax.tree.map(lambda x, old: _cast(x, old.dtype), new, state)
+    new = jax.tree.map(lambda x, old: cast(x, old.dtype), new, state)
     terminated, truncated = terminated.astype(bool), truncated.astype(bool)
     if env.max_episode_steps is not None:
         truncated |= elapsed + 1 >= env.max_episode_steps
-    return _as_declared(env, obs), new, _cast(reward, jnp.float32), terminated, truncated
+    return _as_declared(env, obs), new, cast(reward, jnp.float32), terminated, truncated
 
 
 def _as_declared(env: Env, obs: Any) -> Any:
-    return map_spaces(lambda space, x: _cast(x, space.dtype), env.observation_space, obs)
+    return map_spaces(lambda space, x: cast(x, space.dtype), env.observation_space, obs)
 
 
-def _cast(x: jax.Array, dtype: Any) -> jax.Array:
+def cast(x: jax.Array, dtype: Any) -> jax.Array:
     if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         return x
     return jax.lax.convert_element_type(x, jax.dtypes.canonicalize_dtype(dtype))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxrl._core.env import Env, HostEnv
 from jaxrl._core.errors import ConfigError
-from jaxrl._core.spaces import Box, is_space
+from jaxrl._core.spaces import Box, is_space, unprivileged
 
 
 def check(env: Env) -> None:
@@ -16,14 +16,7 @@ def check(env: Env) -> None:
 
     `train`, `sweep`, `make_train` and `evaluate` call this themselves.
     """
-    if not isinstance(env, Env):
-        hint = (
-            f"Use envs.make({env!r})."
-            if isinstance(env, str)
-            else "Use envs.make, envs.from_gymnax or envs.from_brax, or subclass jaxrl.Env."
-        )
-        raise ConfigError(f"Expected a jaxrl.Env instance, but got {env!r}. {hint}")
-    _check_spaces(env)
+    _check_spaces(check_is_env(env))
     if isinstance(env, HostEnv):
         return
     key = jax.eval_shape(jax.random.key, 0)
@@ -42,6 +35,17 @@ def check(env: Env) -> None:
                 "shape (). Index or squeeze it."
             )
     _check_state(env, state, next_state)
+
+
+def check_is_env(env: Any) -> Env:
+    if not isinstance(env, Env):
+        hint = (
+            f"Use envs.make({env!r})."
+            if isinstance(env, str)
+            else "Use envs.make, from_gymnax, from_brax or from_gymnasium, or subclass jaxrl.Env."
+        )
+        raise ConfigError(f"Expected a jaxrl.Env instance, but got {env!r}. {hint}")
+    return env
 
 
 # Module-level functions, so that JAX remembers the trace of an env that it has seen.
@@ -84,6 +88,8 @@ def _check_spaces(env: Env) -> None:
             f"{env.name}.observation_space is {env.observation_space!r}, but must be {kinds}, "
             "or a dict of them."
         )
+    if isinstance(env.observation_space, dict) and not unprivileged(env.observation_space):
+        raise ConfigError(f"{env.name} has only privileged observations, so an actor sees nothing.")
     space = env.action_space
     if not is_space(space):
         raise ConfigError(f"{env.name}.action_space is {space!r}, but must be {kinds}.")

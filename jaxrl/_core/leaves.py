@@ -71,7 +71,8 @@ def check_shapes(given: Mapping[str, Any], needed: Mapping[str, Any], source: st
         if given.get(name) != needed.get(name):
             raise ConfigError(
                 f"{name} is {given.get(name, 'absent')} in {source}, but "
-                f"{needed.get(name, 'absent')} here. Use the same networks, normalisers and spaces."
+                f"{needed.get(name, 'absent')} here. Use the same spaces, networks (hidden_sizes, "
+                "num_critics, layer_norm) and normalisers (normalize_obs)."
             )
 
 

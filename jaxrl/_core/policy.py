@@ -10,7 +10,7 @@ from jaxrl._core import policy_file
 from jaxrl._core.agent import Agent
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.files import PathLike, as_path
-from jaxrl._core.spaces import Space, Spec, is_space, map_spaces, to_env_action
+from jaxrl._core.spaces import Space, Spec, is_space, map_spaces, to_env_action, unprivileged
 from jaxrl._core.struct import Struct, field
 
 
@@ -41,6 +41,8 @@ class Policy(Struct):
     def step(self, memory: Any, obs: Any, key: jax.Array | None = None) -> tuple[jax.Array, Any]:
         """Act with explicit memory. Returns `(action, memory)`."""
         spaces = self.spec.observation
+        if isinstance(obs, dict) and isinstance(spaces, dict):
+            spaces = spaces if obs.keys() != unprivileged(spaces).keys() else unprivileged(spaces)
         try:
             obs = map_spaces(lambda space, x: jnp.asarray(x, space.dtype), spaces, obs)
         except (TypeError, ValueError) as error:
@@ -56,6 +58,8 @@ class Policy(Struct):
 
         run.policy.export("policy.jax")
         actions = jax.export.deserialize(bytearray(Path("policy.jax").read_bytes())).call(obs)
+
+        A recurrent policy's is `actions, memory = call(memory, obs)`.
         """
         return policy_file.export(self, None if path is None else as_path("path", path))
 
@@ -73,9 +77,12 @@ class Policy(Struct):
 @jax.jit
 def _step(policy: Policy, memory: Any, obs: Any, key: jax.Array | None) -> tuple[jax.Array, Any]:
     spaces = policy.spec.observation
-    batch = _batch_shape(spaces, obs)
+    given = {name: spaces[name] for name in obs} if isinstance(spaces, dict) else spaces
+    batch = _batch_shape(given, obs)
     size = int(np.prod(batch))
-    obs = map_spaces(lambda space, x: x.reshape(size, *space.shape), spaces, obs)
+    obs = map_spaces(lambda space, x: x.reshape(size, *space.shape), given, obs)
+    if isinstance(spaces, dict):  # Privileged entries may be left out: no action depends on them.
+        obs = policy.spec.zeros(size) | obs
     if memory is None:
         memory = policy.init_memory(size)
         if jax.tree.leaves(memory):

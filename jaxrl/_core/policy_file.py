@@ -13,7 +13,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jaxrl._core import files, leaves
 from jaxrl._core.description import describe
 from jaxrl._core.errors import ConfigError
-from jaxrl._core.spaces import map_spaces
+from jaxrl._core.spaces import map_spaces, unprivileged
 
 VERSION = 1
 _HEADER = "description"
@@ -71,12 +71,20 @@ def _used_to_act(policy: Any) -> set[str]:
 
 def export(policy: Any, path: Path | None) -> jax.export.Exported:
     (batch,) = jax.export.symbolic_shape("batch")
-    obs = map_spaces(
-        lambda space: jax.ShapeDtypeStruct((batch, *space.shape), space.dtype),
-        policy.spec.observation,
-    )
+
+    def batched(like: Any, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((batch, *shape), like.dtype)
+
+    def step(memory: Any, obs: Any) -> Any:
+        action, memory = policy.step(jax.tree.map(lambda x: x[None], memory), obs)
+        return action, jax.tree.map(lambda x: x[0], memory)
+
+    obs = map_spaces(lambda s: batched(s, s.shape), unprivileged(policy.spec.observation))
+    memory = jax.tree.map(lambda x: batched(x, x.shape[1:]), jax.eval_shape(policy.init_memory))
+    function, inputs = (step, (memory, obs)) if jax.tree.leaves(memory) else (policy, (obs,))
     # Networks may need a known batch size, so the program is mapped over one observation.
-    exported = jax.export.export(jax.jit(jax.vmap(policy)), platforms=("cpu", "cuda", "tpu"))(obs)
+    program = jax.jit(jax.vmap(function))
+    exported = jax.export.export(program, platforms=("cpu", "cuda", "tpu"))(*inputs)
     if path is not None:
         with files.replacing(path) as partial:
             partial.write_bytes(exported.serialize())

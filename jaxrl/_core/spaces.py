@@ -11,6 +11,8 @@ import numpy as np
 
 from jaxrl._core.errors import ConfigError, whole
 
+PRIVILEGED = "privileged"
+
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +109,13 @@ def is_space(node: object) -> bool:
 def map_spaces(function: Callable[..., Any], spaces: Any, *trees: Any) -> Any:
     """`jax.tree.map` over a space, or a dict or tuple of spaces, and trees of its structure."""
     return jax.tree.map(function, spaces, *trees, is_leaf=is_space)
+
+
+def unprivileged(obs: Any) -> Any:
+    """What an actor may see: all but the entries of a dict whose names start with "privileged"."""
+    if not isinstance(obs, dict):
+        return obs
+    return {name: x for name, x in obs.items() if not str(name).startswith(PRIVILEGED)}
 
 
 def to_env_action(space: Space, action: jax.Array) -> jax.Array:

@@ -83,13 +83,18 @@ def fields(struct: Any) -> tuple[dataclasses.Field[Any], ...]:
 
 
 def _inherit_declarations(cls: type) -> None:
-    """A subclass that only gives a field a new default keeps its help, range and staticness."""
+    """A subclass that only gives a field a new default keeps its help, range and staticness.
+
+    One that makes it a property, or a `ClassVar`, no longer has it as a field.
+    """
     annotations = dict(inspect.get_annotations(cls))
     for name, spec in getattr(cls, "__dataclass_fields__", {}).items():
         value = vars(cls).get(name, dataclasses.MISSING)
         if value is dataclasses.MISSING or isinstance(value, dataclasses.Field):
             continue
-        if spec in dataclasses.fields(cls):
+        if isinstance(value, property):
+            annotations[name] = typing.ClassVar[Any]
+        elif spec in dataclasses.fields(cls):
             annotations.setdefault(name, spec.type)
             setattr(cls, name, dataclasses.field(default=value, metadata=spec.metadata))
     cls.__annotations__ = annotations
@@ -150,11 +155,11 @@ def _checked(spec: dataclasses.Field[Any], value: Any) -> Any:
             raise ConfigError(f"{name}={value!r} must be True or False.")
         if kinds == {"int"} and low is not None:
             value = whole(name, value, low)
+    if callable(value) and kinds not in ({"float"}, {"int"}):
+        # A plain function, such as an optax schedule, is no valid leaf.
+        is_leaf = jax.tree_util.all_leaves([value])
+        return jax.tree_util.Partial(value) if is_leaf and not is_static(spec) else value
     if "float" in kinds:
-        if callable(value) and len(kinds) > 1:
-            # A plain function, such as an optax schedule, is no valid leaf.
-            is_leaf = jax.tree_util.all_leaves([value])
-            return jax.tree_util.Partial(value) if is_leaf and not is_static(spec) else value
         if isinstance(value, int | np.integer) and not isinstance(value, bool):
             value = float(value)
         if kinds == {"float"} and not isinstance(

@@ -106,12 +106,25 @@ def _env(name: str, params: dict[str, Any]) -> Any:
 
 def _types() -> dict[str, Any]:
     from jaxrl import agents, tuning
-    from jaxrl.envs import probes
-    from jaxrl.parts import networks, schedules
+    from jaxrl.envs import _randomized, _wrappers, probes
+    from jaxrl.parts import networks, recurrent, schedules
 
     public = [
         getattr(module, name) for module in (agents, probes, tuning) for name in module.__all__
     ]
-    parts = networks.MLP, networks.CNN, schedules.Linear, schedules.Cosine
-    kinds = [*public, *parts, Box, Discrete, MultiDiscrete]
+    parts = (
+        networks.MLP,
+        networks.CNN,
+        recurrent.GRU,
+        recurrent.S5,
+        schedules.Linear,
+        schedules.Cosine,
+    )
+    wrappers = (
+        _wrappers.Hidden,
+        _wrappers.FrameStack,
+        _wrappers.ActionRepeat,
+        _randomized.Randomized,
+    )
+    kinds = [*public, *parts, *wrappers, Box, Discrete, MultiDiscrete]
     return {kind.__name__: kind for kind in kinds if isinstance(kind, type)}

@@ -12,7 +12,7 @@ from jaxrl._core.policy import Policy
 from jaxrl._core.spaces import Spec
 from jaxrl._loading import objects
 
-_FOR_LEARNING = ("optimizer", "learning_rate", "clip", "entropy_coef")
+_FOR_LEARNING = ("optimizer", "learning_rate", "clip", "surrogate", "step_size", "entropy_coef")
 
 
 def load_policy(path: PathLike, *, agent: Agent | None = None) -> Policy:

@@ -49,11 +49,12 @@ def collect(
         policy=policy, epsilon=epsilon, space=env.action_space, greedy=greedy, spec=Spec.of(env)
     )
     _check_size(env, steps)
-    env = env if env.max_episode_steps else env.replace(max_episode_steps=STEPS_WITHOUT_LIMIT)
-    lanes = int(np.clip(steps // (env.max_episode_steps or 1), 1, hosted.SIDE_BY_SIDE))
+    limit = env.max_episode_steps or STEPS_WITHOUT_LIMIT
+    lanes = int(np.clip(steps // limit, 1, hosted.SIDE_BY_SIDE))
     if isinstance(env, HostEnv):
-        parts = list(_on_host(behaviour, env, key, lanes, steps))
+        parts = list(_on_host(behaviour, env, key, env.width or lanes, steps))
     else:
+        env = env if env.max_episode_steps else env.replace(max_episode_steps=limit)
         parts = list(_compiled(behaviour, env, key, lanes, steps))
     columns = jax.tree.map(lambda *xs: np.concatenate(xs)[:steps], *parts)
     parts.clear()
@@ -170,8 +171,8 @@ def _on_host(
         return _act(behaviour, memory, obs, key, next(counter))
 
     while steps > 0:
-        seeds = hosted.seeds_from(jax.random.fold_in(key, next(counter)), lanes)
-        played = hosted.steps(env, act, behaviour.init_memory((), lanes), seeds)
+        seed = hosted.seed_from(key, next(counter))
+        played = hosted.steps(env, act, behaviour.init_memory((), lanes), lanes, seed)
         whole_run = jax.tree.map(lambda *xs: np.stack(xs, axis=1), *played)
         columns = {role: getattr(whole_run, role) for role in _ROLES}
         yield jax.tree.map(lambda x, running=whole_run.running: x[running], columns)

@@ -1,5 +1,6 @@
 """Runs one compiled program from the host, in chunks short enough to report, save and stop."""
 
+import contextlib
 import dataclasses
 import math
 import signal
@@ -25,6 +26,7 @@ from jaxrl._training.programs import Programs
 from jaxrl._training.progress import Progress
 from jaxrl._training.reporting import Reporter
 from jaxrl._training.signals import Signals
+from jaxrl.sources._hosted import serving
 
 _CHUNK_SECONDS = 0.5
 
@@ -61,7 +63,7 @@ class Driver:
         self._history.timing = self._history.timing.plus(Timing(compile_s=compile_s))
         self._done = 0 if saved is None else saved.iteration
         self._is_saved = saved is not None
-        self._idle = members[0].task.agent.source().idle_iterations
+        self._idle = members[0].task.source.idle_iterations
         self._chunk, self._pace = 1, 1.0  # iterations, and iterations a second
         self._error: BaseException | None = None  # a callback's, held back until the run is saved
         every = None if around.keeper is None else around.keeper.every
@@ -77,7 +79,9 @@ class Driver:
         around.progress.skip(self._step * len(self._members))
         around.progress.start_training()
         self._save()
-        self._train()
+        task = self._members[0].task
+        with serving(task.env) if task.acts_on_host else contextlib.nullcontext():
+            self._train()
         (heard,) = around.hosts.highest(around.signals.received)
         if self._history.all_failed:
             self._history.give_up(self._plan)

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxrl._core.env import STEPS_WITHOUT_LIMIT, HostEnv
 from jaxrl._core.policy import Policy
-from jaxrl._core.spaces import map_spaces
 
 #: From `(memory, a batch of observations)` to `(actions in the env's units, memory)`.
 Act = Callable[[Any, Any], tuple[Any, Any]]
@@ -28,35 +27,21 @@ class Step(NamedTuple):
     truncated: np.ndarray
 
 
-def seeds_from(key: jax.Array, count: int) -> list[int]:
-    return [int(seed) for seed in np.asarray(jax.random.bits(key, (count,), np.uint32))]
+def seed_from(key: jax.Array, number: int) -> int:
+    return int(jax.random.bits(jax.random.fold_in(key, number), (), np.uint32))
 
 
-def steps(env: HostEnv, act: Act, memory: Any, seeds: list[int]) -> Iterator[Step]:
-    """An episode for each seed, in lockstep."""
-    count, limit = len(seeds), env.max_episode_steps or STEPS_WITHOUT_LIMIT
-    with contextlib.ExitStack() as stack:
-        simulators = [stack.enter_context(contextlib.closing(env.open())) for _ in seeds]
-        latest = [each.reset(seed=seed)[0] for each, seed in zip(simulators, seeds, strict=True)]
-
-        def batch() -> Any:
-            return map_spaces(
-                lambda space, *xs: np.array(xs, space.dtype).reshape(count, *space.shape),
-                env.observation_space,
-                *latest,
-            )
-
-        obs, running = batch(), np.ones(count, bool)
+def steps(env: HostEnv, act: Act, memory: Any, count: int, seed: int) -> Iterator[Step]:
+    """`count` episodes, in lockstep."""
+    limit, running = env.max_episode_steps or STEPS_WITHOUT_LIMIT, np.ones(count, bool)
+    with contextlib.closing(env.open(count, seed)) as simulators:
         for elapsed in range(1, limit + 1):
+            obs = simulators.obs
             action, memory = act(memory, obs)
-            action, outcome = np.asarray(action), np.zeros((3, count))
-            for i in np.flatnonzero(running):
-                chosen = action[i].item() if action.ndim == 1 else action[i].copy()
-                latest[i], *outcome[:, i], _ = simulators[i].step(chosen)
-            terminated, truncated = outcome[1] > 0, (outcome[2] > 0) | (elapsed == limit)
-            step = Step(running, obs, action, outcome[0], batch(), terminated, truncated)
-            yield step
-            obs, running = step.next_obs, running & ~(terminated | truncated)
+            got = simulators.step(action := np.asarray(action))
+            ends = got.terminated, got.truncated | (elapsed == limit)
+            yield Step(running, obs, action, np.where(running, got.reward, 0), got.next_obs, *ends)
+            running = running & ~(ends[0] | ends[1])
             if not running.any():
                 return
 
@@ -69,12 +54,12 @@ def play(policy: Any, env: HostEnv, key: jax.Array, episodes: int) -> np.ndarray
         actions = [policy(jax.tree.map(lambda x, i=i: x[i], obs)) for i in rows]
         return np.array(actions, env.action_space.dtype), memory
 
-    seeds, returns = seeds_from(key, episodes), []
-    for start in range(0, episodes, SIDE_BY_SIDE):
-        some = seeds[start : start + SIDE_BY_SIDE]
+    returns, width = [], env.width or SIDE_BY_SIDE
+    for start in range(0, episodes, width):
+        count, seed = env.width or min(width, episodes - start), seed_from(key, start)
         if isinstance(policy, Policy):
-            played = steps(env, policy.step, policy.init_memory(len(some)), some)
+            played = steps(env, policy.step, policy.init_memory(count), count, seed)
         else:
-            played = steps(env, one_by_one, (), some)
-        returns.append(np.sum([step.reward for step in played], axis=0))
-    return np.concatenate(returns, dtype=np.float32)
+            played = steps(env, one_by_one, (), count, seed)
+        returns.append(np.sum([step.reward for step in played], axis=0, dtype=np.float64))
+    return np.concatenate(returns, dtype=np.float32)[:episodes]

@@ -12,7 +12,7 @@ from jaxrl._core import labels
 from jaxrl._core.agent import Agent
 from jaxrl._core.description import describe
 from jaxrl._core.env import Env
-from jaxrl._core.errors import whole
+from jaxrl._core.errors import ConfigError, whole
 from jaxrl._training import grid, warm_start
 from jaxrl._training.grid import Config
 from jaxrl._training.plan import Plan
@@ -73,8 +73,13 @@ class Job:
         tasks = grid.tasks(self.agent, self.env, self.eval_env, self.data, configs, self.replicas)
         members: list[Member] = []
         for row, task in enumerate(tasks):
+            if task.acts_on_host and (self.is_sweep or self.replicas > 1):
+                raise ConfigError(
+                    f"{task.env.name} steps in Python, so it cannot be vmapped for a sweep or "
+                    "split over devices. Call train once for each seed and setting."
+                )
             budgets = whole("steps", configs[row].get("steps", self.steps)), *self.later_steps
-            plan = Plan.make(task.agent.source(), budgets, self.num_evals, self.num_logs)
+            plan = Plan.make(task.source, budgets, self.num_evals, self.num_logs)
             for seed in self.seeds:
                 members.append(Member(len(members), row, seed, task, plan))
         return members

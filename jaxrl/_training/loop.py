@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.agent import Agent, Clock
+from jaxrl._core.agent import Agent, Clock, Source
 from jaxrl._core.env import HostEnv, NoEnv
 from jaxrl._core.policy import Policy
 from jaxrl._core.spaces import Spec
@@ -46,7 +46,7 @@ def init(
     """Replicas start from the same weights, and then draw from keys of their own."""
     agent = _learner(task)
     agent_state = agent.init(jax.random.fold_in(key, _AGENT), Spec.of(task.env))
-    agent_state = agent.source().introduce(agent, agent_state, task.data)
+    agent_state = _source(task).introduce(agent, agent_state, task.data)
     if weights is not None:
         agent_state = warm_start.apply(agent, agent_state, weights)
     if replica is not None:
@@ -67,11 +67,11 @@ def _around(task: Task, agent_state: Any, key: jax.Array, horizon: Any) -> Train
     agent, source_key = _learner(task), jax.random.fold_in(key, _SOURCE)
     return TrainState(
         agent=agent_state,
-        source=agent.source().init(agent, agent_state, task.env, task.data, source_key),
+        source=_source(task).init(agent, agent_state, task.env, task.data, source_key),
         key=key,
         clock=Clock(jnp.int32(0), jnp.asarray(horizon, jnp.int32)),
         totals={},
-        steps_per_iteration=agent.source().steps_per_iteration * task.replicas,
+        steps_per_iteration=_source(task).steps_per_iteration * task.replicas,
     )
 
 
@@ -86,7 +86,7 @@ def _iterate(
     key = jax.random.fold_in(jax.random.fold_in(key, _TRAIN), clock.iteration)
     agent = _learner(task)
     with _cpu.fast_layers():
-        agent_state, source_state, metrics = agent.source().iterate(
+        agent_state, source_state, metrics = _source(task).iterate(
             agent, agent_state, source_state, task.env, task.data, key, clock
         )
     return agent_state, source_state, as_totals(metrics)
@@ -96,6 +96,10 @@ def _learner(task: Task) -> Agent:
     """With x64 on, a float64 hyperparameter would widen the state that it touches."""
     agent = task.share_of_agent
     return jax.tree.map(lambda x: jnp.float32(x) if jnp.result_type(x) == np.float64 else x, agent)
+
+
+def _source(task: Task) -> Source:
+    return _learner(task).source().for_env(task.env)
 
 
 def advance(

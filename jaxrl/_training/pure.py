@@ -74,7 +74,9 @@ class TrainFunction:
 
     def _prepare(self, agent: Agent, data: Any) -> tuple[Task, Plan]:
         task = Task.unprepared(agent, self._env, self._eval_env, data).prepared(data)
-        return task, Plan.make(agent.source(), [self._steps], self._num_evals, self._num_logs)
+        if task.acts_on_host:
+            raise ConfigError(f"{task.env.name} steps in Python, which is not pure. Use train.")
+        return task, Plan.make(task.source, [self._steps], self._num_evals, self._num_logs)
 
 
 def make_train(
@@ -95,7 +97,7 @@ def make_train(
     if isinstance(judge := env if eval_env is None else eval_env, HostEnv):
         raise ConfigError(
             f"{judge.name} is not written in JAX, so a pure function cannot evaluate in it. Use "
-            "train or sweep, or leave out the env and call evaluate on the policy afterwards."
+            "train, or leave out the env and call evaluate on the policy afterwards."
         )
     return TrainFunction(
         env,

@@ -65,7 +65,7 @@ def render(
     moments, pictures, total = [], [], 0.0
     for obs, state, reward in _episode(check_policy(policy, env), env, key, limit):
         total += reward
-        moments.append(state)
+        moments.append((obs, state))
         if suffix == ".gif":
             pictures.append(_picture(env, obs, state))
     content = _gif(pictures, env._frame_seconds) if pictures else env._viewer(moments).encode()
@@ -76,7 +76,7 @@ def render(
 
 
 def suffix_for(env: Env) -> str:
-    return ".gif" if type(env)._viewer is Env._viewer else ".html"
+    return ".html" if env._has_viewer else ".gif"
 
 
 def _episode(policy: Any, env: Env, key: jax.Array, limit: int) -> Iterator[tuple[Any, Any, float]]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jaxrl._core.agent import Agent
-from jaxrl._core.env import Env, NoEnv
+from jaxrl._core.agent import Agent, Source
+from jaxrl._core.env import Env, HostEnv, NoEnv
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.memory import free_on
 from jaxrl._core.struct import Struct, field
@@ -46,14 +46,18 @@ class Task(Struct):
         """With its data. This reads every row."""
         if isinstance(data, DataLeftOut):
             return self
-        return self.replace(data=self.agent.source().prepare(self.simulator, data))
+        return self.replace(data=self.source.prepare(self.simulator, data))
+
+    @property
+    def source(self) -> Source:
+        return self.agent.source().for_env(self.env)
 
     @property
     def share_of_agent(self) -> Agent:
         """The agent that one replica runs."""
         if self.replicas == 1:
             return self.agent
-        share = self.agent.source().share(self.replicas)
+        share = self.source.share(self.replicas)
         try:
             return self.agent.replace(**share)
         except ConfigError as error:
@@ -66,6 +70,11 @@ class Task(Struct):
         return self.env if self.eval_env is None else self.eval_env
 
     @property
+    def acts_on_host(self) -> bool:
+        """Whether training itself, and not only evaluation, steps an env in Python."""
+        return isinstance(self.env, HostEnv) and self.agent.source().acts
+
+    @property
     def simulator(self) -> Env | None:
         return None if isinstance(self.env, NoEnv) else self.env
 
@@ -75,7 +84,7 @@ class Task(Struct):
 
     def check_memory(self, devices: Sequence[Any]) -> None:
         if (free := free_on(devices)) is not None:
-            self.agent.source().check_memory(self.env, free)
+            self.source.check_memory(self.env, free)
 
 
 def place(env: Env | None) -> str:

@@ -79,7 +79,7 @@ class Study:
     @property
     def _problem(self) -> Problem:
         self.method._check(self.space)
-        sources = [member.task.agent.source() for member in self.extremes.members]
+        sources = [member.task.source for member in self.extremes.members]
         return Problem(
             space=self.space,
             trials=self.trials,

@@ -1,4 +1,7 @@
-"""Ways to choose actions: Flax modules around a torso, and their distributions."""
+"""Ways to choose actions: Flax modules around a torso, and their distributions.
+
+Their torsos get no privileged entry of an observation. A critic's does.
+"""
 
 import math
 from typing import Any
@@ -11,9 +14,10 @@ from jax.typing import ArrayLike
 
 from jaxrl._core.spaces import Box, Discrete, Space
 from jaxrl.parts import _cpu
-from jaxrl.parts.networks import dense, flat
+from jaxrl.parts.networks import dense, flat, unprivileged
 
 __all__ = [
+    "Actor",
     "ActorCritic",
     "BoundedActor",
     "DeterministicActor",
@@ -52,6 +56,17 @@ class PolicyHead(nn.Module):
         return distrax.Independent(_cpu.categorical(logits), 1)
 
 
+class Actor(nn.Module):
+    """Maps a batch to the distribution of a `PolicyHead`."""
+
+    action_space: Space
+    torso: nn.Module
+
+    @nn.compact
+    def __call__(self, obs: Any) -> distrax.Distribution:
+        return PolicyHead(self.action_space, name="policy")(self.torso(unprivileged(obs)))
+
+
 class ActorCritic(nn.Module):
     """Maps a batch to `(distribution, value)`. With no `critic`, both heads share the `actor`.
 
@@ -64,7 +79,7 @@ class ActorCritic(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Any) -> tuple[distrax.Distribution, jax.Array]:
-        features = self.actor(obs)
+        features = self.actor(unprivileged(obs))
         policy = PolicyHead(self.action_space, name="policy")(features)
         if self.critic is not None:
             features = self.critic(obs)
@@ -111,7 +126,7 @@ class SoftActor(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Any) -> Any:
-        space, features = self.action_space, self.torso(obs)
+        space, features = self.action_space, self.torso(unprivileged(obs))
         if isinstance(space, Discrete):
             return _cpu.categorical(_outputs(features, space.n))
         mean, spread = jnp.unstack(_outputs(features, 2, *space.shape), axis=1)
@@ -131,7 +146,7 @@ class BoundedActor(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Any) -> distrax.Distribution:
-        space, features = self.action_space, self.torso(obs)
+        space, features = self.action_space, self.torso(unprivileged(obs))
         if not isinstance(space, Box):
             return PolicyHead(space)(features)
         mean = jnp.tanh(_outputs(features, *space.shape))
@@ -148,7 +163,7 @@ class DeterministicActor(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Any) -> jax.Array:
-        return jnp.tanh(_outputs(self.torso(obs), *self.action_space.shape))
+        return jnp.tanh(_outputs(self.torso(unprivileged(obs)), *self.action_space.shape))
 
 
 def epsilon_greedy(values: jax.Array, epsilon: ArrayLike, key: jax.Array | None) -> jax.Array:

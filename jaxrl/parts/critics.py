@@ -35,7 +35,7 @@ class QNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Any) -> jax.Array:
-        features = networks.flat(self.torso(obs))
+        features = networks.flat(self.torso(networks.unprivileged(obs)))  # since it acts
         values = networks.dense(self.action_space.n, 0.1, name="values")(features)
         if not self.dueling:
             return values

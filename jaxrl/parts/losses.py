@@ -1,26 +1,38 @@
 """Advantages, losses and diagnostics, as free functions of arrays."""
 
+from collections.abc import Callable
+
 import chex
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from jaxrl._core.errors import unknown
 from jaxrl.parts import _scans
 
 __all__ = [
+    "BASELINES",
+    "Surrogate",
     "action_error",
     "advantage_weight",
     "approx_kl",
     "clipped_surrogate",
     "cql_gap",
+    "drift_surrogate",
     "expectile_loss",
     "explained_variance",
     "gae",
+    "group_advantage",
+    "mirror_surrogate",
     "q_lambda",
     "td_loss",
     "value_loss",
 ]
+
+#: A policy loss, from `(ratio, advantage, clip)` to a scalar, as `clipped_surrogate` is.
+Surrogate = Callable[[jax.Array, jax.Array, ArrayLike], jax.Array]
+BASELINES = ("grpo", "rloo", "remax")
 
 
 def gae(
@@ -71,6 +83,24 @@ def q_lambda(
     return value + gae(reward, value, next_value, terminated, truncated, gamma, trace_decay)
 
 
+def group_advantage(returns: jax.Array, baseline: str = "grpo") -> jax.Array:
+    """The advantage of each episode, from `returns` shaped (group, episode).
+
+    "grpo" standardises within a group (Shao et al., 2024), "rloo" subtracts the mean of the others
+    (Ahmadian et al., 2024), and "remax" the first, which was greedy (Li et al., 2023).
+    """
+    chex.assert_rank(returns, 2)
+    gain, size = returns - returns[:, :1], returns.shape[1]  # equal returns give exactly 0
+    centred = gain - gain.mean(axis=1, keepdims=True)
+    if baseline == "grpo":
+        return centred / (gain.std(axis=1, keepdims=True) + 1e-8)
+    if baseline == "rloo":
+        return centred * size / (size - 1)
+    if baseline == "remax":
+        return gain
+    raise unknown("baseline", baseline, BASELINES)
+
+
 def td_loss(error: jax.Array, weight: jax.Array, huber_delta: ArrayLike | None = None) -> jax.Array:
     """The weighted mean of half the squared errors, which turn linear beyond `huber_delta`.
 
@@ -88,6 +118,33 @@ def clipped_surrogate(ratio: jax.Array, advantage: jax.Array, clip: ArrayLike) -
     chex.assert_equal_shape([ratio, advantage])
     clipped = jnp.clip(ratio, 1 - clip, 1 + clip)
     return -jnp.minimum(ratio * advantage, clipped * advantage).mean()
+
+
+def drift_surrogate(
+    ratio: jax.Array, advantage: jax.Array, alpha: ArrayLike = 2.0, beta: ArrayLike = 0.6
+) -> jax.Array:
+    """DPO's policy loss (Lu et al., 2022): -mean(r A - drift), where the drift is
+
+    relu((r - 1) A - alpha tanh((r - 1) A / alpha))  if A >= 0
+    relu(A log r - beta tanh(A log r / beta))        if A < 0
+    """
+    chex.assert_equal_shape([ratio, advantage])
+    gain = advantage * jnp.where(advantage >= 0, ratio - 1, _log(ratio))
+    width = jnp.where(advantage >= 0, alpha, beta)
+    return -(ratio * advantage - jax.nn.relu(gain - width * jnp.tanh(gain / width))).mean()
+
+
+def mirror_surrogate(ratio: jax.Array, advantage: jax.Array, step_size: ArrayLike) -> jax.Array:
+    """MDPO's policy loss (Tomar et al., 2022): -mean(r A) + KL(new || old) / step_size.
+
+    The divergence is mean(r log r - r + 1), which is unbiased for the old policy's samples.
+    """
+    chex.assert_equal_shape([ratio, advantage])
+    return ((ratio * _log(ratio) - ratio + 1) / step_size - ratio * advantage).mean()
+
+
+def _log(ratio: jax.Array) -> jax.Array:
+    return jnp.log(jnp.maximum(ratio, 1e-12))  # a ratio can round to 0
 
 
 def value_loss(value: jax.Array, target: jax.Array) -> jax.Array:

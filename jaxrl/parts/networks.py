@@ -13,7 +13,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._core.errors import ConfigError, unknown
-from jaxrl._core.spaces import Discrete, MultiDiscrete, Space, Spec, is_space, map_spaces
+from jaxrl._core.spaces import (
+    Discrete,
+    MultiDiscrete,
+    Space,
+    Spec,
+    is_space,
+    map_spaces,
+    unprivileged,
+)
 from jaxrl.parts import _cpu
 
 __all__ = [
@@ -28,6 +36,7 @@ __all__ = [
     "init",
     "orthogonal",
     "torso",
+    "unprivileged",
 ]
 
 #: A name or a function.

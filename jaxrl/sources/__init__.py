@@ -1,9 +1,23 @@
 """Where an agent's batches come from."""
 
 from jaxrl.sources._buffer import ReplayBuffer, Transitions
-from jaxrl.sources._collector import Collector, Rollout
+from jaxrl.sources._collector import Collector
+from jaxrl.sources._groups import Episodes, Groups
+from jaxrl.sources._mixed import Mixed
 from jaxrl.sources._offline import Offline
 from jaxrl.sources._replay import Replay
+from jaxrl.sources._rollout import Rollout
 from jaxrl.sources._rollouts import Rollouts
 
-__all__ = ["Collector", "Offline", "Replay", "ReplayBuffer", "Rollout", "Rollouts", "Transitions"]
+__all__ = [
+    "Collector",
+    "Episodes",
+    "Groups",
+    "Mixed",
+    "Offline",
+    "Replay",
+    "ReplayBuffer",
+    "Rollout",
+    "Rollouts",
+    "Transitions",
+]

@@ -10,8 +10,8 @@ from jaxrl._core.errors import ConfigError, whole
 from jaxrl._core.spaces import Spec
 from jaxrl._core.struct import Struct, field
 from jaxrl.parts import batches
-from jaxrl.sources._collector import Rollout
 from jaxrl.sources._priorities import SumTree
+from jaxrl.sources._rollout import Rollout
 
 LARGEST_SIZE = 2**30  # slots are int32, and n-step samples count ahead of them
 _LOWEST_ERROR = 1e-6  # so that every stored transition can be drawn again
@@ -153,3 +153,10 @@ class ReplayBuffer(Struct):
     def _after(self, rows: jax.Array) -> "ReplayBuffer":
         """With the counters of a buffer that has taken `rows` rows."""
         return self.replace(cursor=rows % self._rows, filled=jnp.minimum(rows, self._rows))
+
+    def _cut(self, gap: jax.Array) -> "ReplayBuffer":
+        """Keeps n-step samples from running on, in the envs whose next steps were lost."""
+        slots = (self.cursor - 1) % self._rows * self.num_envs + jnp.arange(self.num_envs)
+        return self.replace(
+            stored=self.stored.replace(truncated=self.stored.truncated.at[slots].max(gap))
+        )

@@ -1,6 +1,5 @@
 """Steps a batch of envs: the one place that resets them and counts their episodes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,44 +10,8 @@ from jaxrl._core.env import Env, HostEnv, reset_batch, step_batch
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.spaces import to_env_action
 from jaxrl._core.struct import Struct
-
-
-class Rollout(Struct):
-    """Consecutive transitions, shaped (time, env, ...)."""
-
-    obs: Any
-    action: jax.Array  # as the agent gave it: neither clipped nor scaled
-    reward: jax.Array
-    next_obs: Any  # the true successor, also where the episode ended
-    terminated: jax.Array
-    truncated: jax.Array
-    extras: Any = ()  # what `act` returned beside the action
-    memory: Any = ()  # the agent's memory before the first step, shaped (env, ...)
-
-    @property
-    def done(self) -> jax.Array:
-        """Where an episode ended, for either reason."""
-        return self.terminated | self.truncated
-
-    def next_values(self, values: jax.Array, critic: Callable[[Any], jax.Array]) -> jax.Array:
-        """The value of each `next_obs`, given `values`, that of each `obs`. Zero where terminated.
-
-        Most are already in `values`, a step later. `critic`, which maps a batch of observations to
-        their values, is asked only about the last step and about truncations.
-        """
-        length, num_envs = self.reward.shape
-        time, envs = jnp.arange(length)[:, None], jnp.arange(num_envs)
-
-        def fill_one_per_env(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            result, missing = carry
-            first = missing.argmax(axis=0)
-            found = critic(jax.tree.map(lambda x: x[first, envs], self.next_obs))
-            here = missing & (time == first[None])
-            return jnp.where(here, found[None], result), missing & ~here
-
-        known = jnp.where(self.terminated, 0, jnp.roll(values, -1, axis=0))
-        missing = (self.truncated | (time == length - 1)) & ~self.terminated
-        return jax.lax.while_loop(lambda c: c[1].any(), fill_one_per_env, (known, missing))[0]
+from jaxrl.sources._hosted import HostCollector
+from jaxrl.sources._rollout import Rollout, where_rows
 
 
 class _Starts(Struct):
@@ -88,28 +51,35 @@ class Collector(Struct):
     episode_return: jax.Array
     episode_length: jax.Array
     starts: _Starts
+    lesson: Any = ()  # of an env that has a curriculum
 
     @classmethod
-    def start(cls, env: Env, key: jax.Array, num_envs: int, memory: Any = ()) -> "Collector":
+    def start(cls, env: Env, key: jax.Array, num_envs: int, memory: Any = ()) -> Any:
         """Reset `num_envs` envs. A recurrent agent passes its `init_memory` as `memory`."""
+        if isinstance(env, HostEnv):
+            return HostCollector.start(env, num_envs, memory)
+        lesson = env._first_lesson(key)
+        env = env._at(lesson)
         obs, env_state = reset_batch(env, jax.random.split(key, num_envs))
+        earned, elapsed = env._head_start(env_state)
         return cls(
             obs=obs,
             env_state=env_state,
             memory=memory,
-            episode_return=jnp.zeros(num_envs, jnp.float32),
-            episode_length=jnp.zeros(num_envs, jnp.int32),
+            episode_return=jnp.full(num_envs, earned, jnp.float32),
+            episode_length=jnp.full(num_envs, elapsed, jnp.int32),
             starts=_Starts(pool=(obs, env_state), used=jnp.int32(num_envs)),
+            lesson=lesson,
         )
 
     def collect(
         self, env: Env, agent: Agent, agent_state: Any, key: jax.Array, length: int
-    ) -> tuple["Collector", Rollout, dict[str, Mean]]:
+    ) -> tuple["Collector", Rollout, dict[str, Any]]:
         """Let the agent take `length` steps in each env.
 
         The metrics are `episode_return` and `episode_length`, over the episodes that ended.
         """
-        num_envs = len(self.episode_length)
+        num_envs, teacher, env = len(self.episode_length), env, env._at(self.lesson)
         blank_memory = agent.init_memory(agent_state, num_envs)
 
         def step(now: Collector, keys: tuple[jax.Array, ...]) -> tuple[Collector, Any]:
@@ -131,13 +101,14 @@ class Collector(Struct):
             done = transition.done
             so_far = now.episode_return + reward, now.episode_length + 1
             starts, fresh = now.starts.take(env, done, reset_key)
-            obs, env_state = _where(done, fresh, (next_obs, env_state))
-            after = Collector(
+            obs, env_state = where_rows(done, fresh, (next_obs, env_state))
+            earned, elapsed = env._head_start(env_state)
+            after = now.replace(
                 obs=obs,
                 env_state=env_state,
-                memory=_where(done, blank_memory, memory),
-                episode_return=jnp.where(done, 0, so_far[0]),
-                episode_length=jnp.where(done, 0, so_far[1]),
+                memory=where_rows(done, blank_memory, memory),
+                episode_return=jnp.where(done, earned, so_far[0]),
+                episode_length=jnp.where(done, elapsed, so_far[1]),
                 starts=starts,
             )
             return after, (transition, so_far)
@@ -150,27 +121,17 @@ class Collector(Struct):
             name: Mean(jnp.where(rollout.done, value, 0).sum(), episodes)
             for name, value in zip(("episode_return", "episode_length"), so_far, strict=True)
         }
-        return collector, rollout.replace(memory=self.memory), metrics
+        lesson, more = teacher._next_lesson(self.lesson, *metrics["episode_return"])
+        return collector.replace(lesson=lesson), rollout.replace(memory=self.memory), metrics | more
 
 
-def check_online(env: Env | None, data: Any) -> None:
+def check_online(env: Env | None, data: Any) -> Env:
     """Raise a `ConfigError` unless a source can collect from `env`, and ignores no data."""
     if data is not None:
         raise ConfigError(
             "This agent learns from its own experience, so leave out data. IQL, CQL, TD3BC and BC "
-            "learn from a data set."
+            "learn from a data set, and RLPD from both."
         )
     if env is None:
         raise ConfigError("This agent needs an env, such as envs.make('CartPole-v1').")
-    if isinstance(env, HostEnv):
-        raise ConfigError(
-            f"{env.name} is not written in JAX, so it can evaluate a policy but not train one "
-            "online. Use a gymnax or Brax env, or an offline agent."
-        )
-
-
-def _where(done: jax.Array, fresh: Any, running: Any) -> Any:
-    def select(new: jax.Array, old: jax.Array) -> jax.Array:
-        return jnp.where(done.reshape(-1, *[1] * (old.ndim - 1)), new, old)
-
-    return jax.tree.map(select, fresh, running)
+    return env

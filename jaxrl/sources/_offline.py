@@ -37,6 +37,8 @@ class Offline(Source):
     gamma: float = field(default=0.99, min=0, max=1)
     held_out: float = field(default=0.1, static=True, min=0, max=0.5)
 
+    acts = False
+
     @property
     def steps_per_iteration(self) -> int:
         return 1
@@ -45,12 +47,7 @@ class Offline(Source):
         return self._divided(replicas, "batch_size")
 
     def check(self, env: Env | None, data: Any) -> None:
-        if not isinstance(data, Dataset):
-            path = repr(str(data)) if isinstance(data, str | os.PathLike) else "FILE"
-            raise ConfigError(
-                f"This agent learns from a data set: pass data=jaxrl.data.load({path}) (--data), "
-                "or use Dataset.from_arrays."
-            )
+        check_data(data)
 
     def prepare(self, env: Env | None, data: Dataset) -> _Split:
         if env is not None or not self.held_out:
@@ -91,7 +88,7 @@ class Offline(Source):
             sample_key, update_key = jax.random.split(key)
             rows = jax.random.randint(sample_key, (self.batch_size,), low, high, jnp.int32)
             rows = rows if data.order is None else batches.take(data.order, rows)
-            batch = self._batch(data.data, rows, env)
+            batch = transitions(data.data, rows, env, self.gamma)
             state, metrics = agent.update(agent_state, batch, update_key, clock)
             return state, {n: Mean.of(m) for n, m in metrics.items() if n != "td_error"}
 
@@ -112,15 +109,25 @@ class Offline(Source):
             metrics |= {f"held_out_{name}": value for name, value in held.items()}
         return state, source_state, metrics
 
-    def _batch(self, data: Dataset, rows: jax.Array, env: Env) -> Transitions:
-        obs, action, reward, next_obs, terminated = batches.take(
-            (data.obs, data.action, data.reward, data.next_obs, data.terminated), rows
+
+def check_data(data: Any) -> None:
+    if not isinstance(data, Dataset):
+        path = repr(str(data)) if isinstance(data, str | os.PathLike) else "FILE"
+        raise ConfigError(
+            f"This agent learns from a data set: pass data=jaxrl.data.load({path}) (--data), "
+            "or use Dataset.from_arrays."
         )
-        return Transitions(
-            obs=obs,
-            action=to_agent_action(env.action_space, action),
-            reward=reward,
-            next_obs=next_obs,
-            discount=jnp.where(terminated, 0, jnp.float32(self.gamma)),
-            weight=jnp.ones_like(reward),
-        )
+
+
+def transitions(data: Dataset, rows: jax.Array, env: Env, gamma: Any) -> Transitions:
+    obs, action, reward, next_obs, terminated = batches.take(
+        (data.obs, data.action, data.reward, data.next_obs, data.terminated), rows
+    )
+    return Transitions(
+        obs=obs,
+        action=to_agent_action(env.action_space, action),
+        reward=reward,
+        next_obs=next_obs,
+        discount=jnp.where(terminated, 0, jnp.float32(gamma)),
+        weight=jnp.ones_like(reward),
+    )

@@ -1,5 +1,7 @@
 """The off-policy source."""
 
+import functools
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -12,26 +14,29 @@ from jaxrl._core.errors import ConfigError
 from jaxrl._core.leaves import size_in_bytes
 from jaxrl._core.spaces import Space, Spec, random_actions
 from jaxrl._core.struct import Struct, field
-from jaxrl.sources._buffer import LARGEST_SIZE, ReplayBuffer
+from jaxrl.sources._buffer import LARGEST_SIZE, ReplayBuffer, Transitions
 from jaxrl.sources._collector import Collector, check_online
+from jaxrl.sources._hosted import HostCollector
 
 
 class ReplayState(Struct):
-    collector: Collector
+    collector: Collector | HostCollector
     buffer: ReplayBuffer
 
 
 class Replay(Source):
     """Each iteration steps every env once, stores that, and calls `update` on `Transitions`.
 
-    Until `warmup_steps` are stored, actions are uniformly random and there are no updates. For
-    priorities, `update` returns each sample's error as the metric `td_error`, which is not logged.
+    Until `warmup_steps` are stored there are no updates, and with `random_warmup` actions are
+    uniform. For priorities, `update` returns each sample's error as the metric `td_error`,
+    which is not logged.
     """
 
     num_envs: int = field(static=True, min=1)
     buffer_size: int = field(static=True, min=1)
     batch_size: int = field(static=True, min=1)
     warmup_steps: int = field(static=True, min=0)
+    random_warmup: bool = field(default=True, static=True)
     updates_per_step: float = field(default=1.0, static=True, min=1e-3, max=1e6)
     gamma: float = field(default=0.99, min=0, max=1)
     n_step: int = field(default=1, static=True, min=1)
@@ -104,12 +109,17 @@ class Replay(Source):
         warming = clock.iteration < self.idle_iterations
         actor = _WarmUp(agent=agent, warming=warming, space=Spec.of(env).action)
         collector, rollout, episodes = source_state.collector.collect(
-            env, actor, agent_state, collect_key, length=1
+            env, actor if self.random_warmup else agent, agent_state, collect_key, length=1
         )
         # The counters come from the clock, which a population shares, so the write is one slice.
-        buffer = source_state.buffer._after(clock.iteration).add(rollout)
+        buffer = source_state.buffer._after(clock.iteration)
+        if isinstance(collector, HostCollector):
+            buffer = buffer._cut(collector.gap_before)
         agent_state = agent.observe(agent_state, rollout, clock)
-        agent_state, buffer, metrics = self._learn(agent, agent_state, buffer, update_key, clock)
+        draw = functools.partial(self._draw, env, data, clock)
+        agent_state, buffer, metrics = self._learn(
+            agent, agent_state, buffer.add(rollout), draw, update_key, clock
+        )
         return agent_state, ReplayState(collector=collector, buffer=buffer), episodes | metrics
 
     def _empty(self, env: Env, size: int) -> ReplayBuffer:
@@ -122,26 +132,41 @@ class Replay(Source):
         cycles, rest = jnp.divmod(since, part.denominator)
         return since * whole + cycles * part.numerator + rest * part.numerator // part.denominator
 
+    def _draw(
+        self, env: Env, data: Any, clock: Clock, buffer: ReplayBuffer, key: jax.Array
+    ) -> tuple[Transitions, jax.Array]:
+        """A batch, and the slots of those of its first samples that are from the buffer."""
+        correction = self.importance_exponent + (1 - self.importance_exponent) * clock.progress
+        return buffer.sample(key, self._replayed, self.gamma, self.n_step, correction)
+
+    @property
+    def _replayed(self) -> int:
+        return self.batch_size
+
     def _learn(
-        self, agent: Agent, agent_state: Any, buffer: ReplayBuffer, key: jax.Array, clock: Clock
+        self,
+        agent: Agent,
+        agent_state: Any,
+        buffer: ReplayBuffer,
+        draw: Callable[[ReplayBuffer, jax.Array], tuple[Transitions, jax.Array]],
+        key: jax.Array,
+        clock: Clock,
     ) -> tuple[Any, ReplayBuffer, dict[str, Mean]]:
         first = self._updates_before(clock.iteration)
-        correction = self.importance_exponent + (1 - self.importance_exponent) * clock.progress
 
         @jax.jit  # so that `eval_shape` and the loop share one trace
         def update(i: jax.Array, state: Any, tree: Any) -> tuple[Any, Any, dict[str, Mean]]:
             sample_key, update_key = jax.random.split(jax.random.fold_in(key, i))
             now = buffer.replace(priorities=tree)
-            batch, slots = now.sample(
-                sample_key, self.batch_size, self.gamma, self.n_step, correction
-            )
+            batch, slots = draw(now, sample_key)
             state, metrics = agent.update(
                 state, batch, update_key, clock._replace(update=first + i)
             )
             if self.prioritized:
                 if "td_error" not in metrics:
                     raise ConfigError("For priorities, update must return the metric 'td_error'.")
-                tree = now.prioritize(slots, metrics["td_error"], self.priority_exponent).priorities
+                error = metrics["td_error"][: len(slots)]
+                tree = now.prioritize(slots, error, self.priority_exponent).priorities
             return state, tree, {n: Mean.of(m) for n, m in metrics.items() if n != "td_error"}
 
         def step(i: jax.Array, carry: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:

@@ -1,0 +1,27 @@
+"""Discovered Policy Optimisation (Lu et al., 2022, arXiv:2210.05639)."""
+
+from typing import ClassVar
+
+import jax
+
+from jaxrl import field
+from jaxrl.agents.ppo import PPO, Metrics, Now
+from jaxrl.parts import losses
+
+
+class DPO(PPO):
+    """PPO with a smooth drift, found by meta-learning, in place of the clip.
+
+    run = jaxrl.train(DPO(), envs.make("CartPole-v1"), steps=200_000)
+    """
+
+    alpha: float = field(default=2.0, min=1e-6, help="How far a good action's gain goes freely.")
+    beta: float = field(default=0.6, min=1e-6, help="The same for a bad action.")
+
+    clip: ClassVar[None] = None  # type: ignore[misc, assignment]
+    surrogate: ClassVar[None] = None  # type: ignore[misc]
+
+    def policy_loss(
+        self, ratio: jax.Array, advantage: jax.Array, now: Now
+    ) -> tuple[jax.Array, Metrics]:
+        return losses.drift_surrogate(ratio, advantage, self.alpha, self.beta), {}

@@ -1,0 +1,93 @@
+"""PPO with a memory: a GRU, or a resettable S5 layer (Lu et al., 2023, arXiv:2303.03982)."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl import ConfigError, Spec, field
+from jaxrl.agents.ppo import PPO, Metrics, Now, PPOState, Sample
+from jaxrl.parts import batches, losses, networks, recurrent
+from jaxrl.parts.recurrent import Memory
+from jaxrl.sources import Rollout
+
+
+class History(NamedTuple):
+    """What the network sees of some envs. Each leaf has a row per env."""
+
+    memory: jax.Array  # before the first step
+    obs: Any  # (env, time, ...), normalised
+    start: jax.Array  # (env, time): where the memory is to be blank
+
+
+class RecurrentPPO(PPO):
+    """PPO for partial observations. A minibatch is the whole rollouts of some envs.
+
+    run = jaxrl.train(RecurrentPPO(memory="s5"), envs.make("Recall"), steps=100_000)
+    """
+
+    memory: Memory = field(default="gru", static=True, help="After the torso: gru, s5 or a module.")
+    memory_size: int = field(default=64, static=True, min=1, help="Numbers that it keeps.")
+
+    hidden_sizes: tuple[int, ...] = (64,)
+    num_envs: int = 32
+    rollout_length: int = 32
+    num_minibatches: int = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        recurrent.layer(self.memory)  # checks it
+        if self.num_envs % self.num_minibatches:
+            raise ConfigError(
+                f"num_minibatches={self.num_minibatches} does not divide num_envs={self.num_envs}, "
+                "but with a memory each minibatch takes whole envs."
+            )
+
+    def model(self, spec: Spec) -> Any:
+        plain = super().model(spec)
+        torsos = (plain.actor,) if plain.critic is None else (plain.actor, plain.critic)
+        layers = tuple(recurrent.layer(self.memory) for _ in torsos)
+        return recurrent.RecurrentActorCritic(spec.action, torsos, layers)
+
+    def init_memory(self, state: Any, batch_size: int) -> jax.Array:
+        return jnp.zeros((batch_size, 2 - self.share_network, self.memory_size), jnp.float32)
+
+    def init_params(self, key: jax.Array, spec: Spec) -> Any:
+        obs = jax.tree.map(lambda x: x[None], networks.encode(spec.observation, spec.zeros()))
+        return self.model(spec).init(key, self.init_memory(None, 1), obs, jnp.ones((1, 1), bool))
+
+    def predict(self, params: Any, spec: Spec, obs: History) -> Any:
+        """The distribution and the value at each step, in the order (time, env)."""
+        steps, start = swap((networks.encode(spec.observation, obs.obs), obs.start))
+        return self.model(spec).apply(params, obs.memory, steps, start)[:2]
+
+    def step(self, state: PPOState, memory: jax.Array, obs: Any) -> tuple[Any, ...]:
+        """The distribution, the value and the new memory, for a batch of raw observations."""
+        obs = networks.encode(state.spec.observation, state.obs_normalizer(obs))
+        obs, start = jax.tree.map(lambda x: x[None], obs), jnp.zeros((1, len(memory)), bool)
+        return self.model(state.spec).apply(state.params, memory, obs, start)
+
+    def act(self, state: PPOState, memory: Any, obs: Any, key: jax.Array | None) -> tuple[Any, ...]:
+        policy, value, memory = self.step(state, memory, obs)
+        action = policy.mode() if key is None else policy.sample(seed=key)
+        return action, memory, (policy.log_prob(action), value, memory)
+
+    def samples(self, state: PPOState, rollout: Rollout) -> tuple[Sample, jax.Array]:
+        log_prob, value, memory = rollout.extras
+        # A final observation is valued with the memory of the episode that it ends.
+        ahead = rollout.replace(next_obs=(memory, rollout.next_obs))
+        next_value = ahead.next_values(value, lambda seen: self.step(state, *seen)[1])
+        advantage, target = self.targets(rollout, value, next_value)
+        start = jnp.pad(rollout.done[:-1], ((1, 0), (0, 0)))
+        history = History(rollout.memory, *swap((state.obs_normalizer(rollout.obs), start)))
+        samples = Sample(history, *swap((rollout.action, log_prob, advantage, target)))
+        return samples, losses.explained_variance(value, target)
+
+    def loss(self, params: Any, spec: Spec, sample: Sample, now: Now) -> tuple[jax.Array, Metrics]:
+        steps = batches.flatten(swap(sample[1:]))
+        return super().loss(params, spec, Sample(sample.obs, *steps), now)
+
+
+def swap(tree: Any) -> Any:
+    """Between (time, env, ...) and (env, time, ...)."""
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)

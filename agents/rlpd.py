@@ -1,0 +1,37 @@
+"""Reinforcement Learning with Prior Data (Ball et al., 2023, arXiv:2302.02948)."""
+
+import math
+
+from jaxrl import Box, Spec, field
+from jaxrl.agents.sac import SAC, SACState
+from jaxrl.data import Dataset
+from jaxrl.sources import Mixed
+
+
+class RLPD(SAC):
+    """SAC whose batches are half from a data set, with many LayerNorm critics and no pretraining.
+
+    run = jaxrl.train(RLPD(), env, data=jaxrl.data.load("pendulum.h5"), steps=4_000)
+    """
+
+    offline_share: float = field(default=0.5, static=True, help="Of each batch.")
+    target_entropy: float | None = field(
+        default=None, help="If None: -dimensions / 2, or 0.5 log(actions)."
+    )
+
+    num_critics: int = 10
+    layer_norm: bool = True
+    updates_per_step: float = 4.0
+    policy_delay: int = 4
+    warmup_steps: int = 200
+
+    def source(self) -> Mixed:
+        return Mixed.of(self)
+
+    def observe_data(self, state: SACState, data: Dataset) -> SACState:
+        return state.replace(obs_normalizer=state.obs_normalizer.update(data.obs))
+
+    def wanted_entropy(self, spec: Spec) -> float:
+        if self.target_entropy is None and isinstance(spec.action, Box):
+            return -math.prod(spec.action.shape) / 2
+        return super().wanted_entropy(spec)

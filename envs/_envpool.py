@@ -1,0 +1,76 @@
+"""EnvPool's envs, which step in C++ threads."""
+
+import contextlib
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl._core.env import Simulators
+from jaxrl._core.errors import ConfigError, import_extra, unknown
+from jaxrl._core.spaces import Box, map_spaces
+from jaxrl.envs._gymnasium import GymnasiumEnv, Recipe, spaces_of
+from jaxrl.envs._vector import VectorSimulators
+
+PREFIX = "envpool/"
+_NOT_TAKEN = "num_envs", "batch_size", "seed", "env_seed", "max_num_players"
+
+
+class EnvPoolEnv(GymnasiumEnv):
+    def open(self, count: int, seed: int) -> Simulators:
+        pool = _open(self.name, self._recipe()[1], count, seed)
+        return _Pool(pool, self.observation_space, seed)
+
+
+class _Pool(VectorSimulators):
+    def _reset(self, seed: int | None) -> Any:
+        return self._vector.reset()[0]  # it was seeded when it was built
+
+    def _reset_some(self, done: np.ndarray) -> Any:
+        fresh, info = self._vector.reset(np.flatnonzero(done).astype(np.int32))
+        obs = jax.tree.map(np.copy, self.obs)
+        for array, rows in zip(*map(jax.tree.leaves, (obs, self._converted(fresh))), strict=True):
+            array[info["env_id"]] = rows
+        return obs
+
+    def _converted(self, obs: Any) -> Any:
+        def turned(space: Any, x: np.ndarray) -> np.ndarray:
+            return x if x.shape[1:] == space.shape else np.moveaxis(x, 1, -1)
+
+        return super()._converted(map_spaces(turned, self._space, obs))
+
+
+def make(name: str, options: dict[str, Any]) -> EnvPoolEnv:
+    if taken := [key for key in options if key in _NOT_TAKEN]:
+        raise ConfigError(f"{name} takes no {taken[0]}: the agent and the run's seed set that.")
+    with contextlib.closing(_open(name, options, 1, 0)) as pool:
+        spaces = spaces_of(pool.observation_space, pool.action_space, name)
+        return EnvPoolEnv(
+            recipe=Recipe.of(name, options),
+            max_episode_steps=pool.config["max_episode_steps"],
+            observation_space=map_spaces(_channels_last, spaces["observation_space"]),
+            action_space=spaces["action_space"],
+        )
+
+
+def _open(name: str, options: dict[str, Any], count: int, seed: int) -> Any:
+    envpool = import_extra("envpool", "envpool", f"{PREFIX} envs")
+    if (task := name.removeprefix(PREFIX)) not in envpool.list_all_envs():
+        raise unknown("env", name, [PREFIX + each for each in envpool.list_all_envs()])
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about float64 bounds
+            pool = envpool.make_gymnasium(task, num_envs=count, seed=seed % 2**30, **options)
+            _ = pool.observation_space, pool.action_space  # built on first use
+            return pool
+    except (AssertionError, TypeError, ValueError) as error:
+        raise ConfigError(f"{name} cannot be built with {options}: {error}") from error
+
+
+def _channels_last(space: Any) -> Any:
+    """EnvPool's pictures have their channels first."""
+    shape = space.shape
+    if len(shape) != 3 or space.dtype != np.uint8 or shape[0] >= min(shape[1:]):
+        return space
+    return Box(0, 255, (*shape[1:], shape[0]), np.uint8)

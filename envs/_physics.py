@@ -1,0 +1,117 @@
+"""What Brax's and MuJoCo Playground's envs have in common: their interface, and MJX's model."""
+
+import contextlib
+import functools
+import io
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl._core.env import Env
+from jaxrl._core.spaces import Box
+from jaxrl._core.struct import field
+
+PARAMETERS = "gravity", "mass_scale", "friction_scale", "motor_scale"
+
+
+class PhysicsEnv(Env):
+    """A simulator without its own wrappers: they replay one start and lose final observations."""
+
+    gravity: float | None = field(default=None, help="Downward acceleration, if not the model's.")
+    mass_scale: float | None = field(default=None, min=1e-6, help="Factor on mass and inertia.")
+    friction_scale: float | None = field(default=None, min=0, help="Factor on contacts' friction.")
+    motor_scale: float | None = field(default=None, min=0, help="Factor on actuators' forces.")
+    unwrapped: Any = field(static=True)
+    label: str = field(static=True)
+    max_episode_steps: int | None = 1000
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    @property
+    def observation_space(self) -> Any:
+        return jax.tree.map(lambda x: Box(shape=x.shape), _start_shape(self.unwrapped).obs)
+
+    @property
+    def action_space(self) -> Box:
+        return Box(-1, 1, (self.unwrapped.action_size,))
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        with precise():
+            state = self._simulator().reset(key)
+        return state.obs, (state, jnp.int32(0))
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any, Any, Any, Any]:
+        before, elapsed = state
+        with precise():
+            # The simulator writes into the dicts of the state that it is given.
+            after = self._simulator().step(jax.tree.map(lambda x: x, before), action)
+        # Some envs add metrics in `step`, but a loop needs one structure.
+        after = after.replace(metrics={name: after.metrics[name] for name in before.metrics})
+        truncated = self.max_episode_steps is not None and elapsed + 1 >= self.max_episode_steps
+        reward = jnp.asarray(after.reward, jnp.float32)
+        return after.obs, (after, elapsed + 1), reward, jnp.asarray(after.done) != 0, truncated
+
+    @property
+    def _parameters(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in PARAMETERS}
+
+    def _simulator(self) -> Any:
+        if all(value is None for value in self._parameters.values()):
+            return self.unwrapped
+        return self._changed()
+
+    def _changed(self) -> Any:
+        """A copy of the simulator, with the parameters applied."""
+        raise NotImplementedError
+
+    def _applied(self, model: Any, scaled: dict[str, Any], pulled: tuple[str, ...] = ()) -> Any:
+        """An MJX model with the parameters applied. The arguments name more of its arrays."""
+        changes = {}
+        for parameter, powers in _SCALED.items():
+            if (factor := getattr(self, parameter)) is not None:
+                for path, power in (powers | scaled.get(parameter, {})).items():
+                    changes[path] = (
+                        functools.reduce(getattr, path.split("."), model) * factor**power
+                    )
+        if self.gravity is not None:
+            changes |= dict.fromkeys(("opt.gravity", *pulled), jnp.array([0, 0, -self.gravity]))
+        return model.tree_replace(changes)
+
+
+# The arrays of an MJX model that follow each parameter, and the power in which they do.
+_SCALED = {
+    "mass_scale": {
+        "body_mass": 1,
+        "body_subtreemass": 1,
+        "body_inertia": 1,
+        "body_invweight0": -1,
+        "dof_invweight0": -1,
+    },
+    "friction_scale": {"geom_friction": 1, "pair_friction": 1},
+    "motor_scale": {"actuator_gainprm": 1, "actuator_biasprm": 1},
+}
+
+
+@functools.lru_cache(maxsize=32)
+def _start_shape(simulator: Any) -> Any:
+    with precise():
+        return jax.eval_shape(lambda: simulator.reset(jax.random.key(0)))
+
+
+@contextlib.contextmanager
+def precise() -> Iterator[None]:
+    with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
+        yield
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """They print about optional GPU back ends, and Brax warns that its envs are not maintained."""
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        yield

@@ -1,0 +1,76 @@
+"""The base of envs that change another."""
+
+from typing import Any, Self
+
+import jax
+
+from jaxrl._core.env import Env, HostEnv
+from jaxrl._core.env_check import check_is_env
+from jaxrl._core.errors import ConfigError
+from jaxrl._core.spaces import Space
+from jaxrl._core.struct import Struct, fields
+
+Step = tuple[Any, Any, Any, Any, Any]
+
+
+class Wrapper(Env):
+    """Passes everything on to `env`, parameters included, so that sweeps and presets reach it."""
+
+    env: Env
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(check_is_env(self.env), HostEnv):
+            raise ConfigError(
+                f"{self.name} is not written in JAX, so jaxrl's wrappers cannot step it. Use "
+                "Gymnasium's, with envs.from_gymnasium."
+            )
+        if type(self.env)._at is not Env._at:
+            raise ConfigError("A wrapper would switch off jump_start. Apply jump_start last.")
+
+    @property
+    def name(self) -> str:
+        return self.env.name
+
+    @property  # type: ignore[misc]
+    def max_episode_steps(self) -> int | None:  # type: ignore[override]
+        return self.env.max_episode_steps
+
+    @property
+    def observation_space(self) -> Any:
+        return self.env.observation_space
+
+    @property
+    def action_space(self) -> Space:
+        return self.env.action_space
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        return self.env.reset(key)
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array) -> Step:
+        return self.env.step(key, state, action)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed: its own, or else those of `env`."""
+        own = {spec.name: changes.pop(spec.name) for spec in fields(self) if spec.name in changes}
+        if changes:
+            own["env"] = own.get("env", self.env).replace(**changes)
+        return Struct.replace(self, **own)
+
+    def render(self, obs: Any, state: Any) -> Any:
+        return self.env.render(*self._within(obs, state))
+
+    def _within(self, obs: Any, state: Any) -> tuple[Any, Any]:
+        """The observation and the state of `env`."""
+        return obs, state
+
+    @property
+    def _has_viewer(self) -> bool:
+        return self.env._has_viewer
+
+    def _viewer(self, moments: list[tuple[Any, Any]]) -> str:
+        return self.env._viewer([self._within(*moment) for moment in moments])
+
+    @property
+    def _frame_seconds(self) -> float:
+        return self.env._frame_seconds

@@ -1,0 +1,204 @@
+"""Wrappers that change what is observed, and how often."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl._core.env import Env, cast
+from jaxrl._core.env_check import check_is_env
+from jaxrl._core.errors import ConfigError, whole
+from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, map_spaces
+from jaxrl._core.struct import field
+from jaxrl.envs._wrapper import Step, Wrapper
+
+# How many of the last entries are velocities, or which are.
+_VELOCITIES: dict[str, int | tuple[int, ...]] = {
+    "CartPole-v1": (1, 3),
+    "Pendulum-v1": 1,
+    "Acrobot-v1": 2,
+    "MountainCar-v0": 1,
+    "MountainCarContinuous-v0": 1,
+    "brax/inverted_pendulum": 2,
+    "brax/inverted_double_pendulum": 3,
+    "brax/swimmer": 5,
+    "brax/hopper": 6,
+    "brax/walker2d": 9,
+    "brax/halfcheetah": 9,
+    "brax/ant": 14,
+}
+
+
+def hide(env: Env, entries: str | Sequence[int] = "velocity", *, privileged: bool = False) -> Env:
+    """`env` without some entries of its observation vector: its velocities, or these indices.
+
+    With `privileged`, critics still see them: an observation is {"state", "privileged_state"}.
+
+        env = envs.hide(envs.make("CartPole-v1"), "velocity")
+    """
+    name = check_is_env(env).name
+    if not isinstance(entries, str):
+        return Hidden(env=env, entries=entries, privileged=privileged)  # type: ignore[arg-type]
+    if entries != "velocity" or name not in _VELOCITIES:
+        raise ConfigError(
+            f"{entries!r} names no entries of {name}. Give their indices: 'velocity' is known only "
+            f"for {', '.join(_VELOCITIES)}."
+        )
+    if isinstance(last := _VELOCITIES[name], tuple):
+        found = last
+    else:
+        found = tuple(range(_size(env)))[-last:]
+    if any(isinstance(each, Hidden | FrameStack) for each in _layers(env)):
+        raise ConfigError(f"A wrapper has moved the velocities of {name}. Hide them first.")
+    return Hidden(env=env, entries=found, privileged=privileged)
+
+
+def frame_stack(env: Env, frames: int) -> Env:
+    """`env` with its last `frames` observations joined along their last axis, oldest first.
+
+    An episode begins with copies of its first.
+
+        env = envs.frame_stack(envs.make("Breakout-MinAtar"), 4)
+    """
+    return FrameStack(env=env, frames=frames)
+
+
+def action_repeat(env: Env, repeats: int) -> Env:
+    """`env` with each action taken `repeats` times, or until the episode ends, as one step.
+
+    The rewards add up, and `max_episode_steps` counts the longer steps.
+
+        env = envs.action_repeat(envs.make("Pendulum-v1"), 2)
+    """
+    return env if whole("repeats", repeats) == 1 else ActionRepeat(env=env, repeats=repeats)
+
+
+class Hidden(Wrapper):
+    entries: tuple[int, ...] = field(static=True, min=0)
+    privileged: bool = field(default=False, static=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        size = _size(self.env)
+        if not set(self.entries) < set(range(size)):
+            raise ConfigError(
+                f"entries={self.entries} must be some of the indices 0 to {size - 1}, but not all."
+            )
+
+    @property
+    def observation_space(self) -> Any:
+        space = self.env.observation_space
+        return self._split(Box(shape=(len(self._kept),), dtype=space.dtype), space)
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        obs, state = self.env.reset(key)
+        return self._split(obs[self._kept], obs), state
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array) -> Step:
+        obs, state, reward, terminated, truncated = self.env.step(key, state, action)
+        return self._split(obs[self._kept], obs), state, reward, terminated, truncated
+
+    @property
+    def _kept(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(_size(self.env)), self.entries)
+
+    def _split(self, kept: Any, everything: Any) -> Any:
+        return {"state": kept, "privileged_state": everything} if self.privileged else kept
+
+
+class FrameStack(Wrapper):
+    frames: int = field(static=True, min=1)
+
+    @property
+    def observation_space(self) -> Any:
+        def stacked(space: Space) -> Space:
+            if isinstance(space, Box):
+                *rest, last = space.shape or (1,)
+                return Box(shape=(*rest, last * self.frames), dtype=space.dtype)
+            sizes = [space.n] if isinstance(space, Discrete) else list(space.sizes)
+            return MultiDiscrete(sizes * self.frames)
+
+        return map_spaces(stacked, self.env.observation_space)
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        obs, state = self.env.reset(key)
+        stack = jax.tree.map(lambda x: jnp.tile(jnp.atleast_1d(x), self.frames), obs)
+        return stack, (stack, state)
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array) -> Step:
+        def push(old: jax.Array, new: jax.Array) -> jax.Array:
+            new = jnp.atleast_1d(new).astype(old.dtype)
+            return jnp.concatenate([old[..., new.shape[-1] :], new], axis=-1)
+
+        obs, inner, reward, terminated, truncated = self.env.step(key, state[1], action)
+        stack = jax.tree.map(push, state[0], obs)
+        return stack, (stack, inner), reward, terminated, truncated
+
+    def _within(self, obs: Any, state: Any) -> tuple[Any, Any]:
+        def newest(space: Space, x: Any) -> Any:
+            return x[..., -(x.shape[-1] // self.frames) :].reshape(space.shape)
+
+        return map_spaces(newest, self.env.observation_space, obs), state[1]
+
+
+class ActionRepeat(Wrapper):
+    repeats: int = field(static=True, min=1)
+
+    @property  # type: ignore[misc]
+    def max_episode_steps(self) -> int | None:  # type: ignore[override]
+        limit = self.env.max_episode_steps
+        return None if limit is None else -(-limit // self.repeats)
+
+    def replace(self, **changes: Any) -> Any:
+        if changes.get("max_episode_steps") is not None:
+            steps = whole("max_episode_steps", changes["max_episode_steps"])
+            changes["max_episode_steps"] = steps * changes.get("repeats", self.repeats)
+        return super().replace(**changes)
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        obs, state = self.env.reset(key)
+        return obs, (obs, state, jnp.int32(0))
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array) -> Step:
+        def once(carry: tuple[Any, ...], key: jax.Array) -> tuple[Any, None]:
+            (_, inner, elapsed), total, *ends = carry
+            obs, inner, reward, terminated, truncated = self.env.step(key, inner, action)
+            if self.env.max_episode_steps is not None:
+                truncated = jnp.logical_or(truncated, elapsed + 1 >= self.env.max_episode_steps)
+            new = (obs, inner, elapsed + 1), total + reward, terminated, truncated
+            return held(ends[0] | ends[1], carry, new), None
+
+        start = state, jnp.float32(0), jnp.bool_(False), jnp.bool_(False)
+        start = held(False, start, start)  # which drops weak types
+        state, *outcome = jax.lax.scan(once, start, jax.random.split(key, self.repeats))[0]
+        return state[0], state, outcome[0], outcome[1], outcome[2]
+
+    def _within(self, obs: Any, state: Any) -> tuple[Any, Any]:
+        return obs, state[1]
+
+    @property
+    def _frame_seconds(self) -> float:
+        return self.env._frame_seconds * self.repeats
+
+
+def held(hold: Any, old: Any, new: Any) -> Any:
+    """`old` if `hold`, else `new` in the types of `old`."""
+
+    def select(old: Any, new: Any) -> jax.Array:
+        dtype = jnp.asarray(old).dtype
+        return jnp.where(hold, cast(old, dtype), cast(new, dtype))
+
+    return jax.tree.map(select, old, new)
+
+
+def _size(env: Env) -> int:
+    space = env.observation_space
+    if not isinstance(space, Box) or len(space.shape) != 1:
+        raise ConfigError(f"hide needs a vector observation, but {env.name} has {space!r}.")
+    return int(space.shape[0])
+
+
+def _layers(env: Env) -> list[Env]:
+    return [env, *_layers(env.env)] if isinstance(env, Wrapper) else [env]

@@ -1,0 +1,144 @@
+"""Memory: layers that run over sequences, and forget where an episode starts.
+
+A layer maps `(memory, x, start)` to `(outputs, memory after the last step)`. `memory` is shaped
+(batch, size) and is zero when blank, `x` is (time, batch, features), and `start` (time, batch).
+"""
+
+import math
+from typing import Any
+
+import distrax
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl._core.errors import ConfigError, unknown
+from jaxrl._core.spaces import Space
+from jaxrl.parts import batches
+from jaxrl.parts.actors import PolicyHead
+from jaxrl.parts.networks import dense, flat, orthogonal, unprivileged
+
+__all__ = ["GRU", "S5", "Memory", "RecurrentActorCritic", "layer", "linear_scan"]
+
+#: "gru", "s5", or a Flax module that is called as those are.
+Memory = str | nn.Module
+
+
+class GRU(nn.Module):
+    """A gated recurrent unit (Cho et al., 2014). All steps' inputs go through one product."""
+
+    @nn.compact
+    def __call__(self, memory: jax.Array, x: jax.Array, start: jax.Array) -> tuple[Any, Any]:
+        size = memory.shape[1]
+        inputs = _each_step(dense(3 * size, 1.0, name="inputs"), x)
+        kernel = self.param("kernel", orthogonal(1.0), (size, 3 * size), jnp.float32)
+
+        def step(memory: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
+            memory = jnp.where(now[1][:, None], 0, memory)
+            given, held = jnp.split(now[0], 3, axis=1), jnp.split(memory @ kernel, 3, axis=1)
+            reset, keep = nn.sigmoid(given[0] + held[0]), nn.sigmoid(given[1] + held[1])
+            memory = keep * memory + (1 - keep) * jnp.tanh(given[2] + reset * held[2])
+            return memory, memory
+
+        memory, outputs = jax.lax.scan(step, memory, (inputs, start))
+        return outputs, memory
+
+
+class S5(nn.Module):
+    """A diagonal state-space layer (Smith et al., 2023), resettable as in Lu et al. (2023).
+
+    It is a residual block: LayerNorm, the linear system, GELU and a gate. Its memory holds the real
+    and the imaginary parts of half as many complex states.
+    """
+
+    @nn.compact
+    def __call__(self, memory: jax.Array, x: jax.Array, start: jax.Array) -> tuple[Any, Any]:
+        size, width = memory.shape[1], x.shape[2]
+        if size % 2:
+            raise ConfigError(f"memory_size={size} must be even for S5. Try {size + 1}.")
+
+        def param(name: str, first: np.ndarray) -> jax.Array:
+            return self.param(name, lambda _: jnp.asarray(first, jnp.float32))
+
+        rate = jnp.exp(param("log_rate", np.full(size // 2, math.log(0.5))))
+        pole = jax.lax.complex(-rate, param("frequency", _hippo_frequencies(size)))
+        bounds = math.log(1e-3), math.log(1e-1)
+        log_step = self.param("log_step", jax.random.uniform, (size // 2,), jnp.float32, *bounds)
+        decay = jnp.exp(pole * jnp.exp(log_step))  # a zero-order hold
+
+        normed = nn.LayerNorm()(x)
+        drive = _complex(_each_step(dense(size, 1.0, use_bias=False, name="inputs"), normed))
+        drive *= ((decay - 1) / pole)[None, None]
+        states = linear_scan(_complex(memory), decay, drive, start)
+        states = jnp.concatenate([states.real, states.imag], axis=-1)
+        y = _each_step(dense(width, 2.0, name="outputs"), states)
+        y = nn.gelu(y + param("skip", np.ones(width))[None, None] * normed)
+        return x + y * nn.sigmoid(_each_step(dense(width, 1.0, name="gate"), y)), states[-1]
+
+
+def linear_scan(
+    first: jax.Array, decay: jax.Array, drive: jax.Array, start: jax.Array
+) -> jax.Array:
+    """Every h[t] = decay * (0 if start[t] else h[t - 1]) + drive[t], by a parallel scan.
+
+    `first` is h[-1]. A start is a decay of zero, which the operator carries along in its product.
+    """
+
+    def join(early: tuple[Any, Any], late: tuple[Any, Any]) -> tuple[Any, Any]:
+        return late[0] * early[0], late[0] * early[1] + late[1]
+
+    decay = jnp.where(start[:, :, None], 0, decay[None, None])
+    drive = jnp.concatenate([(decay[0] * first + drive[0])[None], drive[1:]])
+    return jax.lax.associative_scan(join, (decay, drive))[1]
+
+
+def layer(memory: Memory) -> nn.Module:
+    """The layer that `memory` names."""
+    if isinstance(memory, nn.Module):
+        return memory.clone(name=None)
+    kinds = {"gru": GRU, "s5": S5}
+    if not isinstance(memory, str) or memory not in kinds:
+        raise unknown("memory", memory, kinds)
+    return kinds[memory]()
+
+
+class RecurrentActorCritic(nn.Module):
+    """Maps `(memory, obs, start)` to `(distribution, value, memory)`.
+
+    `obs` and `start` are shaped (time, batch, ...), and the first two results have a row for each
+    of their steps. Each of `torsos` has one of `layers`, and a slice of `memory`, which is shaped
+    (batch, torso, size). The first serves the actor, and the last the critic.
+    """
+
+    action_space: Space
+    torsos: tuple[nn.Module, ...]
+    layers: tuple[nn.Module, ...]
+
+    @nn.compact
+    def __call__(
+        self, memory: jax.Array, obs: Any, start: jax.Array
+    ) -> tuple[distrax.Distribution, jax.Array, jax.Array]:
+        obs, features, memories = batches.flatten(obs), [], []
+        for i, (torso, remember) in enumerate(zip(self.torsos, self.layers, strict=True)):
+            x = flat(torso(obs if i else unprivileged(obs))).reshape(*start.shape, -1)
+            outputs, after = remember(memory[:, i], x, start)
+            features.append(batches.flatten(outputs))
+            memories.append(after)
+        policy = PolicyHead(self.action_space, name="policy")(features[0])
+        return policy, dense(1, 1.0, name="value")(features[-1])[:, 0], jnp.stack(memories, axis=1)
+
+
+def _each_step(module: nn.Module, x: jax.Array) -> jax.Array:
+    return module(batches.flatten(x)).reshape(*x.shape[:2], -1)
+
+
+def _complex(parts: jax.Array) -> jax.Array:
+    return jax.lax.complex(*jnp.split(parts, 2, axis=-1))
+
+
+def _hippo_frequencies(size: int) -> np.ndarray:
+    """Of the HiPPO-N matrix's eigenvalues, which are -1/2 ± i w, each positive w."""
+    root = np.sqrt(2 * np.arange(size) + 1)
+    lower = np.tril(np.outer(root, root), -1) / 2
+    return np.linalg.eigvalsh(1j * (lower - lower.T))[size // 2 :]
