@@ -16,7 +16,7 @@ class MDPO(PPO):
     run = jaxrl.train(MDPO(), envs.make("CartPole-v1"), steps=200_000)
     """
 
-    step_size: float | Scheduled = field(default=1.0, min=0, help="The penalty is KL over this.")
+    step_size: float | Scheduled = field(default=0.2, min=0, help="The penalty is KL over this.")
     step_size_decay: float = field(
         default=1.0, min=0, max=1, help="Share of a plain step size lost, linearly, by the end."
     )

@@ -9,6 +9,7 @@ from jaxrl import ConfigError, Spec, field
 from jaxrl.agents.ppo import PPO, Metrics, Now, PPOState, Sample
 from jaxrl.parts import batches, losses, networks, recurrent
 from jaxrl.parts.recurrent import Memory
+from jaxrl.parts.schedules import Scheduled
 from jaxrl.sources import Rollout
 
 
@@ -29,6 +30,7 @@ class RecurrentPPO(PPO):
     memory: Memory = field(default="gru", static=True, help="After the torso: gru, s5 or a module.")
     memory_size: int = field(default=64, static=True, min=1, help="Numbers that it keeps.")
 
+    learning_rate: float | Scheduled = 3e-3
     hidden_sizes: tuple[int, ...] = (64,)
     num_envs: int = 32
     rollout_length: int = 32

@@ -30,7 +30,7 @@ class BraxEnv(PhysicsEnv):
     def __post_init__(self) -> None:
         super().__post_init__()
         evens_out = self.mass_scale is not None and self.unwrapped.backend in _BACKENDS[1:3]
-        if evens_out and self.unwrapped.sys.spring_mass_scale == 1:
+        if evens_out and float(self.unwrapped.sys.spring_mass_scale) == 1:
             raise ConfigError(
                 f"The {self.unwrapped.backend} backend gives every link of {self.name} one mass, "
                 "so mass_scale would do nothing. Use the generalized or the mjx backend."

@@ -81,7 +81,7 @@ class JumpStart(Wrapper):
 
     def _at(self, lesson: Lesson) -> Env:
         share = jnp.maximum(1 - lesson.stage / self.stages, 0)
-        return _Guided(env=self.env, guide=self.guide, steps=jnp.floor(lesson.guide_length * share))
+        return _Guided(env=self.env, guide=self.guide, steps=jnp.round(lesson.guide_length * share))
 
     def _next_lesson(self, lesson: Lesson, total: Any, episodes: Any) -> tuple[Any, dict[str, Any]]:
         total, count, waited = (

@@ -166,6 +166,9 @@ def test_help_comes_from_the_fields(name, capsys):
         main(f"train {name} --help".split())
     text = " ".join(capsys.readouterr().out.split())
     for spec in dataclasses.fields(agents.preset(name or "ppo").agent):
+        if spec.name == "surrogate":  # a function, which no flag can give
+            assert "--surrogate" not in text
+            continue
         assert f"--{spec.name.replace('_', '-')}" in text
         assert spec.metadata["help"] in text
 

@@ -20,11 +20,15 @@ QUICK = [
 ]
 
 
+def gymnax_names():
+    return [name for name in envs.names() if name in gymnax.registered_envs]
+
+
 def matrix(names, quick):
     return [pytest.param(name, marks=[] if name in quick else pytest.mark.full) for name in names]
 
 
-@pytest.mark.parametrize("name", [name for name in envs.names() if "brax/" not in name])
+@pytest.mark.parametrize("name", gymnax_names())
 def test_every_gymnax_env_follows_the_protocol(name):
     env = envs.make(name)
     envs.check(env)

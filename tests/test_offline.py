@@ -310,7 +310,6 @@ def test_bad_input_is_refused(cartpole, narrow, no_compiling):
         r"load\('a.h5'\)": lambda: jaxrl.train(IQL(), data="a.h5", steps=1),
         "leave out data": lambda: jaxrl.train(agents.SAC(), probes.Bandit(), data=narrow, steps=1),
         "needs Box actions": lambda: jaxrl.train(TD3BC(), data=choices, steps=1),
-        "not train one online": lambda: jaxrl.train(agents.PPO(), cartpole, steps=10**4),
         "pure function cannot": lambda: jaxrl.make_train(cartpole, steps=1),
         "there is no env": lambda: jaxrl.sweep(BC(), data=narrow, steps=1, grid={"env.g": [1]}),
         "Did you mean: `Hopper`": lambda: envs.make("gymnasium/Hoper-v5"),

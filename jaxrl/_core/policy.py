@@ -90,6 +90,11 @@ def _step(policy: Policy, memory: Any, obs: Any, key: jax.Array | None) -> tuple
                 "This policy is recurrent. Start with memory = policy.init_memory(), then call "
                 "action, memory = policy.step(memory, obs)."
             )
+    elif (shapes := _shapes(memory)) != _shapes(jax.eval_shape(lambda: policy.init_memory(size))):
+        raise ConfigError(
+            f"A memory of shape {shapes} does not fit {size} observation(s). Start with "
+            f"policy.init_memory({size})."
+        )
     action, memory, _ = policy.agent.act(policy.state, memory, obs, key)
     action = to_env_action(policy.action_space, action)
     return action.reshape(*batch, *action.shape[1:]), memory
@@ -102,6 +107,10 @@ def _batch_shape(spaces: Any, obs: Any) -> tuple[int, ...]:
     if any(leaf.shape != batch + space.shape for space, leaf in pairs):
         raise ConfigError(
             f"The policy takes observations of shape {map_spaces(lambda s: s.shape, spaces)}, or "
-            f"a batch of them, but got {jax.tree.map(jnp.shape, obs)}."
+            f"a batch of them, but got {_shapes(obs)}."
         )
     return batch
+
+
+def _shapes(tree: Any) -> Any:
+    return jax.tree.map(jnp.shape, tree)
