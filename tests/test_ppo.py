@@ -130,7 +130,10 @@ def test_every_preset_is_reachable_and_valid():
     for key, table in presets._tables("ppo").items():
         assert "*" in key or key in envs.names()
         steps = table.pop("steps")
-        assert agents.preset("ppo", key.replace("*", "other")) == (PPO(**table), steps)
+        assert agents.preset("ppo", key.split("|")[-1].replace("*", "other")) == (
+            PPO(**table),
+            steps,
+        )
     assert agents.preset("PPO").agent == agents.preset("ppo", probes.Match()).agent == PPO()
     assert agents.preset("ppo", envs.make("Pendulum-v1")) == agents.preset("ppo", "Pendulum-v1")
 

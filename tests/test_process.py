@@ -103,6 +103,7 @@ print(result.shape, len(jnp.unique(result)) > 16)
         ("PQN()", "SAC(num_critics=3)"),
         ("IQL()", "CQL(batch_size=8, target_gap=1)"),
         ("BC()", "TD3BC()"),
+        ("RecurrentPPO(memory='s5')", "GRPO(num_envs=4, group_size=2)"),
     ],
 )
 def test_training_works_with_x64_on(python, discrete, box):
@@ -127,6 +128,7 @@ for agent, name in (jaxrl.agents.{discrete}, "CartPole-v1"), (jaxrl.agents.{box}
         ("dqn.py", 300),
         ("sac.py", -300),
         ("offline.py", -300),
+        ("meta_objective.py", 40),
     ],
 )
 def test_the_scripts_learn(python, script, floor):

@@ -1,0 +1,189 @@
+"""Prints the tables of memory, objectives, offline-to-online learning, robots and host envs.
+
+The seeds were not used in tuning (those were 0 to 7).
+"""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import jaxrl
+from jaxrl import agents, envs, stats
+
+SEEDS = list(range(1000, 1004))
+Rows = Iterator[list[Any]]  # the first is the header
+
+
+def sweep(agent: jaxrl.Agent, env: jaxrl.Env, steps: int, **options: Any) -> jaxrl.Sweep:
+    defaults = {"seeds": SEEDS, "num_evals": 1, "eval_episodes": 100}
+    return jaxrl.sweep(agent, env, steps=steps, **defaults | options)
+
+
+def spread(values: Any, form: str = ".4g") -> str:
+    median, low, high = (
+        "never" if np.isinf(x) else format(x, form)
+        for x in (np.median(values), np.min(values), np.max(values))
+    )
+    return median if low == high else f"{median} ({low} to {high})"
+
+
+def steps_to(level: float, returns: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """For each seed, the step of the first evaluation at `level`."""
+    return np.where(returns >= level, steps, np.inf).min(axis=1)
+
+
+def memory() -> Rows:
+    yield ["Env", "Steps", "PPO", "GRU", "S5"]
+    for name, params in ("Recall", {}), ("CartPole-v1", {"hide": "velocity"}):
+        env, (agent, steps) = envs.make(name, **params), agents.preset("recurrent_ppo", name)
+        rivals = agents.PPO(), agent.replace(memory="gru"), agent.replace(memory="s5")
+        scores = [sweep(each, env, steps, eval_episodes=400).scores() for each in rivals]
+        yield [name + " without velocities" * bool(params), f"{steps:,}", *map(spread, scores)]
+
+
+def memory_speed() -> Rows:
+    yield ["Rollout length", "GRU, steps/s", "S5, steps/s"]
+    env = envs.make("CartPole-v1", hide="velocity")
+    for length in 128, 1024:
+        speeds: dict[str, list[float]] = {"gru": [], "s5": []}
+        for seed in SEEDS[:3]:
+            for kind, found in speeds.items():
+                agent = agents.RecurrentPPO(memory=kind, num_envs=16, rollout_length=length)
+                run = jaxrl.train(agent, env, steps=2**17, seed=seed, num_evals=1, num_logs=1)
+                found.append(run.steps[-1] / run.timing.train_s)
+        yield [f"{length:,}", *(spread(np.round(x, -2), ",.0f") for x in speeds.values())]
+
+
+def objectives() -> Rows:
+    yield ["Agent", "Steps", "Return on CartPole-v1"]
+    groups = [{}, {"baseline": "rloo"}, {"baseline": "remax"}, {"ratio": "episode"}]
+    for name, changes in [("dpo", {}), ("mdpo", {}), *(("grpo", each) for each in groups)]:
+        agent, steps = agents.preset(name, "CartPole-v1")
+        result = sweep(agent.replace(**changes), envs.make("CartPole-v1"), steps)
+        label = type(agent).__name__ + "".join(f', `{n}="{x}"`' for n, x in changes.items())
+        yield [label, f"{result.steps.max():,}", spread(result.scores())]
+
+
+def dpo() -> Rows:
+    yield ["10 seeds on spring hopper", "Estimate", "95% interval"]
+    env, scores = envs.make("brax/hopper", backend="spring"), {}
+    for name in "ppo", "dpo":
+        agent, seeds = agents.preset(name, env).agent, list(range(1000, 1010))
+        scores[name] = sweep(agent, env, 500_000, seeds=seeds, eval_episodes=16).scores()
+        estimate, low, high = stats.interval(scores[name])
+        yield [f"{name.upper()}'s return, IQM", f"{estimate:.0f}", f"{low:.0f} to {high:.0f}"]
+    chance = stats.interval(scores["dpo"], stats.probability_of_improvement, baseline=scores["ppo"])
+    yield ["Chance that DPO beats PPO", f"{chance[0]:.2f}", f"{chance[1]:.2f} to {chance[2]:.2f}"]
+
+
+def offline_to_online() -> Rows:
+    yield ["Method", "Env steps", "First at -200", "Lowest after that", "Final return"]
+    env = envs.make("Pendulum-v1")
+    data = jaxrl.data.collect("random", env, steps=100_000, seed=SEEDS[0])
+
+    def row(label: str, agent: jaxrl.Agent, steps: int, offline: Any = None, **more: Any) -> Any:
+        options = {"steps": steps, "num_evals": steps // 100, "eval_episodes": 100, **more}
+        if offline is None:
+            result = sweep(agent, env, **options)
+            returns, at = result.returns[0], result.steps[0]
+        else:  # Each seed has an offline run of its own.
+            first = sweep(offline.agent, env, offline.steps, data=data)
+            runs = [jaxrl.train(agent, env, seed=s, init=first.run(0, s), **options) for s in SEEDS]
+            returns, at = np.array([run.returns for run in runs]), runs[0].steps
+        reached = steps_to(-200, returns, at)
+        lowest = [
+            x[at >= min(step, at[-1])].min() for x, step in zip(returns, reached, strict=True)
+        ]
+        return [
+            label,
+            f"{steps:,}",
+            *(spread(x, ",.0f") for x in (reached, lowest, returns[:, -1])),
+        ]
+
+    rlpd, wsrl = agents.preset("rlpd", env), agents.preset("sac", "wsrl")
+    yield row("SAC from scratch, its preset", *agents.preset("sac", env))
+    alike = rlpd.agent.replace(offline_share=0)
+    yield row("SAC from scratch, with RLPD's ratio and critics", alike, 4000)
+    yield row("RLPD", *rlpd, data=data)
+    yield row("CQL, then SAC (WSRL)", *wsrl, offline=agents.preset("cql", "wsrl"))
+    for name in "iql", "cql":
+        offline = agents.preset(name, env)
+        online = offline.agent.replace(online=True, warmup_steps=200)
+        yield row(f"{name.upper()}, then fine-tuned", online, 2000, offline=offline, data=data)
+
+
+def jump_start() -> Rows:
+    yield ["Agent", "Guide", "Env steps to -110, the guide's included", "Final return"]
+    env = envs.make("MountainCar-v0")
+    guided = envs.jump_start(env, lambda obs: 2 * (obs[1] >= 0))  # pushes the way that it moves
+    for name in "dqn", "ppo":
+        for each in env, guided:
+            agent, steps = agents.preset(name, env)
+            result = sweep(agent, each, steps, num_evals=50, num_logs=50)
+            taken = np.diff(result.steps[0], prepend=0)
+            if each is guided:
+                length, lead = (result.metrics[n][0] for n in ("episode_length", "guide_steps"))
+                taken = taken * length / np.maximum(length - lead, 1)
+            reached = steps_to(-110, result.returns[0], np.cumsum(taken, axis=-1)).round(-3)
+            cells = spread(reached, ",.0f"), spread(result.scores(), ".0f")
+            yield [name.upper(), "Yes" if each is guided else "No", *cells]
+
+
+def randomization() -> Rows:
+    lengths, nominal = (0.05, 3.5, 4.0, 5.0), envs.make("CartPole-v1")
+    yield ["Trained on a length of", *(f"Return at {length}" for length in lengths)]
+    agent, steps = agents.preset("ppo", nominal)
+    for label, env in ("0.5", nominal), ("0.1 to 3", envs.randomize(nominal, length=(0.1, 3))):
+        result = sweep(agent, env, steps)
+        policies = [result.run(0, seed).policy for seed in SEEDS]
+        held_out = [nominal.replace(length=length) for length in lengths]
+        scores = [[jaxrl.evaluate(p, e, episodes=100).mean() for p in policies] for e in held_out]
+        yield [label, *(spread(np.array(x), ".0f") for x in scores)]
+
+
+def other_envs() -> Rows:
+    yield ["Env", "Steps", "PPO's return", "Steps/s"]
+    for name in "gymnasium/CartPole-v1", "envpool/CartPole-v1", "playground/CartpoleBalance":
+        try:
+            env = envs.make(name)
+        except jaxrl.ConfigError as error:
+            print(error)
+            continue
+        agent, steps = agents.preset("ppo", env)
+        options: dict[str, Any] = {"steps": steps, "num_evals": 1, "eval_episodes": 100}
+        runs = [jaxrl.train(agent, env, seed=seed, **options) for seed in SEEDS[:3]]
+        speed = np.median([run.steps[-1] / run.timing.train_s for run in runs]).round(-3)
+        score = spread([run.returns[-1] for run in runs], ".0f")
+        yield [name, f"{runs[0].steps[-1]:,}", score, f"{speed:,.0f}"]
+
+
+TABLES = {
+    table.__name__: table
+    for table in (
+        memory,
+        memory_speed,
+        objectives,
+        dpo,
+        offline_to_online,
+        jump_start,
+        randomization,
+        other_envs,
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(TABLES))
+    names = parser.parse_args().tables
+    jaxrl.setup()
+    for name in names:
+        for number, row in enumerate(TABLES[name]()):
+            print(f"| {' | '.join(row)} |" + f"\n{'|---' * len(row)}|" * (number == 0), flush=True)
+        print()
+
+
+if __name__ == "__main__":
+    main()
