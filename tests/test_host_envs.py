@@ -119,7 +119,8 @@ def test_no_n_step_sample_spans_a_dropped_step_an_evaluation_or_a_resume(lent, t
         jaxrl.train(
             Replaying(), env, steps=300, out=tmp_path, callback=stop_at(15), eval_episodes=6
         )
-    run = jaxrl.resume(tmp_path, agent=Replaying(), env=env)
+    with pytest.warns(UserWarning, match="begins new episodes"):
+        run = jaxrl.resume(tmp_path, agent=Replaying(), env=env)
     assert run.finished
     assert (run.metrics["broken"].max(), run.metrics["longest"].max()) == (0, 3)
     assert set(run.returns.tolist()) == {3}
@@ -173,7 +174,8 @@ def test_other_agents_and_spaces_train_and_resume_by_name(agent, name, tmp_path)
     env = envs.make(name, max_episode_steps=20)
     with pytest.warns(UserWarning, match="interrupted"):
         jaxrl.train(agent, env, steps=2048, eval_episodes=2, out=tmp_path, callback=stop_at(1024))
-    run = jaxrl.resume(tmp_path)
+    with pytest.warns(UserWarning, match="begins new episodes"):
+        run = jaxrl.resume(tmp_path)
     assert run.finished
     assert np.isfinite([*run.returns, *(values[-1] for values in run.metrics.values())]).all()
 

@@ -97,8 +97,8 @@ def _list(options: argparse.Namespace) -> None:
     print("Agents")
     for name in agents.names():
         summary = type(agents.preset(name).agent).__doc__ or ""
-        print(f"  {name:<8}{summary.splitlines()[0]}")
+        print(f"  {name:<15}{summary.splitlines()[0]}")
     print("Environments")
     for name in envs.names():
         print(f"  {name}")
-    print("  gymnasium/<any id>, to evaluate and to collect data")
+    print("  playground/<name>, gymnasium/<id> and envpool/<id>, with the extras of those names")

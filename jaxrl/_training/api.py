@@ -48,7 +48,7 @@ def train(
         steps: Env steps, rounded down to whole iterations, or an offline agent's updates.
             `run.steps[-1]` is the count.
         seed: Stands for `jax.random.key(seed)`.
-        data: A `Dataset`, for an offline agent. It is an argument of the compiled program.
+        data: A `Dataset`, if the agent learns from one. It is an argument of the compiled program.
         init: An earlier run, whose weights and normalisers this one starts from.
         num_evals: Greedy evaluations, evenly spaced, the last at the end of training.
         eval_episodes: Episodes per evaluation.

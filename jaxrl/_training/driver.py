@@ -80,6 +80,8 @@ class Driver:
         around.progress.start_training()
         self._save()
         task = self._members[0].task
+        if task.acts_on_host and 0 < self._step < self._plan.steps:
+            warn(f"{task.env.name} steps in Python, so the resumed run begins new episodes.")
         with serving(task.env) if task.acts_on_host else contextlib.nullcontext():
             self._train()
         (heard,) = around.hosts.highest(around.signals.received)
