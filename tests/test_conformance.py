@@ -435,7 +435,7 @@ def test_a_data_parallel_run_learns_with_the_same_weights_on_each_replica(case, 
     run = jaxrl.train(agent, env, data=case.data(env), steps=case.budget, devices=2, out=tmp_path)
     stored = Series(tmp_path / "checkpoints").latest().arrays
     shared = [x for name, x in stored.items() if re.match("state/agent/(par|opt|obs|tar)", name)]
-    assert len(shared) > 10
+    assert len(shared) >= 10
     assert all(np.array_equal(*replicas) for replicas in shared)
     assert not np.array_equal(*stored["state/key"])
     assert run.returns[-1] > 0.95

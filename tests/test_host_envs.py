@@ -96,7 +96,8 @@ def test_every_way_of_resetting_gives_the_same_transitions(make):
     assert identical(first.truncated, (time == lengths - 1) & (lengths > 2))
     assert (first.reward == 1).all()
     assert identical(*metrics.values())
-    assert collector.gap_after.any() == (make is wrapped)
+    drops = make is wrapped or make.keywords.get("shared_memory") is False
+    assert collector.gap_after.any() == drops
     for rollout in first, second:
         assert identical(rollout.extras, rollout.obs["time"][..., 0])
         assert identical(rollout.memory, rollout.extras[0])

@@ -11,6 +11,7 @@ from helpers import Fixed, assert_close, collect, counter_through, identical
 
 import jaxrl
 from jaxrl import Box, ConfigError, Discrete, MultiDiscrete, envs
+from jaxrl._core import labels
 from jaxrl._core.description import describe
 from jaxrl._loading.objects import build
 from jaxrl.agents import PPO, SAC, TD3
@@ -110,7 +111,9 @@ def check_physics(env, names):
 @full
 @pytest.mark.parametrize("backend", ["generalized", "spring", "positional", "mjx"])
 def test_braxs_physical_parameters_act(backend):
-    check_physics(envs.make("brax/hopper", backend=backend), envs._physics.PARAMETERS)
+    names = ["gravity", "friction_scale", "motor_scale"]
+    names += ["mass_scale"] * (backend in ("generalized", "mjx"))  # the others even out its links
+    check_physics(envs.make("brax/hopper", backend=backend), names)
 
 
 @full
@@ -172,6 +175,8 @@ def test_wrapped_envs_are_stored_and_swept_and_keep_their_preset(tmp_path):
     env = envs.make("CartPole-v1", **ALL)
     assert describe(build(describe(env))) == describe(env)
     assert jaxrl.agents.preset("ppo", env) == jaxrl.agents.preset("ppo", "CartPole-v1")
+    (label,) = labels.plain([describe({"env": env})])
+    assert label["env"] == "FrameStack ActionRepeat Randomized Hidden CartPole-v1"
     grid = {"env.length": [0.5, (1, 2)], "env.force_mag": [1, 20]}
     sweep = jaxrl.sweep(Fixed(), env, steps=40, grid=grid, out=tmp_path)
     assert len(sweep._job.groups) == 1

@@ -88,4 +88,6 @@ def _plain(node: Any, axis: list[Any]) -> Any:
 
 
 def _name(node: Any) -> str:
+    if isinstance(node, dict) and "type" in node and "env" in node["traced"]:  # a wrapper
+        return f"{node['type']} {_name(node['traced']['env'])}"
     return str((isinstance(node, dict) and (node.get("type") or node.get("env"))) or brief(node))
