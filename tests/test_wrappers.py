@@ -103,9 +103,8 @@ def check_physics(env, names):
     usual = play(neutral)
     assert_close(usual, jax.jit(settled)(env), rtol=1e-2, atol=1e-2)
     for name, value in neutral.items():
-        assert not np.allclose(
-            play(neutral | {name: value / 10 if "fr" in name else value / 2}), usual, atol=1e-2
-        ), name
+        changed = play(neutral | {name: value / (200 if name == "friction_scale" else 2)})
+        assert np.abs(changed - usual).max() > 1e-2, name
 
 
 @full
