@@ -161,8 +161,10 @@ def test_discrete_sacs_losses_are_the_papers():
     def actor_loss(params):
         return -soft_value(params, fixed["critic"], b.obs).mean()
 
-    grads, metrics = jax.jit(jax.grad(agent.loss, has_aux=True))(fixed, state, b, KEY)
+    keys = jax.random.split(KEY)
+    grads, _ = jax.jit(jax.grad(agent.critic_loss, has_aux=True))(fixed, state, b, keys)
     assert_close(grads["critic"], jax.jit(jax.grad(critic_loss))(fixed["critic"]))
+    grads, metrics = jax.jit(jax.grad(agent.actor_loss, has_aux=True))(fixed, state, b, KEY)
     assert_close(grads["actor"], jax.jit(jax.grad(actor_loss))(fixed["actor"]))
     assert_close(grads["temperature"], metrics["entropy"] - 0.3)
 
