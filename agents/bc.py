@@ -15,6 +15,8 @@ from jaxrl.parts.optimizers import Optimizer
 from jaxrl.parts.schedules import Scheduled
 from jaxrl.sources import Offline, Transitions
 
+__all__ = ["BC"]
+
 Metrics = dict[str, jax.Array]
 
 

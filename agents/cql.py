@@ -29,6 +29,8 @@ from jaxrl.parts.optimizers import Optimizer
 from jaxrl.parts.schedules import Scheduled
 from jaxrl.sources import Mixed, Offline, Transitions
 
+__all__ = ["CQL"]
+
 Metrics = dict[str, jax.Array]
 
 

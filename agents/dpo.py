@@ -5,8 +5,10 @@ from typing import ClassVar
 import jax
 
 from jaxrl import field
-from jaxrl.agents.ppo import PPO, Metrics, Now
+from jaxrl.agents.ppo import PPO
 from jaxrl.parts import losses
+
+__all__ = ["DPO"]
 
 
 class DPO(PPO):
@@ -21,7 +23,7 @@ class DPO(PPO):
     clip: ClassVar[None] = None  # type: ignore[misc, assignment]
     surrogate: ClassVar[None] = None  # type: ignore[misc]
 
-    def policy_loss(
-        self, ratio: jax.Array, advantage: jax.Array, now: Now
-    ) -> tuple[jax.Array, Metrics]:
+    def actor_loss(
+        self, ratio: jax.Array, advantage: jax.Array, now: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
         return losses.drift_surrogate(ratio, advantage, self.alpha, self.beta), {}

@@ -14,6 +14,8 @@ from jaxrl.parts.optimizers import Optimizer
 from jaxrl.parts.schedules import Scheduled
 from jaxrl.sources import Replay, Rollout, Transitions
 
+__all__ = ["DQN"]
+
 Metrics = dict[str, jax.Array]
 
 

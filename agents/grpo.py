@@ -19,6 +19,8 @@ from jaxrl.parts.optimizers import Optimizer
 from jaxrl.parts.schedules import Scheduled
 from jaxrl.sources import Episodes, Groups
 
+__all__ = ["GRPO"]
+
 Metrics = dict[str, jax.Array]
 
 
@@ -46,7 +48,7 @@ class GRPO(Agent):
 
     learning_rate: float | Scheduled = field(default=3e-3, min=0, help="Optimiser step size.")
     learning_rate_decay: float = field(
-        default=1.0, min=0, max=1, help="Share of a plain learning rate lost, linearly, by the end."
+        default=1.0, min=0, max=1, help="Share of a plain rate lost by the end."
     )
     gamma: float = field(default=1.0, min=0, max=1, help="Discount within an episode's return.")
     clip: float | Scheduled = field(default=0.2, min=0, help="How far the ratio may move from 1.")
@@ -159,10 +161,10 @@ class GRPO(Agent):
             log_ratio = jnp.broadcast_to(log_ratio.sum(axis=1, keepdims=True) / length, shape)
         ratio = jnp.exp(log_ratio)
         advantage = jnp.where(sample.counts, sample.advantage[:, None], 0)
-        policy_loss = losses.clipped_surrogate(ratio, advantage, clip) * ratio.size / steps
+        actor_loss = losses.clipped_surrogate(ratio, advantage, clip) * ratio.size / steps
         entropy = mean(policy.entropy().reshape(shape))
-        return policy_loss - schedules.value(self.entropy_coef, *now) * entropy, {
-            "policy_loss": policy_loss,
+        return actor_loss - schedules.value(self.entropy_coef, *now) * entropy, {
+            "actor_loss": actor_loss,
             "entropy": entropy,
             "clip_fraction": mean(jnp.abs(ratio - 1) > clip),
         }

@@ -15,6 +15,8 @@ from jaxrl.parts.optimizers import Optimizer
 from jaxrl.parts.schedules import Scheduled
 from jaxrl.sources import Mixed, Offline, Transitions
 
+__all__ = ["IQL"]
+
 Metrics = dict[str, jax.Array]
 
 
@@ -35,8 +37,11 @@ class IQL(Agent):
     """
 
     learning_rate: float | Scheduled = field(default=1e-3, min=0, help="Optimiser step size.")
+    learning_rate_decay: float = field(
+        default=0.0, min=0, max=1, help="Share of a plain rate lost by the end."
+    )
     actor_rate_decay: float = field(
-        default=1.0, min=0, max=1, help="Share of the actor's rate lost, along a cosine."
+        default=1.0, min=0, max=1, help="Share of the actor's rate also lost, along a cosine."
     )
     gamma: float = field(default=0.99, min=0, max=1, help="Discount factor.")
     tau: float = field(default=0.005, min=0, max=1, help="How far the target moves per update.")
@@ -138,7 +143,8 @@ class IQL(Agent):
         spec, params, opt_state = state.spec, dict(state.params), dict(state.opt_state)
         obs, next_obs = self.inputs(state, batch.obs), self.inputs(state, batch.next_obs)
         value: Any = self.value(spec).apply
-        rate = schedules.value(self.learning_rate, clock.progress, state.updates)
+        now = clock.progress, state.updates
+        rate = schedules.value(self.learning_rate, *now, decay=self.learning_rate_decay)
 
         def descend(name: str, loss: Any, rate: jax.Array) -> Metrics:
             (total, more), grads = jax.value_and_grad(loss, has_aux=True)(params[name])

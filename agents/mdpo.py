@@ -5,9 +5,11 @@ from typing import ClassVar
 import jax
 
 from jaxrl import field
-from jaxrl.agents.ppo import PPO, Metrics, Now
+from jaxrl.agents.ppo import PPO
 from jaxrl.parts import losses, schedules
 from jaxrl.parts.schedules import Scheduled
+
+__all__ = ["MDPO"]
 
 
 class MDPO(PPO):
@@ -24,9 +26,9 @@ class MDPO(PPO):
     clip: ClassVar[None] = None  # type: ignore[misc, assignment]
     surrogate: ClassVar[None] = None  # type: ignore[misc]
 
-    def policy_loss(
-        self, ratio: jax.Array, advantage: jax.Array, now: Now
-    ) -> tuple[jax.Array, Metrics]:
+    def actor_loss(
+        self, ratio: jax.Array, advantage: jax.Array, now: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
         # It stays above zero, at which a run that goes on past its horizon would divide by it.
         step_size = schedules.value(self.step_size, *now, decay=self.step_size_decay).clip(min=1e-3)
         return losses.mirror_surrogate(ratio, advantage, step_size), {"step_size": step_size}

@@ -15,7 +15,7 @@ from jaxrl.parts.optimizers import Optimizer
 from jaxrl.parts.schedules import Scheduled
 from jaxrl.sources import Rollout, Rollouts
 
-__all__ = ["PPO", "Metrics", "Now", "PPOState", "Sample"]
+__all__ = ["PPO", "PPOState", "Sample"]
 
 Metrics = dict[str, jax.Array]
 Now = tuple[jax.Array, jax.Array]  # what schedules follow: progress, and gradient steps so far
@@ -46,7 +46,7 @@ class PPO(Agent):
 
     learning_rate: float | Scheduled = field(default=1e-3, min=0, help="Optimiser step size.")
     learning_rate_decay: float = field(
-        default=1.0, min=0, max=1, help="Share of a plain learning rate lost, linearly, by the end."
+        default=1.0, min=0, max=1, help="Share of a plain rate lost by the end."
     )
     gamma: float = field(default=0.99, min=0, max=1, help="Discount factor.")
     gae_lambda: float = field(default=0.95, min=0, max=1, help="Trace decay of the advantages.")
@@ -75,9 +75,7 @@ class PPO(Agent):
         default=None, static=True, help="The critic's torso, if unlike the actor's."
     )
     share_network: bool = field(default=False, static=True, help="One torso for actor and critic.")
-    hidden_sizes: tuple[int, ...] = field(
-        default=(64, 64), static=True, min=1, help="Layer widths."
-    )
+    hidden_sizes: tuple[int, ...] = field(default=(64, 64), static=True, min=1, help="Widths.")
     activation: Activation = field(default="tanh", static=True, help="Hidden layers' activation.")
     dtype: str = field(default="float32", static=True, help="Of hidden layers: or bfloat16.")
     optimizer: Optimizer = field(default="adam", static=True, help="Name, or optax optimiser.")
@@ -186,18 +184,18 @@ class PPO(Agent):
     def loss(self, params: Any, spec: Spec, sample: Sample, now: Now) -> tuple[jax.Array, Metrics]:
         policy, value = self.predict(params, spec, sample.obs)
         log_ratio = policy.log_prob(sample.action) - sample.log_prob
-        policy_loss, more = self.policy_loss(jnp.exp(log_ratio), sample.advantage, now)
+        actor_loss, more = self.actor_loss(jnp.exp(log_ratio), sample.advantage, now)
         value_loss = losses.value_loss(value, sample.target)
         entropy = policy.entropy().mean()
         bonus = schedules.value(self.entropy_coef, *now) * entropy
-        return policy_loss + self.value_coef * value_loss - bonus, more | {
-            "policy_loss": policy_loss,
+        return actor_loss + self.value_coef * value_loss - bonus, more | {
+            "actor_loss": actor_loss,
             "value_loss": value_loss,
             "entropy": entropy,
             "approx_kl": losses.approx_kl(log_ratio),
         }
 
-    def policy_loss(
+    def actor_loss(
         self, ratio: jax.Array, advantage: jax.Array, now: Now
     ) -> tuple[jax.Array, Metrics]:
         clip = schedules.value(self.clip, *now)

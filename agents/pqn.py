@@ -14,6 +14,8 @@ from jaxrl.parts.optimizers import Optimizer
 from jaxrl.parts.schedules import Scheduled
 from jaxrl.sources import Rollout, Rollouts
 
+__all__ = ["PQN"]
+
 Metrics = dict[str, jax.Array]
 
 

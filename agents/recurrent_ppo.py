@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl import ConfigError, Spec, field
-from jaxrl.agents.ppo import PPO, Metrics, Now, PPOState, Sample
+from jaxrl.agents.ppo import PPO, PPOState, Sample
 from jaxrl.parts import batches, losses, networks, recurrent
 from jaxrl.parts.recurrent import Memory
 from jaxrl.parts.schedules import Scheduled
 from jaxrl.sources import Rollout
+
+__all__ = ["RecurrentPPO"]
 
 
 class History(NamedTuple):
@@ -85,7 +87,7 @@ class RecurrentPPO(PPO):
         samples = Sample(history, *swap((rollout.action, log_prob, advantage, target)))
         return samples, losses.explained_variance(value, target)
 
-    def loss(self, params: Any, spec: Spec, sample: Sample, now: Now) -> tuple[jax.Array, Metrics]:
+    def loss(self, params: Any, spec: Spec, sample: Sample, now: Any) -> tuple[jax.Array, Any]:
         steps = batches.flatten(swap(sample[1:]))
         return super().loss(params, spec, Sample(sample.obs, *steps), now)
 

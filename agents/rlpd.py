@@ -7,6 +7,8 @@ from jaxrl.agents.sac import SAC, SACState
 from jaxrl.data import Dataset
 from jaxrl.sources import Mixed
 
+__all__ = ["RLPD"]
+
 
 class RLPD(SAC):
     """SAC whose batches are half from a data set, with many LayerNorm critics and no pretraining.

@@ -156,12 +156,10 @@ class SAC(Agent):
             return {n: (state.params[n], state.opt_state[n]) for n in steered}, nothing
 
         steered = ("actor", "temperature") if self.learn_temperature else ("actor",)
-        due = self.policy_delay == 1 or clock.every(self.policy_delay)
-        moved, more = (
-            improve_actor(keys[2])
-            if due is True
-            else jax.lax.cond(due, improve_actor, wait, keys[2])
-        )
+        if self.policy_delay == 1:
+            moved, more = improve_actor(keys[2])
+        else:
+            moved, more = jax.lax.cond(clock.every(self.policy_delay), improve_actor, wait, keys[2])
         grads, metrics = jax.grad(self.critic_loss, has_aux=True)(
             state.params, state, batch, keys[:2]
         )

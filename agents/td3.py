@@ -17,6 +17,8 @@ from jaxrl.parts.optimizers import Optimizer
 from jaxrl.parts.schedules import Scheduled
 from jaxrl.sources import Replay, Rollout, Transitions
 
+__all__ = ["TD3"]
+
 
 class TD3State(Struct):
     params: dict[str, Any]  # "actor" and "critic"

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core.env import Simulators
 from jaxrl._core.errors import ConfigError, import_extra, unknown
+from jaxrl._core.host_env import Simulators
 from jaxrl._core.spaces import Box, map_spaces
 from jaxrl.envs._gymnasium import GymnasiumEnv, Recipe, spaces_of
 from jaxrl.envs._vector import VectorSimulators

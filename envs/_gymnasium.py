@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core.env import Env, HostEnv, Simulators
+from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, import_extra
+from jaxrl._core.host_env import HostEnv, Simulators
 from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, box_dtype
 from jaxrl._core.struct import field
 from jaxrl.envs._vector import VectorSimulators

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core.env import HostStep
+from jaxrl._core.host_env import HostStep
 from jaxrl._core.spaces import map_spaces
 
 # Whose episodes each vector env is running. One that the user lends serves training and evaluation.

@@ -4,9 +4,10 @@ from typing import Any, Self
 
 import jax
 
-from jaxrl._core.env import Env, HostEnv
+from jaxrl._core.env import Env
 from jaxrl._core.env_check import check_is_env
 from jaxrl._core.errors import ConfigError
+from jaxrl._core.host_env import HostEnv
 from jaxrl._core.spaces import Space
 from jaxrl._core.struct import Struct, fields
 

@@ -6,10 +6,11 @@ Importing this package changes no JAX setting, starts no backend and imports no 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxrl._core.agent import Agent, Clock, Mean, Source
+from jaxrl._core.agent import Agent, Clock, Mean
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, NonFiniteError
 from jaxrl._core.policy import Policy
+from jaxrl._core.source import Source
 from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Spec
 from jaxrl._core.struct import Struct, field
 from jaxrl._loading.policies import load_policy
@@ -19,9 +20,9 @@ from jaxrl._training.evaluation import evaluate
 from jaxrl._training.loop import TrainState
 from jaxrl._training.pure import make_train
 from jaxrl._training.rendering import render
-from jaxrl._training.results import Sweep
 from jaxrl._training.run import Run
 from jaxrl._training.runtime import setup
+from jaxrl._training.sweep import Sweep
 from jaxrl._tuning.api import tune
 
 if TYPE_CHECKING:

@@ -55,9 +55,9 @@ class A2C(jaxrl.Agent):
 
         def loss(params: Any) -> jax.Array:
             policy, prediction = state.model.apply(params, obs)
-            policy_loss = -(policy.log_prob(action) * advantage).mean()
-            policy_loss -= self.entropy_coef * policy.entropy().mean()
-            return policy_loss + losses.value_loss(prediction, value.ravel() + advantage)
+            actor_loss = -(policy.log_prob(action) * advantage).mean()
+            actor_loss -= self.entropy_coef * policy.entropy().mean()
+            return actor_loss + losses.value_loss(prediction, value.ravel() + advantage)
 
         total, grads = jax.value_and_grad(loss)(state.params)
         optimizer = optimizers.build("adam", self.learning_rate * (1 - clock.progress))

@@ -30,7 +30,7 @@ TINY = {"num_envs": 4, "rollout_length": 8, "num_minibatches": 2, "hidden_sizes"
     ],
 )
 def test_the_drift_by_hand(ratio, advantage, drift):
-    loss, _ = DPO().policy_loss(np.array([ratio]), np.array([advantage]), (0.0, 0))
+    loss, _ = DPO().actor_loss(np.array([ratio]), np.array([advantage]), (0.0, 0))
     assert loss == pytest.approx(drift - ratio * advantage, rel=1e-5)
 
 
@@ -39,7 +39,7 @@ def test_the_mirror_penalty_is_the_kl_from_new_to_old_over_a_falling_step():
     ratio = (new / old)[[0, 1, 1, 1]]  # the old policy's samples
     kl, gain = (new * np.log(new / old)).sum(), np.array([1.0, 0, 0, 0])
     for progress, step_size in (0.0, 0.5), (0.8, 0.1), (1.0, 1e-3):
-        loss, _ = MDPO(step_size=0.5).policy_loss(ratio, gain, (progress, 0))
+        loss, _ = MDPO(step_size=0.5).actor_loss(ratio, gain, (progress, 0))
         assert loss == pytest.approx(kl / step_size - new[0], rel=1e-4)
 
 

@@ -21,7 +21,7 @@ def result(found: Run | Sweep | Search, data: Any = None) -> None:
         _scores(found, seeds, data)
         total = found.steps.max(axis=-1, initial=0).sum() * len(seeds)
         speed = f" ({total / found.timing.train_s:,.0f} steps/s)"
-    print(found.timing.in_words().capitalize() + speed)
+    print(str(found.timing).capitalize() + speed)
     if not found.finished:
         raise KeyboardInterrupt
 

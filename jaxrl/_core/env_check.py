@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.env import Env, HostEnv
+from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError
+from jaxrl._core.host_env import HostEnv
 from jaxrl._core.spaces import Box, is_space, unprivileged
 
 

@@ -111,6 +111,11 @@ def map_spaces(function: Callable[..., Any], spaces: Any, *trees: Any) -> Any:
     return jax.tree.map(function, spaces, *trees, is_leaf=is_space)
 
 
+def bytes_per_row(spaces: Any) -> int:
+    """What one value of each of these spaces takes, together."""
+    return sum(math.prod(s.shape) * s.dtype.itemsize for s in jax.tree.leaves(spaces, is_space))
+
+
 def unprivileged(obs: Any) -> Any:
     """What an actor may see: all but the entries of a dict whose names start with "privileged"."""
     if not isinstance(obs, dict):

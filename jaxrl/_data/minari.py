@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 import os
 import re
 import shutil
@@ -14,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxrl._core.errors import ConfigError, import_extra
-from jaxrl._core.spaces import Space, is_space, map_spaces
+from jaxrl._core.spaces import Space, bytes_per_row, is_space, map_spaces
 from jaxrl._data import episodes, keyed, scores, spaces
 from jaxrl._data.origin import Origin
 from jaxrl._data.rows import Rows
@@ -142,8 +141,7 @@ def _space(metadata: dict[str, Any], name: str) -> Any:
 
 def _declared_size(metadata: dict[str, Any]) -> int:
     both = [_space(metadata, name) for name in ("observation_space", "action_space")]
-    row = sum(math.prod(s.shape) * s.dtype.itemsize for s in jax.tree.leaves(both, is_space))
-    return int(metadata.get("total_steps", 0)) * row
+    return int(metadata.get("total_steps", 0)) * bytes_per_row(both)
 
 
 def _within(space: Any, obs: Any) -> Any:

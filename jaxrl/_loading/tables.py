@@ -37,7 +37,7 @@ def _of_table(folder: Folder, record: dict[str, Any], name: str, metric: str | N
     import pandas
 
     try:
-        table = pandas.read_csv(folder.metrics_file).astype(float).set_index(_KEYS)
+        table = folder.read_metrics().astype(float).set_index(_KEYS)
     except FileNotFoundError:
         table = pandas.DataFrame()
     except (OSError, KeyError, ValueError) as error:

@@ -4,6 +4,7 @@ import csv
 import errno
 import json
 import os
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,7 @@ class Folder:
                 self.unlock()
             raise ConfigError(
                 f"{self.name} already holds a run. Go on with jaxrl.resume({self.name!r}) or "
-                f"`jaxrl resume {self.name}`, or choose another folder."
+                f"`jaxrl resume {shlex.quote(self.name)}`, or choose another folder."
             )
         # Beside a lock, `init` is what a run left that was killed before it had begun.
         ours = [self.metrics_file, self._checkpoints, self.tensorboard, self.path / "round-1"]
@@ -117,6 +118,16 @@ class Folder:
             files.replacing(self.metrics_file) as partial,
             partial.open("w", newline="", encoding="utf-8") as file,
         ):
-            table = csv.DictWriter(file, columns)
-            table.writeheader()
-            table.writerows(rows)
+            csv.writer(file).writerow(map(_as_text, columns))
+            csv.DictWriter(file, columns).writerows(rows)
+
+    def read_metrics(self) -> Any:
+        """A pandas frame, whose columns have the names that were written."""
+        import pandas
+
+        return pandas.read_csv(self.metrics_file).rename(columns=lambda n: n.removeprefix("'"))
+
+
+def _as_text(name: str) -> str:
+    """An apostrophe keeps a spreadsheet from taking a name for a formula."""
+    return f"'{name}" if name.lstrip()[:1] in "=+-@'" else name

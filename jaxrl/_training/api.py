@@ -13,8 +13,8 @@ from jaxrl._training import grid as grids
 from jaxrl._training.job import Job
 from jaxrl._training.keeper import Keeper, new_folder
 from jaxrl._training.reporting import Callback
-from jaxrl._training.results import Sweep
 from jaxrl._training.run import Run
+from jaxrl._training.sweep import Sweep
 
 
 def train(

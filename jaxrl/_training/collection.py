@@ -11,9 +11,10 @@ import numpy as np
 
 from jaxrl._core import spaces
 from jaxrl._core.agent import Agent
-from jaxrl._core.env import STEPS_WITHOUT_LIMIT, Env, HostEnv
+from jaxrl._core.env import STEPS_WITHOUT_LIMIT, Env
 from jaxrl._core.env_check import check
 from jaxrl._core.errors import ConfigError, whole
+from jaxrl._core.host_env import HostEnv
 from jaxrl._core.memory import free_on_host
 from jaxrl._core.policy import Policy
 from jaxrl._core.spaces import Space, Spec
@@ -64,8 +65,7 @@ def collect(
 
 
 def _check_size(env: Env, steps: int) -> None:
-    stored = jax.tree.leaves([env.observation_space] * 2 + [env.action_space], spaces.is_space)
-    size = steps * (6 + sum(int(np.prod(s.shape)) * s.dtype.itemsize for s in stored))
+    size = steps * (6 + spaces.bytes_per_row([env.observation_space] * 2 + [env.action_space]))
     if (free := free_on_host()) is not None and 3 * size > free:
         raise ConfigError(
             f"steps={steps:_} needs {3 * size / 2**30:,.1f} GiB to collect, but "

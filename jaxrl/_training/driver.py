@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core.env import HostEnv
 from jaxrl._core.errors import ConfigError, NonFiniteError, warn
+from jaxrl._core.host_env import HostEnv
 from jaxrl._storage.cadence import Cadence
 from jaxrl._training import health, hosted, loop
 from jaxrl._training.history import History, Timing
@@ -60,7 +60,7 @@ class Driver:
         else:
             self._state = programs.restore(saved.arrays)
             self._history = saved.history.continued(self._plan, names)
-        self._history.timing = self._history.timing.plus(Timing(compile_s=compile_s))
+        self._history.timing = self._history.timing._plus(Timing(compile_s=compile_s))
         self._done = 0 if saved is None else saved.iteration
         self._is_saved = saved is not None
         self._idle = members[0].task.source.idle_iterations
@@ -208,7 +208,7 @@ class Driver:
 
     def _count_time(self, kind: str = "train_s") -> None:
         before, self._since = self._since, time.perf_counter()
-        self._history.timing = self._history.timing.plus(Timing(**{kind: self._since - before}))
+        self._history.timing = self._history.timing._plus(Timing(**{kind: self._since - before}))
 
     def _score_on_host(self) -> np.ndarray:
         state = self._population.local(self._state.replace(source=()))  # without a replay buffer

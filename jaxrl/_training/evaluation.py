@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.env import STEPS_WITHOUT_LIMIT, Env, HostEnv, reset_batch, step_batch
+from jaxrl._core.env import STEPS_WITHOUT_LIMIT, Env, reset_batch, step_batch
 from jaxrl._core.env_check import check
 from jaxrl._core.errors import whole
+from jaxrl._core.host_env import HostEnv
 from jaxrl._core.policy import Policy
 from jaxrl._training import hosted
 from jaxrl._training.inputs import check_policy, check_seed

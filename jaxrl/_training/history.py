@@ -17,10 +17,10 @@ class Timing(NamedTuple):
     train_s: float = 0.0
     eval_s: float = 0.0
 
-    def plus(self, other: "Timing") -> "Timing":
+    def _plus(self, other: "Timing") -> "Timing":
         return Timing(*(a + b for a, b in zip(self, other, strict=True)))
 
-    def in_words(self) -> str:
+    def __str__(self) -> str:
         return "compiled in {:.1f} s, trained in {:.1f} s, evaluated in {:.1f} s".format(*self)
 
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl._core.env import STEPS_WITHOUT_LIMIT, HostEnv
+from jaxrl._core.env import STEPS_WITHOUT_LIMIT
+from jaxrl._core.host_env import HostEnv
 from jaxrl._core.policy import Policy
 
 #: From `(memory, a batch of observations)` to `(actions in the env's units, memory)`.

@@ -57,9 +57,8 @@ class Job:
     continues: bool = False  # whether a later round may go on from this one
 
     def __post_init__(self) -> None:
-        for name in ["num_evals", "num_logs", "eval_episodes"] + ["steps"] * (
-            self.steps is not None
-        ):
+        budget = [] if self.steps is None else ["steps"]
+        for name in ["num_evals", "num_logs", "eval_episodes", *budget]:
             object.__setattr__(self, name, whole(name, getattr(self, name)))
 
     @property

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.agent import Agent, Clock, Source
-from jaxrl._core.env import HostEnv, NoEnv
+from jaxrl._core.agent import Agent, Clock
+from jaxrl._core.env import NoEnv
+from jaxrl._core.host_env import HostEnv
 from jaxrl._core.policy import Policy
+from jaxrl._core.source import Source
 from jaxrl._core.spaces import Spec
 from jaxrl._core.struct import Struct, field
 from jaxrl._training import health, warm_start

@@ -15,6 +15,11 @@ def as_totals(metrics: dict[str, Any]) -> Totals:
     """One iteration's metrics in a form that adds up."""
     totals = {}
     for name, metric in metrics.items():
+        if not isinstance(name, str) or name == "return":
+            raise ConfigError(
+                f"A metric cannot be named {name!r}. Use any text but 'return', which is the "
+                "evaluation's."
+            )
         total, weight = Mean.of(metric)
         if jnp.shape(total) != ():
             raise ConfigError(

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._core.agent import Agent
-from jaxrl._core.env import Env, HostEnv
+from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, whole
+from jaxrl._core.host_env import HostEnv
 from jaxrl._core.policy import Policy
 from jaxrl._core.struct import Struct, field
+from jaxrl._data.dataset import Dataset
 from jaxrl._training import inputs, loop, metrics, warm_start
 from jaxrl._training.loop import TrainState
 from jaxrl._training.plan import Plan
@@ -48,6 +50,7 @@ class TrainFunction:
     _num_evals: int
     _num_logs: int
     _eval_episodes: int
+    _last: list[Any] = dataclasses.field(default_factory=list)  # data, and its prepared form
 
     def __call__(
         self, agent: Agent, key: jax.Array, data: Any = None, init: Any = None
@@ -73,10 +76,23 @@ class TrainFunction:
         return _advance(task, state, iterations)
 
     def _prepare(self, agent: Agent, data: Any) -> tuple[Task, Plan]:
-        task = Task.unprepared(agent, self._env, self._eval_env, data).prepared(data)
+        task = Task.unprepared(agent, self._env, self._eval_env, data)
+        task = self._with_data(task, data)
         if task.acts_on_host:
             raise ConfigError(f"{task.env.name} steps in Python, which is not pure. Use train.")
         return task, Plan.make(task.source, [self._steps], self._num_evals, self._num_logs)
+
+    def _with_data(self, task: Task, data: Any) -> Task:
+        """Preparing reads every row, which a loop over `advance` is not to do at each call."""
+        source = jax.tree.structure(task.source)
+        if self._last and self._last[0] is data and self._last[1] == source:
+            return task.replace(data=self._last[2])
+        task = task.prepared(data)
+        if isinstance(data, Dataset) and not any(
+            isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((data, task.data))
+        ):
+            self._last[:] = data, source, task.data
+        return task
 
 
 def make_train(

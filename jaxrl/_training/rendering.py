@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._core import files, leaves
-from jaxrl._core.env import Env, HostEnv, reset_batch, step_batch
+from jaxrl._core.env import Env, reset_batch, step_batch
 from jaxrl._core.env_check import check
 from jaxrl._core.errors import ConfigError, whole
 from jaxrl._core.files import PathLike
+from jaxrl._core.host_env import HostEnv
 from jaxrl._core.policy import Policy
 from jaxrl._training.evaluation import act, first_memory
 from jaxrl._training.inputs import check_policy, check_seed

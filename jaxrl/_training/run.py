@@ -64,7 +64,7 @@ class Run:
         rows += [("unfinished", self.failure or "interrupted")] * (not self.finished)
         finals = {RETURN: self.returns} if self.env is not None else {}
         rows += [(name, float(last(x))) for name, x in (finals | self.metrics).items()]
-        return labels.table(f"Run: {self._title}", [*rows, ("time", self.timing.in_words())])
+        return labels.table(f"Run: {self._title}", [*rows, ("time", self.timing)])
 
     @property
     def _title(self) -> str:

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jaxrl._core.agent import Agent, Source
-from jaxrl._core.env import Env, HostEnv, NoEnv
+from jaxrl._core.agent import Agent
+from jaxrl._core.env import Env, NoEnv
 from jaxrl._core.errors import ConfigError
+from jaxrl._core.host_env import HostEnv
 from jaxrl._core.memory import free_on
+from jaxrl._core.source import Source
 from jaxrl._core.struct import Struct, field
 from jaxrl._training import inputs
 

@@ -16,8 +16,8 @@ from jaxrl._plots import sensitivity, traces
 from jaxrl._plots.traces import RETURN, Traces
 from jaxrl._training.grid import Config
 from jaxrl._training.history import Timing
-from jaxrl._training.results import Sweep
 from jaxrl._training.run import Run
+from jaxrl._training.sweep import Sweep
 from jaxrl._training.task import place
 from jaxrl._tuning import ranges, rounds
 from jaxrl._tuning.rounds import Round

@@ -14,8 +14,8 @@ from jaxrl._training.hosts import Hosts
 from jaxrl._training.job import Job
 from jaxrl._training.keeper import Keeper
 from jaxrl._training.reporting import Callback
-from jaxrl._training.results import Sweep
 from jaxrl._training.run import curve
+from jaxrl._training.sweep import Sweep
 from jaxrl._tuning.result import Search
 from jaxrl._tuning.rounds import Round
 from jaxrl._tuning.study import OPTIONS, Study
@@ -102,7 +102,7 @@ class Searcher:
         self._rounds[index] = self._rounds[index].scored(traces.sign(name) * curves)
         following = self._study.next_round(self._rounds)
         self._rounds += [following] if following else []
-        self._timing, self._finished = self._timing.plus(sweep.timing), following is None
+        self._timing, self._finished = self._timing._plus(sweep.timing), following is None
 
     def _write(self) -> None:
         if self._folder is not None:

@@ -8,7 +8,7 @@ import jax
 
 from jaxrl._core.errors import ConfigError, whole
 from jaxrl._training.job import Job
-from jaxrl._training.results import Sweep
+from jaxrl._training.sweep import Sweep
 from jaxrl._tuning import ranges, rounds
 from jaxrl._tuning.methods import PBT, Method, Problem
 from jaxrl._tuning.ranges import Ranges

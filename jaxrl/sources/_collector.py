@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._core.agent import Agent, Mean
-from jaxrl._core.env import Env, HostEnv, reset_batch, step_batch
+from jaxrl._core.env import Env, reset_batch, step_batch
 from jaxrl._core.errors import ConfigError
+from jaxrl._core.host_env import HostEnv
 from jaxrl._core.spaces import to_env_action
 from jaxrl._core.struct import Struct
 from jaxrl.sources._hosted import HostCollector

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrl._core.agent import Agent, Clock, Mean, Source
-from jaxrl._core.env import Env, HostEnv
+from jaxrl._core.agent import Agent, Clock, Mean
+from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError
+from jaxrl._core.host_env import HostEnv
+from jaxrl._core.source import Source
 from jaxrl._core.struct import Struct, field
 from jaxrl.parts import batches
 from jaxrl.sources._collector import Collector, check_online

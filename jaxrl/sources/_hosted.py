@@ -12,8 +12,8 @@ import numpy as np
 from jax.experimental import io_callback
 
 from jaxrl._core.agent import Agent, Mean
-from jaxrl._core.env import HostEnv, HostStep, Simulators
 from jaxrl._core.errors import ConfigError
+from jaxrl._core.host_env import HostEnv, HostStep, Simulators
 from jaxrl._core.spaces import Spec, to_env_action
 from jaxrl._core.struct import Struct
 from jaxrl.sources._rollout import Rollout, where_rows
@@ -76,10 +76,8 @@ class HostCollector(Struct):
                 extras=extras,
             )
             done = got.real & transition.done
-            so_far, fresh = (
-                (now.episode_return + got.reward, now.episode_length + 1),
-                done | ~got.real,
-            )
+            so_far = now.episode_return + got.reward, now.episode_length + 1
+            fresh = done | ~got.real
             after = now.replace(
                 obs=got.obs,
                 memory=where_rows(fresh, blank_memory, memory),

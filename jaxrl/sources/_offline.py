@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.agent import Agent, Clock, Mean, Source
+from jaxrl._core.agent import Agent, Clock, Mean
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError
+from jaxrl._core.source import Source
 from jaxrl._core.spaces import to_agent_action
 from jaxrl._core.struct import Struct, field
 from jaxrl._data.arrays import copy_rows

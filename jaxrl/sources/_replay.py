@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.agent import Agent, Clock, Mean, Source
+from jaxrl._core.agent import Agent, Clock, Mean
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.leaves import size_in_bytes
+from jaxrl._core.source import Source
 from jaxrl._core.spaces import Space, Spec, random_actions
 from jaxrl._core.struct import Struct, field
 from jaxrl.sources._buffer import LARGEST_SIZE, ReplayBuffer, Transitions

@@ -4,8 +4,9 @@ from typing import Any
 
 import jax
 
-from jaxrl._core.agent import Agent, Clock, Source
+from jaxrl._core.agent import Agent, Clock
 from jaxrl._core.env import Env
+from jaxrl._core.source import Source
 from jaxrl._core.struct import field
 from jaxrl.sources._collector import Collector, check_online
 

@@ -31,7 +31,7 @@ SEEDS = {"seeds": [100, 101], "search_seed": 100}
 def grid() -> str:
     axes = {"learning_rate": np.geomspace(1e-4, 1e-2, 8), "gae_lambda": np.linspace(0.65, 1, 8)}
     sweep = jaxrl.sweep(agents.PPO(), envs.make("CartPole-v1"), steps=50_000, seeds=4, grid=axes)
-    return f"{sweep.returns.shape}, {sweep.timing.in_words()}, best {sweep.best().returns[-1]:.0f}"
+    return f"{sweep.returns.shape}, {sweep.timing}, best {sweep.best().returns[-1]:.0f}"
 
 
 def search(name: str, method: str) -> str:

@@ -1,0 +1,86 @@
+"""The source protocol, through which an agent gets its batches."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+
+from jaxrl._core.agent import Agent, Clock
+from jaxrl._core.env import Env
+from jaxrl._core.errors import ConfigError
+from jaxrl._core.struct import Struct, fields
+
+
+class Source(Struct):
+    """Feeds an agent. One iteration gathers experience and calls the agent's `update`.
+
+    Derive cursors and gates from `clock`, not from the source's state: a population shares one
+    clock, so a `cond` on it stays a branch and a write at it stays a slice.
+    """
+
+    #: Whether `iterate` steps the env.
+    acts: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, agent: Agent) -> Self:
+        """The source set by the agent's fields of the same names."""
+        return cls(
+            **{f.name: getattr(agent, f.name) for f in fields(cls) if hasattr(agent, f.name)}
+        )
+
+    def for_env(self, env: Env) -> Self:
+        """This source, with the sizes that follow from the env. The loop calls it first."""
+        return self
+
+    @property
+    def steps_per_iteration(self) -> int:
+        """How much of the `steps` budget one iteration spends."""
+        raise NotImplementedError
+
+    @property
+    def idle_iterations(self) -> int:
+        """How many iterations pass before the first update."""
+        return 0
+
+    def share(self, replicas: int) -> dict[str, Any]:
+        """The agent's fields that shrink when `replicas` split an iteration, and their values."""
+        raise ConfigError(f"{type(self).__name__} cannot be split over devices. Leave out devices.")
+
+    def _divided(self, replicas: int, *names: str) -> dict[str, Any]:
+        for name in names:
+            if (size := getattr(self, name)) % replicas:
+                raise ConfigError(
+                    f"{name}={size} cannot be split over {replicas} devices. Try "
+                    f"{size + -size % replicas}."
+                )
+        return {name: getattr(self, name) // replicas for name in names}
+
+    def check_memory(self, env: Env, available: int) -> None:
+        """Raise a `ConfigError` if the source's state exceeds `available` bytes."""
+
+    def check(self, env: Env | None, data: Any) -> None:
+        """Raise a `ConfigError` if the source cannot run on this env and data."""
+
+    def prepare(self, env: Env | None, data: Any) -> Any:
+        """`data` as the methods below get it. It is prepared once, and a population shares it."""
+        return data
+
+    def introduce(self, agent: Agent, agent_state: Any, data: Any) -> Any:
+        """The agent's fresh state, after it has seen what it should of `data`."""
+        return agent_state
+
+    def init(self, agent: Agent, agent_state: Any, env: Env, data: Any, key: jax.Array) -> Any:
+        """The source's own state."""
+        raise NotImplementedError
+
+    def iterate(
+        self,
+        agent: Agent,
+        agent_state: Any,
+        source_state: Any,
+        env: Env,
+        data: Any,
+        key: jax.Array,
+        clock: Clock,
+    ) -> tuple[Any, Any, dict[str, Any]]:
+        """Returns the agent's state, the source's state, and metrics (scalars or `Mean`s)."""
+        raise NotImplementedError

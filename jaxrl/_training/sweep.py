@@ -1,0 +1,208 @@
+"""What `sweep` returns."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxrl._core import labels
+from jaxrl._core.description import describe
+from jaxrl._core.errors import ConfigError, unknown, warn
+from jaxrl._core.files import PathLike
+from jaxrl._plots import curves, traces
+from jaxrl._plots.traces import Trace, Traces, last
+from jaxrl._training import ragged
+from jaxrl._training.history import Timing
+from jaxrl._training.job import Job
+from jaxrl._training.outcome import Outcome
+from jaxrl._training.run import Run, curve, reported, run_of
+from jaxrl._training.task import place
+
+_SHOWN = 10  # configs in a summary
+Ranking = str | Callable[[Run], float] | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Sweep:
+    """Runs of every config with every seed.
+
+    Values are NaN where a member has failed, has not come so far, or has no such metric. A config
+    with fewer evaluations or logs than the others repeats its last.
+    """
+
+    configs: list[dict[str, Any]]
+    seeds: list[int]
+    returns: np.ndarray  # (config, seed, evaluation)
+    steps: np.ndarray  # (config, evaluation)
+    metrics: dict[str, np.ndarray]  # (config, seed, log)
+    log_steps: np.ndarray  # (config, log)
+    timing: Timing  # of the whole population
+    failed: np.ndarray  # (config, seed): whether it stopped being finite
+    finished: bool  # False if it was interrupted
+    _job: Job
+    _places: dict[int, tuple[Outcome, int]]  # by the number of each member that has begun
+
+    def run(self, config: int | dict[str, Any], seed: int) -> Run:
+        """One member. `config` is an entry of `configs` or its index; `seed` is one of `seeds`."""
+        if (number := self._number(config, seed)) not in self._places:
+            raise ConfigError(f"The sweep stopped before config {config}, seed {seed} had begun.")
+        return run_of(*self._places[number], self.timing)
+
+    def best(self, metric: Ranking = None) -> Run:
+        """The median seed (the lower of two) of the config with the best mean over seeds.
+
+        Runs are ranked by their final return, by the last value of the metric named, or by a
+        function of the `Run`. Higher is better, but for a name that ends in "loss" or "error".
+        A member that has failed, or has a non-finite value, is ignored. So that a lucky survivor
+        cannot win, only the configs with the fewest of those compete.
+        """
+        return self.run(*self._best(metric))
+
+    def scores(self, by: str | None = None, *, metric: str | None = None) -> Any:
+        """Final returns, or final values of a metric, shaped (seed, config) for `stats`.
+
+        With the name of an axis, a dict of those for each of its values: in a sweep over agents
+        and envs, `scores(by="agent")["PPO"]` is shaped (seed, env). An unfinished run has NaN.
+        """
+        table = np.stack([trace.finals for trace in self._traces(metric).items], axis=1)
+        if by is None:
+            return table
+        configs = self._job.plain_configs
+        if not all(by in config for config in configs):
+            raise unknown("axis", by, [n for n in configs[0] if all(n in c for c in configs)])
+        # Each agent may have a budget of its own, and still face the same tasks.
+        for ignored in {by}, {by, "steps"}:
+            columns: dict[Any, dict[str, int]] = {config[by]: {} for config in configs}
+            for row, config in enumerate(configs):
+                columns[config[by]][repr([x for x in config.items() if x[0] not in ignored])] = row
+            tasks = columns[configs[0][by]].keys()
+            is_grid = len(tasks) * len(columns) == len(configs)
+            if is_grid and all(each.keys() == tasks for each in columns.values()):
+                return {x: table[:, [each[task] for task in tasks]] for x, each in columns.items()}
+        raise ConfigError(f"The values of {by} did not all face the same tasks. Use scores().")
+
+    def to_frame(self, metrics: bool = False) -> Any:
+        """A frame with a row per evaluation: `config`, the axes, `seed`, `step` and `return`.
+
+        With `metrics`, or with no env, it has a row per log and a column for each metric.
+        """
+        import pandas
+
+        steps, columns = reported(self, metrics or not self._has_returns)
+        axes = {name: None for config in self.configs for name in config}
+        return pandas.DataFrame(
+            {"config": row, **axes, **config, "seed": seed, "step": step}
+            | {f"mean_{n}" if n in axes else n: x[row, column, i] for n, x in columns.items()}
+            for row, config in enumerate(self._job.plain_configs)
+            for column, seed in enumerate(self.seeds)
+            for i, step in enumerate(steps[row, : ragged.length(steps[row])])
+        )
+
+    def plot(
+        self, path: PathLike | None = None, *, metric: str | None = None, ax: Any = None
+    ) -> Any:
+        """Draw each config's learning curve, as `plots.curves` does."""
+        return curves.draw(self._traces(metric), path, ax)
+
+    def __repr__(self) -> str:
+        name, rows = self._summary()
+        lines = [f"  {mean:10.4g}  {config}  {note}".rstrip() for mean, _, config, note in rows]
+        more = [f"  and {len(self.configs) - _SHOWN} more"] * (len(self.configs) > _SHOWN)
+        return "\n".join([f"Sweep({self._title}). Mean final {name}:", *lines, *more])
+
+    def _repr_html_(self) -> str:
+        name, rows = self._summary()
+        title = f"Sweep: {self._title}" + f". The best {_SHOWN}:" * (len(self.configs) > _SHOWN)
+        return labels.table(title, rows, [f"mean final {name}", "range over seeds", "config", ""])
+
+    @property
+    def _title(self) -> str:
+        return (
+            f"{self._job.label}, {len(self.configs)} configs x {len(self.seeds)} seeds, "
+            f"{self.steps.max(initial=0):,} steps{', unfinished' * (not self.finished)}"
+        )
+
+    @property
+    def _has_returns(self) -> bool:
+        return any(group[0].task.simulator is not None for group in self._job.groups)
+
+    def _summary(self) -> tuple[str, list[tuple[float, str, str, str]]]:
+        """For the best configs: the mean, the range, the name and the failures."""
+        name, _, values = curve(self, None, self._has_returns)
+        finals, rows = np.ma.masked_invalid(last(values)), []
+        for row in ragged.ranked(traces.sign(name) * finals)[:_SHOWN]:
+            own, failures = finals[row].compressed(), self.failed[row].sum()
+            rows.append(
+                (
+                    float(own.mean()) if len(own) else np.nan,
+                    f"{own.min():.4g} to {own.max():.4g}" if len(own) > 1 else "",
+                    labels.text(self._job.plain_configs[row]),
+                    f"({failures} failed)" if failures else "",
+                )
+            )
+        return name, rows
+
+    def _traces(self, metric: str | None, trials: bool = False) -> Traces:
+        name, steps, values = curve(self, metric, self._has_returns)
+        items, ends = [], self._job.ends
+        for row, config in enumerate(self._job.plain_configs):
+            task, end = self._job.members[row * len(self.seeds)].task, ragged.length(steps[row])
+            source = "" if "agent" in config else type(task.agent).__name__
+            env = config.get("env") or place(task.simulator)
+            complete = steps[row].max(initial=0) == ends[row]
+            items.append(
+                Trace(source, env, config, steps[row, :end], values[row, :, :end], complete)
+            )
+        return Traces(name, items)
+
+    def _number(self, config: int | dict[str, Any], seed: int) -> int:
+        if isinstance(config, dict):
+            rows = [row for row, each in enumerate(self.configs) if each is config]
+            rows = rows or [row for row, each in enumerate(self.configs) if _same(each, config)]
+            config = rows[0] if rows else config
+        count = len(self.configs)
+        if not isinstance(config, int | np.integer) or not -count <= config < count:
+            raise ConfigError(
+                f"config={config!r} must be one of .configs, or an index below {count}."
+            )
+        if seed not in self.seeds:
+            raise ConfigError(f"seed={seed!r} is not among the sweep's seeds, {self.seeds}.")
+        return int(config) % count * len(self.seeds) + self.seeds.index(seed)
+
+    def _best(self, metric: Ranking) -> tuple[int, int]:
+        """A config's index, and a seed."""
+        if metric is None and not self._has_returns:
+            raise ConfigError(
+                "With no env there are no returns to rank by. Name a metric, as in "
+                f"best({curve(self, None, False)[0]!r}) (--metric), though a low loss is no high "
+                "return."
+            )
+        if callable(metric):
+            merits = np.full(self.failed.shape, np.nan)
+            for number, found in self._places.items():
+                if not self.failed.flat[number]:
+                    merits.flat[number] = metric(run_of(*found, self.timing))
+        else:
+            name, _, values = curve(self, metric, self._has_returns)
+            merits = traces.sign(name) * last(values)
+        # Of an interrupted sweep, a config that has ended is not compared with one half-way.
+        behind = self.steps.max(axis=1, initial=0) < self._job.ends
+        behind = (behind & ~behind.all())[:, None]
+        valid = np.ma.masked_array(merits, self.failed | behind | ~np.isfinite(merits))
+        if len({config.get("env") for config in self._job.plain_configs}) > 1:
+            warn("The best config is chosen across envs, whose returns may not compare.")
+        if valid.count() == 0:
+            raise ConfigError("Every member has failed or has no finite value, so none is best.")
+        row = int(ragged.ranked(valid)[0])
+        return row, self.seeds[valid[row].argsort(kind="stable")[(valid[row].count() - 1) // 2]]
+
+
+def _same(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """`==` would be ambiguous on an env's arrays, and a description cannot tell lambdas apart."""
+
+    def same(a: Any, b: Any) -> bool:
+        return bool(a == b if inspect.isfunction(a) else describe(a) == describe(b))
+
+    return first.keys() == second.keys() and all(same(first[n], second[n]) for n in first)
