@@ -31,7 +31,7 @@ class BCState(Struct):
 class BC(Agent):
     """Behaviour cloning, offline. It ignores rewards.
 
-    run = jaxrl.train(BC(), env, data=jaxrl.data.load("expert.npz"), steps=10_000)
+    >>> run = jaxrl.train(agents.BC(), pendulum, data=data, steps=1_000)
     """
 
     learning_rate: float | Scheduled = field(default=1e-3, min=0, help="Optimiser step size.")

@@ -49,7 +49,7 @@ class CQLState(Struct):
 class CQL(Agent):
     """CQL, offline: Q-learning that lowers the value of actions which the data lacks.
 
-    run = jaxrl.train(CQL(), env, data=jaxrl.data.load("pendulum.h5"), steps=20_000)
+    >>> run = jaxrl.train(agents.CQL(cql_weight=5), pendulum, data=data, steps=100)
     """
 
     learning_rate: float | Scheduled = field(default=1e-3, min=0, help="Optimiser step size.")

@@ -14,7 +14,7 @@ __all__ = ["DPO"]
 class DPO(PPO):
     """PPO with a smooth drift, found by meta-learning, in place of the clip.
 
-    run = jaxrl.train(DPO(), envs.make("CartPole-v1"), steps=200_000)
+    >>> run = jaxrl.train(agents.DPO(), envs.make("CartPole-v1"), steps=100_000)
     """
 
     alpha: float = field(default=2.0, min=1e-6, help="How far a good action's gain goes freely.")

@@ -32,7 +32,7 @@ class DQNState(Struct):
 class DQN(Agent):
     """DQN with double, dueling, n-step and prioritised variants.
 
-    run = jaxrl.train(DQN(), envs.make("CartPole-v1"), steps=200_000)
+    >>> run = jaxrl.train(agents.DQN(dueling=True), envs.make("CartPole-v1"), steps=50_000)
     """
 
     learning_rate: float | Scheduled = field(default=1e-3, min=0, help="Optimiser step size.")

@@ -43,7 +43,7 @@ class Sample(NamedTuple):
 class GRPO(Agent):
     """A clipped policy gradient with no critic: episodes from one start are each other's baseline.
 
-    run = jaxrl.train(GRPO(baseline="rloo"), envs.make("CartPole-v1"), steps=1_000_000)
+    >>> run = jaxrl.train(agents.GRPO(baseline="rloo"), envs.make("CartPole-v1"), steps=200_000)
     """
 
     learning_rate: float | Scheduled = field(default=3e-3, min=0, help="Optimiser step size.")

@@ -33,7 +33,7 @@ class IQLState(Struct):
 class IQL(Agent):
     """IQL, offline: values from the data's own actions, and cloning weighted by advantage.
 
-    run = jaxrl.train(IQL(), env, data=jaxrl.data.load("pendulum.h5"), steps=20_000)
+    >>> run = jaxrl.train(agents.IQL(expectile=0.9), pendulum, data=data, steps=1_000)
     """
 
     learning_rate: float | Scheduled = field(default=1e-3, min=0, help="Optimiser step size.")

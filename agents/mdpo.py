@@ -15,7 +15,7 @@ __all__ = ["MDPO"]
 class MDPO(PPO):
     """PPO with a penalty on KL(new || old), which tightens over training, in place of the clip.
 
-    run = jaxrl.train(MDPO(), envs.make("CartPole-v1"), steps=200_000)
+    >>> run = jaxrl.train(agents.MDPO(), envs.make("CartPole-v1"), steps=100_000)
     """
 
     step_size: float | Scheduled = field(default=0.2, min=0, help="The penalty is KL over this.")

@@ -22,6 +22,11 @@ Now = tuple[jax.Array, jax.Array]  # what schedules follow: progress, and gradie
 
 
 class PPOState(Struct):
+    """What PPO and its kin carry from one update to the next.
+
+    >>> weights = agent.init(key, spec).params
+    """
+
     params: Any
     opt_state: optax.OptState
     obs_normalizer: ObsNormalizer
@@ -31,6 +36,11 @@ class PPOState(Struct):
 
 
 class Sample(NamedTuple):
+    """Rows for `PPO.loss`.
+
+    >>> rows = agents.ppo.Sample(obs, jnp.zeros(8, int), *jnp.zeros((3, 8)))
+    """
+
     obs: Any  # normalised
     action: jax.Array
     log_prob: jax.Array  # under the policy that acted
@@ -41,7 +51,7 @@ class Sample(NamedTuple):
 class PPO(Agent):
     """PPO with a clipped surrogate and generalised advantages.
 
-    run = jaxrl.train(PPO(learning_rate=1e-3), envs.make("CartPole-v1"), steps=100_000)
+    >>> run = jaxrl.train(agents.PPO(learning_rate=1e-3), envs.make("CartPole-v1"), steps=100_000)
     """
 
     learning_rate: float | Scheduled = field(default=1e-3, min=0, help="Optimiser step size.")

@@ -31,7 +31,7 @@ class PQNState(Struct):
 class PQN(Agent):
     """Q-learning from fresh rollouts, with LayerNorm and no buffer or target network.
 
-    run = jaxrl.train(PQN(), envs.make("CartPole-v1"), steps=500_000)
+    >>> run = jaxrl.train(agents.PQN(), envs.make("CartPole-v1"), steps=100_000)
     """
 
     learning_rate: float | Scheduled = field(default=1e-3, min=0, help="Optimiser step size.")

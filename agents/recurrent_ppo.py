@@ -26,7 +26,7 @@ class History(NamedTuple):
 class RecurrentPPO(PPO):
     """PPO for partial observations. A minibatch is the whole rollouts of some envs.
 
-    run = jaxrl.train(RecurrentPPO(memory="s5"), envs.make("Recall"), steps=100_000)
+    >>> run = jaxrl.train(agents.RecurrentPPO(memory="s5"), envs.make("Recall"), steps=50_000)
     """
 
     memory: Memory = field(default="gru", static=True, help="After the torso: gru, s5 or a module.")

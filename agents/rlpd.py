@@ -13,7 +13,7 @@ __all__ = ["RLPD"]
 class RLPD(SAC):
     """SAC whose batches are half from a data set, with many LayerNorm critics and no pretraining.
 
-    run = jaxrl.train(RLPD(), env, data=jaxrl.data.load("pendulum.h5"), steps=4_000)
+    >>> run = jaxrl.train(agents.RLPD(), pendulum, data=data, steps=300)
     """
 
     offline_share: float = field(default=0.5, static=True, help="Of each batch.")

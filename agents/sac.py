@@ -21,6 +21,11 @@ Metrics = dict[str, Any]
 
 
 class SACState(Struct):
+    """What SAC and its kin carry from one update to the next.
+
+    >>> weights = agents.SAC().init(key, spec).params["actor"]
+    """
+
     params: dict[str, Any]  # "actor", "critic", and "temperature": the log of a factor on it
     target_params: Any  # the critic's
     opt_state: dict[str, optax.OptState]
@@ -33,7 +38,7 @@ class SACState(Struct):
 class SAC(Agent):
     """SAC with a learned temperature and an ensemble of critics.
 
-    run = jaxrl.train(SAC(), envs.make("Pendulum-v1"), steps=20_000)
+    >>> run = jaxrl.train(agents.SAC(), envs.make("Pendulum-v1"), steps=5_000)
     """
 
     learning_rate: float | Scheduled = field(default=1e-3, min=0, help="Optimiser step size.")

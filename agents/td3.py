@@ -32,7 +32,7 @@ class TD3State(Struct):
 class TD3(Agent):
     """TD3: a deterministic actor, twin critics and smoothed targets.
 
-    run = jaxrl.train(TD3(), envs.make("Pendulum-v1"), steps=20_000)
+    >>> run = jaxrl.train(agents.TD3(), envs.make("Pendulum-v1"), steps=5_000)
     """
 
     learning_rate: float | Scheduled = field(default=1e-3, min=0, help="Optimiser step size.")

@@ -34,7 +34,7 @@ class TD3BCState(Struct):
 class TD3BC(Agent):
     """TD3+BC, offline: TD3 with a cloning term in the actor's loss.
 
-    run = jaxrl.train(TD3BC(), env, data=jaxrl.data.load("pendulum.h5"), steps=20_000)
+    >>> run = jaxrl.train(agents.TD3BC(), pendulum, data=data, steps=1_000)
     """
 
     learning_rate: float | Scheduled = field(default=1e-3, min=0, help="Optimiser step size.")

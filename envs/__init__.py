@@ -36,9 +36,9 @@ def make(name: str, /, **params: Any) -> Env:
     For an env in JAX, `hide`, `randomize`, `action_repeat` and `frame_stack` apply those wrappers,
     in that order.
 
-        envs.make("CartPole-v1", length=1.0, max_episode_steps=200)
-        envs.make("brax/hopper", backend="spring", randomize={"mass_scale": (0.8, 1.2)})
-        envs.make("gymnasium/Hopper-v5")  # steps in Python
+    >>> long_pole = envs.make("CartPole-v1", length=1.0, max_episode_steps=200)
+    >>> hopper = envs.make("brax/hopper", backend="spring", randomize={"gravity": (8, 12)})
+    >>> in_python = envs.make("gymnasium/Hopper-v5")
     """
     for host in _gymnasium, _envpool:
         if str(name).startswith(host.PREFIX):
@@ -59,7 +59,11 @@ def make(name: str, /, **params: Any) -> Env:
 
 
 def names() -> list[str]:
-    """Every name that `make` takes, but for those of Gymnasium, EnvPool and Playground."""
+    """Every name that `make` takes, but for those of Gymnasium, EnvPool and Playground.
+
+    >>> "brax/hopper" in envs.names()
+    True
+    """
     return [*_gymnax.names(), "Recall", *_brax.names()]
 
 

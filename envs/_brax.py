@@ -19,6 +19,7 @@ _SCALED = {
     "mass_scale": {
         "link.inertia.mass": 1,
         "link.inertia.i": 1,
+        "dof.armature": 1,
         "link.invweight": -1,
         "dof.invweight": -1,
     },
@@ -30,10 +31,10 @@ class BraxEnv(PhysicsEnv):
     def __post_init__(self) -> None:
         super().__post_init__()
         evens_out = self.mass_scale is not None and self.unwrapped.backend in _BACKENDS[1:3]
-        if evens_out and float(self.unwrapped.sys.spring_mass_scale) == 1:
+        if evens_out and float(self.unwrapped.sys.spring_mass_scale) != 0:
             raise ConfigError(
-                f"The {self.unwrapped.backend} backend gives every link of {self.name} one mass, "
-                "so mass_scale would do nothing. Use the generalized or the mjx backend."
+                f"The {self.unwrapped.backend} backend evens out the masses of {self.name}, so "
+                "mass_scale would do nothing, or less than it says. Use generalized or mjx."
             )
 
     @property
@@ -71,7 +72,7 @@ def from_brax(env: Any, *, max_episode_steps: int | None = None) -> Env:
     Brax's episode, batching and auto-reset wrappers are taken off, since the collector does their
     work. Wrappers of your own stay.
 
-        env = envs.from_brax(brax.envs.get_environment("hopper", backend="spring"))
+    >>> hopper = envs.from_brax(brax.envs.get_environment("hopper"))  # doctest: +SKIP
     """
     envs = _brax_envs()
     if not isinstance(env, envs.Env):

@@ -11,6 +11,7 @@ import numpy as np
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, import_extra
 from jaxrl._core.host_env import HostEnv, Simulators
+from jaxrl._core.quiet import quiet_mujoco
 from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, box_dtype
 from jaxrl._core.struct import field
 from jaxrl.envs._vector import VectorSimulators
@@ -90,27 +91,36 @@ def from_gymnasium(vector: Any) -> Env:
     A function is better: evaluation then gets envs of its own. With one vector env, `num_envs` must
     be its size, and each evaluation cuts the running episodes short.
 
-        env = envs.from_gymnasium(lambda count: gymnasium.make_vec("CartPole-v1", count))
+    >>> import gymnasium
+    >>> env = envs.from_gymnasium(lambda count: gymnasium.make_vec("CartPole-v1", count))
     """
     sample = _built(vector, 1)
+    if sample is vector and not getattr(vector.unwrapped, "shared_memory", True):
+        raise ConfigError(
+            "Without shared memory, an AsyncVectorEnv does not reset cleanly for a second use. "
+            "Pass from_gymnasium a function from a count to one."
+        )
     with contextlib.nullcontext() if sample is vector else contextlib.closing(sample):
         inner = getattr(sample.unwrapped, "envs", [None])[0]
         spec: Any = getattr(sample, "spec", None) or getattr(inner, "spec", None)
         label = PREFIX + spec.id if hasattr(spec, "id") else type(sample.unwrapped).__name__
         limit = getattr(spec, "kwargs", {}).get("max_episode_steps")
+        limit = limit or getattr(spec, "max_episode_steps", None)
         return GymnasiumVectorEnv(
             given=vector,
             label=label,
-            limit=limit or getattr(spec, "max_episode_steps", None),
+            limit=None if limit == -1 else limit,
             **spaces_of(sample.single_observation_space, sample.single_action_space, label),
         )
 
 
 def make(name: str, options: dict[str, Any]) -> GymnasiumEnv:
     with _open(name, options) as env:
+        # Its `spec` is None if a keyword cannot be copied.
+        limited = env.has_wrapper_attr("_max_episode_steps")
         return GymnasiumEnv(
             recipe=Recipe.of(name, options),
-            max_episode_steps=env.spec.max_episode_steps,
+            max_episode_steps=env.get_wrapper_attr("_max_episode_steps") if limited else None,
             **spaces_of(env.observation_space, env.action_space, name),
         )
 
@@ -118,6 +128,8 @@ def make(name: str, options: dict[str, Any]) -> GymnasiumEnv:
 def spaces_of(observation: Any, action: Any, name: str) -> dict[str, Any]:
     if not isinstance(action_space := _space(action, name), Space):
         raise ConfigError(f"{name} has actions of {action}, which jaxrl cannot take.")
+    if isinstance(action_space, Box):  # The env gets them rounded, if it takes whole numbers.
+        action_space = Box(action_space.low, action_space.high, action_space.shape)
     return {"observation_space": _space(observation, name), "action_space": action_space}
 
 
@@ -139,7 +151,8 @@ def _open(name: str, options: dict[str, Any]) -> Any:
     gymnasium = import_extra("gymnasium", "gymnasium", "Gymnasium envs")
     env_id = name.removeprefix(PREFIX)
     try:
-        return gymnasium.make(env_id, **options)
+        with quiet_mujoco():
+            return gymnasium.make(env_id, **options)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise ConfigError(
             f"{name} needs a package that is missing ({error}). The MuJoCo envs come "
@@ -167,7 +180,7 @@ def _space(space: Any, name: str) -> Any:
     if isinstance(space, spaces.Discrete) and counts_from_zero:
         return Discrete(int(space.n))
     if isinstance(space, spaces.MultiDiscrete) and counts_from_zero:
-        return MultiDiscrete(space.nvec.tolist())
+        return MultiDiscrete(space.nvec.ravel().tolist())
     if isinstance(space, spaces.MultiBinary):
         return MultiDiscrete([2] * int(np.prod(space.shape)))
     raise ConfigError(f"{name} has the space {space}, which jaxrl lacks. Register a wrapped env.")

@@ -15,27 +15,10 @@ from jaxrl._core.errors import ConfigError, unknown
 from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, map_spaces
 from jaxrl._core.struct import field
 from jaxrl.envs import _drawing, _late
+from jaxrl.envs import _gymnax_quirks as quirks
 from jaxrl.envs._cache import build_once, options_of
 
 _LIMIT = "max_steps_in_episode"
-
-# Their pixels are 0 or 1, which gymnax gives as floats. Booleans take a quarter of the room.
-_BINARY = {f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders")}
-
-# Parameters that gymnax stores although they follow from others, by env name.
-_DERIVED: dict[str, dict[str, Any]] = {
-    "CartPole-v1": {
-        "total_mass": lambda p: p["masscart"] + p["masspole"],
-        "polemass_length": lambda p: p["masspole"] * p["length"],
-    },
-}
-
-
-# Endings of the original task that gymnax reports as a time limit. A value that bootstraps through
-# DiscountingChain's last reward counts it again and again.
-_ENDINGS: dict[str, Any] = {
-    "DiscountingChain-bsuite": lambda state, params: state.time >= jnp.max(params.reward_timestep),
-}
 
 
 class GymnaxEnv(Env):
@@ -56,7 +39,9 @@ class GymnaxEnv(Env):
         limit: Any = self.max_episode_steps
         if isinstance(getattr(self.params_type, _LIMIT, None), float):  # as some envs need it
             limit = float(limit)
-        values = {**self.traced, **dict(self.constants), _LIMIT: limit}
+        # gymnax indexes its arrays with tracers, which NumPy's cannot take.
+        arrays = {n: jnp.asarray(x) for n, x in self.traced.items() if isinstance(x, np.ndarray)}
+        values = {**self.traced, **arrays, **dict(self.constants), _LIMIT: limit}
         derived = {name: rule(values) for name, rule in _derived(self.unwrapped).items()}
         return self.params_type(**values, **derived)
 
@@ -65,7 +50,7 @@ class GymnaxEnv(Env):
         def widen(space: Any) -> Any:
             # Some envs declare integers and return floats. Images alone keep their type.
             is_number = isinstance(space, Box) and space.dtype != np.uint8
-            dtype = bool if self.name in _BINARY else np.float32
+            dtype = bool if self.name in quirks.BINARY else np.float32
             return Box(space.low, space.high, space.shape, dtype) if is_number else space
 
         return map_spaces(widen, _convert(self.unwrapped.observation_space(self.params)))
@@ -88,12 +73,11 @@ class GymnaxEnv(Env):
         with _lenient():
             obs, state, reward, terminated, _ = self.unwrapped.step_env(key, state, action, params)
             truncated = self.unwrapped.is_truncated(state, params)
-        if self.name in _ENDINGS:
-            terminated |= _ENDINGS[self.name](state, params)
+        terminated, truncated = quirks.endings(self.name, state, params, terminated, truncated)
         return self._observed(obs), state, jnp.asarray(reward, jnp.float32), terminated, truncated
 
     def _observed(self, obs: Any) -> Any:
-        return obs.astype(bool) if self.name in _BINARY else _plain(obs)
+        return obs.astype(bool) if self.name in quirks.BINARY else _plain(obs)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some of gymnax's parameters, or `max_episode_steps`, changed."""
@@ -111,6 +95,12 @@ class GymnaxEnv(Env):
                 raise ConfigError(f"{name} follows from the masses and the length. Set those.")
             else:
                 raise unknown(f"{self.name} parameter", name, self._parameters())
+        before, after = self.traced | dict(self.constants), traced | constants
+        changed = {name: after[name] for name in changes if name in after}
+        for name, value in changed.items():
+            quirks.check_change(self.name, name, before[name], value)
+        if len(changed) == len(changes) and limit is not None:  # no limit was given
+            limit = max(limit, quirks.least_limit(self.name, changed))
         return super().replace(
             traced=traced, constants=tuple(constants.items()), max_episode_steps=limit
         )
@@ -146,7 +136,8 @@ class GymnaxEnv(Env):
 def from_gymnax(env: Any, params: Any = None) -> Env:
     """Wrap a gymnax env, with its default parameters unless `params` are given.
 
-    env = envs.from_gymnax(*gymnax.make("CartPole-v1"))
+    >>> import gymnax
+    >>> env = envs.from_gymnax(*gymnax.make("CartPole-v1"))
     """
     from gymnax.environments.environment import Environment
 
@@ -184,7 +175,9 @@ def make(name: str, params: dict[str, Any]) -> Env:
     """`params` go to the env's constructor where it takes them, else to its `EnvParams`."""
 
     def construct(**options: Any) -> Any:
-        return _gymnax().make(name, **options)[0]
+        env = _gymnax().make(name, **options)[0]
+        quirks.check_built(name, env)
+        return env
 
     default = build_once(name, construct, {})
     keywords = list(inspect.signature(type(default)).parameters)
@@ -213,7 +206,7 @@ def _lenient() -> contextlib.AbstractContextManager[Any]:
 
 
 def _derived(env: Any) -> dict[str, Any]:
-    return _DERIVED.get(env.name, {})
+    return quirks.DERIVED.get(env.name, {})
 
 
 def _like(name: str, value: Any, old: Any) -> Any:
@@ -226,6 +219,8 @@ def _like(name: str, value: Any, old: Any) -> Any:
     if array.dtype.kind not in "fiu" or array.shape != np.shape(old) or np.isnan(array).any():
         wanted = f"numbers of shape {np.shape(old)}" if np.ndim(old) else "a number"
         raise ConfigError(f"{name}={value!r} must be {wanted}.")
+    if np.asarray(old).dtype.kind in "iu" and (array != np.rint(array)).any():
+        raise ConfigError(f"{name}={value!r} must be whole numbers.")
     return float(array) if isinstance(old, float) else array.astype(old.dtype)
 
 

@@ -34,7 +34,7 @@ def jump_start(
     `guide` is a `Policy`, or a JAX function from one observation to an action in the env's units.
     Its steps are not learned from, and `steps` does not count them: the metric `guide_steps` does.
 
-        run = jaxrl.train(DQN(), envs.jump_start(env, earlier.policy), steps=100_000)
+    >>> guided = jaxrl.train(agents.DQN(), envs.jump_start(env, run.policy), steps=10_000)
     """
     options: dict[str, Any] = {"tolerance": tolerance, "episodes": episodes, "patience": patience}
     return JumpStart(env=env, guide=guide, stages=stages, **options)

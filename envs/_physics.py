@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._core.env import Env
+from jaxrl._core.quiet import quiet_logs, quiet_mujoco
 from jaxrl._core.spaces import Box
 from jaxrl._core.struct import field
 
@@ -89,6 +90,7 @@ _SCALED = {
         "body_mass": 1,
         "body_subtreemass": 1,
         "body_inertia": 1,
+        "dof_armature": 1,  # nearly all of the inertia of some joints
         "body_invweight0": -1,
         "dof_invweight0": -1,
     },
@@ -105,7 +107,7 @@ def _start_shape(simulator: Any) -> Any:
 
 @contextlib.contextmanager
 def precise() -> Iterator[None]:
-    with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
+    with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"), quiet_logs():
         yield
 
 
@@ -114,4 +116,5 @@ def quiet() -> Iterator[None]:
     """They print about optional GPU back ends, and Brax warns that its envs are not maintained."""
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
-        yield
+        with quiet_logs(), quiet_mujoco():
+            yield

@@ -21,7 +21,7 @@ def randomize(env: Env, *, privileged: bool = False, **ranges: tuple[float, floa
     With `privileged`, critics see the draws, in the order of their names: an observation gains the
     entry "privileged_parameters", and one that was no dict becomes the entry "state".
 
-        env = envs.randomize(envs.make("CartPole-v1"), length=(0.25, 2.0))
+    >>> env = envs.randomize(envs.make("CartPole-v1"), length=(0.25, 2.0))
     """
     return Randomized(env=env, ranges=ranges, privileged=privileged)
 

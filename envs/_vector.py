@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from jaxrl._core.host_env import HostStep
-from jaxrl._core.spaces import map_spaces
 
 # Whose episodes each vector env is running. One that the user lends serves training and evaluation.
 _users: weakref.WeakValueDictionary[int, "VectorSimulators"] = weakref.WeakValueDictionary()
@@ -28,15 +27,15 @@ class VectorSimulators:
         if _users.get(id(self._vector)) is not self:
             self._begin(None)
             return HostStep.of_a_start(self.obs)
-        space = self._vector.single_action_space
-        action = np.array(action, space.dtype).reshape(len(action), *space.shape)
-        obs, reward, terminated, truncated, info = self._vector.step(action)
+        obs, reward, terminated, truncated, info = self._vector.step(self._fitted(action))
         real, self._resetting = ~self._resetting, np.zeros(len(action), bool)
         terminated, truncated = (np.asarray(flag, bool) & real for flag in (terminated, truncated))
         next_obs = self.obs = self._converted(obs)
         if (done := terminated | truncated).any():
             if self._mode == "SameStep":
-                next_obs = self._with_rows(next_obs, done, info["final_obs"][done])
+                listed = isinstance(info, list)  # as by DictInfoToList
+                finals = [x.get("final_obs") for x in info] if listed else info["final_obs"]
+                next_obs = self._with_rows(next_obs, done, finals)
             elif (fresh := self._reset_some(done)) is not None:
                 self.obs = fresh
             else:
@@ -69,17 +68,31 @@ class VectorSimulators:
             return self._converted(self._vector.reset(options={"reset_mask": done})[0])
         return None
 
+    def _fitted(self, action: np.ndarray) -> np.ndarray:
+        """In the env's own type and within its own bounds, which float32 may have rounded."""
+        space = self._vector.single_action_space
+        action = np.reshape(action, (len(action), *space.shape))
+        if hasattr(space, "low"):
+            action = action if space.dtype.kind == "f" else np.rint(action)
+            action = np.clip(action, space.low, space.high)
+        return action.astype(space.dtype)
+
     def _converted(self, obs: Any) -> Any:
-        """A copy, since some envs write every step into one array."""
-        if isinstance(obs, dict):
-            obs = dict(obs)
-        return map_spaces(lambda s, x: np.array(x, s.dtype).reshape(-1, *s.shape), self._space, obs)
+        return _copied(self._space, obs)
 
     def _with_rows(self, batch: Any, chosen: np.ndarray, rows: Any) -> Any:
         batch = jax.tree.map(np.copy, batch)
-        for i, row in zip(np.flatnonzero(chosen), rows, strict=True):
-            for array, new in zip(
-                *map(jax.tree.leaves, (batch, self._converted(row))), strict=True
-            ):
+        for i in np.flatnonzero(chosen):
+            pairs = zip(*map(jax.tree.leaves, (batch, self._converted(rows[i]))), strict=True)
+            for array, new in pairs:
                 array[i] = new[0]
         return batch
+
+
+def _copied(space: Any, obs: Any) -> Any:
+    """A batch in plain containers. A copy, since some envs write every step into one array."""
+    if isinstance(space, dict):
+        return {key: _copied(each, obs[key]) for key, each in space.items()}
+    if isinstance(space, tuple):
+        return tuple(map(_copied, space, obs))
+    return np.array(obs, space.dtype).reshape(-1, *space.shape)

@@ -36,7 +36,8 @@ def hide(env: Env, entries: str | Sequence[int] = "velocity", *, privileged: boo
 
     With `privileged`, critics still see them: an observation is {"state", "privileged_state"}.
 
-        env = envs.hide(envs.make("CartPole-v1"), "velocity")
+    >>> envs.hide(envs.make("CartPole-v1"), "velocity").observation_space.shape
+    (2,)
     """
     name = check_is_env(env).name
     if not isinstance(entries, str):
@@ -60,7 +61,8 @@ def frame_stack(env: Env, frames: int) -> Env:
 
     An episode begins with copies of its first.
 
-        env = envs.frame_stack(envs.make("Breakout-MinAtar"), 4)
+    >>> envs.frame_stack(envs.make("Breakout-MinAtar"), 4).observation_space.shape
+    (10, 10, 16)
     """
     return FrameStack(env=env, frames=frames)
 
@@ -70,7 +72,8 @@ def action_repeat(env: Env, repeats: int) -> Env:
 
     The rewards add up, and `max_episode_steps` counts the longer steps.
 
-        env = envs.action_repeat(envs.make("Pendulum-v1"), 2)
+    >>> envs.action_repeat(envs.make("Pendulum-v1"), 2).max_episode_steps
+    100
     """
     return env if whole("repeats", repeats) == 1 else ActionRepeat(env=env, repeats=repeats)
 

@@ -18,6 +18,9 @@ class Constant(Env):
     """A constant observation and a reward of 1, cut off by the time limit alone.
 
     The true value is 1 / (1 - gamma). Taking the limit for an ending gives less.
+
+    >>> float(jaxrl.evaluate(lambda obs: 0, envs.probes.Constant()).mean())
+    5.0
     """
 
     max_episode_steps: int | None = 5
@@ -33,7 +36,11 @@ class Constant(Env):
 
 
 class Counter(Constant):
-    """The observation is the number of steps taken, which shows a lost final observation."""
+    """The observation is the number of steps taken, which shows a lost final observation.
+
+    >>> jaxrl.data.collect("random", envs.probes.Counter(), steps=4).next_obs[:, 0].tolist()
+    [1.0, 2.0, 3.0, 1.0]
+    """
 
     max_episode_steps: int | None = 3
 
@@ -49,6 +56,9 @@ class Bandit(Env):
     """One step, rewarded by minus the squared distance of the action from `best`.
 
     By default the bounds are [2, 6] and the best action is 5, which shows ignored bounds.
+
+    >>> float(jaxrl.evaluate(lambda obs: jnp.array([4.0]), envs.probes.Bandit()).mean())
+    -1.0
     """
 
     best: Any = 5.0
@@ -68,6 +78,9 @@ class Match(Env):
     """One step with a dict observation. The reward is 1 for the action that `cue` asks for.
 
     A cue of 0 asks for action 0, or a negative one in a box; 1 for action 1, or a positive one.
+
+    >>> float(jaxrl.evaluate(lambda obs: obs["cue"], envs.probes.Match()).mean())
+    1.0
     """
 
     max_episode_steps: int | None = 1

@@ -18,7 +18,10 @@ __all__ = ["Logger", "Report", "TensorBoard", "WandB"]
 class Report(NamedTuple):
     """What one member has to say at one log or evaluation.
 
-    jaxrl.train(agent, env, steps=10_000, callback=lambda report: print(report.metrics))
+    >>> reports = []
+    >>> run = jaxrl.train(agent, env, steps=10_000, callback=reports.append)
+    >>> reports[-1].name, reports[-1].step
+    ('seed-0', 9216)
     """
 
     name: str  # "seed-0", or in a sweep with axes "config-3/seed-0"
@@ -35,7 +38,17 @@ class Report(NamedTuple):
 
 
 class Logger:
-    """Base class for a callback that holds something back, or holds something open."""
+    """Base class for a callback that holds something back, or holds something open.
+
+    >>> class Count(loggers.Logger):
+    ...     reports = 0
+    ...     def __call__(self, report):
+    ...         self.reports += 1
+    ...     def close(self):
+    ...         print(self.reports)
+    >>> run = jaxrl.train(agent, env, steps=10_000, callback=Count())
+    9
+    """
 
     def __call__(self, report: Report) -> None:
         raise NotImplementedError
@@ -51,7 +64,7 @@ class Logger:
 class TensorBoard(Logger):
     """Writes each member's events to a folder of its own. A run with `out` has one already.
 
-    jaxrl.sweep(agent, env, steps=100_000, seeds=4, callback=TensorBoard("logs"))
+    >>> run = jaxrl.train(agent, env, steps=10_000, callback=loggers.TensorBoard("logs"))
     """
 
     def __init__(self, folder: PathLike) -> None:
@@ -103,7 +116,7 @@ class WandB(Logger):
 
     With an `id`, a resumed run continues the same W&B runs.
 
-        jaxrl.train(agent, env, steps=100_000, callback=WandB(project="cartpole", id="first"))
+    >>> logger = loggers.WandB(project="cartpole", id="first")  # to pass as `callback`
     """
 
     def __init__(self, **options: Any) -> None:

@@ -29,7 +29,7 @@ def curves(
 
     With fewer than five seeds the band is their range. Of over ten configs, the best are coloured.
 
-        plots.curves(sweep, "runs/baseline", metric="episode_return", path="curves.pdf")
+    >>> ax = plots.curves(sweep, run, metric="episode_return", path="curves.pdf")
     """
     return _curves.draw(_traces(sources, metric), path, ax)
 
@@ -39,7 +39,7 @@ def sensitivity(
 ) -> Any:
     """The final score against each axis in turn. The line follows the best config at each value.
 
-    plots.sensitivity(sweep)
+    >>> axes = plots.sensitivity(sweep, path="sensitivity.png")
     """
     return _sensitivity.by_axis(_traces(sources, metric, trials=True), path, ax)
 
@@ -54,7 +54,7 @@ def heatmap(
 ) -> Any:
     """The mean final score over two axes, by default the first two.
 
-    plots.heatmap(sweep, x="learning_rate", y="gamma")
+    >>> ax = plots.heatmap(sweep, x="learning_rate", y="gamma", path="heatmap.png")
     """
     return _sensitivity.heatmap(_traces(sources, metric, trials=True), x, y, path, ax)
 
@@ -71,7 +71,8 @@ def aggregates(
     The source may also be a dict of (seed, task) scores by method. Otherwise each env is a task,
     and if there are several, each is scaled from its worst run to its best.
 
-        plots.aggregates({"ours": ours, "theirs": theirs}, target=1)
+    >>> ours, theirs = np.random.default_rng(0).uniform(size=(2, 10, 3))
+    >>> axes = plots.aggregates({"ours": ours, "theirs": theirs}, target=1, path="scores.png")
     """
     return _scores.aggregates(_by_method(sources, metric), target, path, ax)
 
@@ -81,7 +82,7 @@ def profiles(
 ) -> Any:
     """The share of each method's runs that pass each score. Sources are as for `aggregates`.
 
-    plots.profiles(sweep.scores(by="agent"))
+    >>> ax = plots.profiles(sweep, path="profiles.png")
     """
     return _scores.profiles(_by_method(sources, metric), path, ax)
 

@@ -30,7 +30,10 @@ _AT_ONCE = 2**22  # resampled scores in memory
 
 
 class Interval(NamedTuple):
-    """A statistic and its confidence interval. For a profile, each is an array."""
+    """A statistic and its confidence interval. For a profile, each is an array.
+
+    >>> estimate, low, high = stats.interval(np.arange(10), stats.mean)
+    """
 
     estimate: Any
     low: Any
@@ -49,7 +52,8 @@ class _Resampled(np.ndarray):
 def iqm(scores: Any) -> Any:
     """The interquartile mean: that of the middle half of all runs.
 
-    stats.iqm([0, 1, 2, 100])  # 1.5
+    >>> print(stats.iqm([0, 1, 2, 100]))
+    1.5
     """
     from scipy.stats import trim_mean
 
@@ -57,28 +61,48 @@ def iqm(scores: Any) -> Any:
 
 
 def mean(scores: Any) -> Any:
-    """The mean of all runs."""
+    """The mean of all runs.
+
+    >>> print(stats.mean([[0, 1], [2, 5]]))
+    2.0
+    """
     return _runs(_checked(scores)).mean(axis=-1)
 
 
 def median(scores: Any) -> Any:
-    """The median of the tasks' means. With one task, that is its mean."""
+    """The median of the tasks' means. With one task, that is its mean.
+
+    >>> print(stats.median([[0, 1, 9], [0, 3, 9]]))
+    2.0
+    """
     return np.median(_checked(scores).mean(axis=-2), axis=-1)
 
 
 def optimality_gap(scores: Any, target: float = 1.0) -> Any:
-    """How far runs fall short of `target`, on average. Passing it earns nothing."""
+    """How far runs fall short of `target`, on average. Passing it earns nothing.
+
+    >>> print(stats.optimality_gap([0.5, 2.0]))
+    0.25
+    """
     return np.maximum(target - _runs(_checked(scores)), 0).mean(axis=-1)
 
 
 def performance_profile(scores: Any, thresholds: Any) -> np.ndarray:
-    """The share of runs that score above each threshold."""
+    """The share of runs that score above each threshold.
+
+    >>> print(stats.performance_profile([1, 2, 3, 4], thresholds=[0, 3]))
+    [1.   0.25]
+    """
     runs = _runs(_checked(scores))
     return np.stack([(runs > each).mean(axis=-1) for each in np.ravel(thresholds)], axis=-1)
 
 
 def probability_of_improvement(scores: Any, baseline: Any) -> Any:
-    """The chance that a run beats one of the baseline's on a random task. A tie counts half."""
+    """The chance that a run beats one of the baseline's on a random task. A tie counts half.
+
+    >>> print(stats.probability_of_improvement([2, 4], baseline=[1, 3]))
+    0.75
+    """
     from scipy.stats import rankdata
 
     ours, theirs = _pair(scores, baseline)
@@ -88,7 +112,11 @@ def probability_of_improvement(scores: Any, baseline: Any) -> Any:
 
 
 def normalize(scores: Any, low: Any, high: Any) -> np.ndarray:
-    """Scores in which `low` is 0 and `high` is 1. Each is a number, or has one per task."""
+    """Scores in which `low` is 0 and `high` is 1. Each is a number, or has one per task.
+
+    >>> print(stats.normalize([[250, -200]], low=[0, -1000], high=[500, 0]))
+    [[0.5 0.8]]
+    """
     table = _checked(scores)
     low, high = np.asarray(low, float), np.asarray(high, float)
     for name, bound in ("low", low), ("high", high):
@@ -111,8 +139,9 @@ def interval(
 ) -> Interval:
     """A percentile bootstrap interval, in which each task's seeds are resampled apart.
 
-        stats.interval(sweep.scores(by="agent")["PPO"])  # of the IQM
-        stats.interval(ours, stats.probability_of_improvement, baseline=theirs)
+    >>> ours, theirs = sweep.scores()[:, 0], sweep.scores()[:, 1]
+    >>> of_the_iqm = stats.interval(ours)
+    >>> chance = stats.interval(ours, stats.probability_of_improvement, baseline=theirs)
 
     Args:
         statistic: One of this module, or your own function of (seed, task) scores.

@@ -42,11 +42,20 @@ print(len(matplotlib.pyplot.get_fignums()))
     assert python("-c", code, MPLBACKEND="agg").stdout.strip() == "1"
 
 
-def test_brax_is_quiet(python):
-    done = python(
-        "-c", "from jaxrl import envs; envs.check(envs.make('brax/reacher', backend='spring'))"
-    )
+def test_dependencies_print_nothing_leave_nothing_and_leave_logging_alone(python, tmp_path):
+    code = """
+import logging, pathlib, numpy
+from jaxrl import envs
+from jaxrl._storage import checkpoints
+envs.check(envs.make("brax/halfcheetah", backend="spring"))
+envs.make("gymnasium/HalfCheetah-v5")
+checkpoints.write(pathlib.Path("[1]/0"), checkpoints.Checkpoint({"a/__lock": numpy.ones(1)}, {}))
+assert checkpoints.read(pathlib.Path("[1]/0")).arrays["a/__lock"] == 1
+assert not logging.root.handlers
+"""
+    done = python("-c", code)
     assert done.stdout == done.stderr == ""
+    assert [path.name for path in tmp_path.iterdir()] == ["[1]"]
 
 
 def test_setup_keeps_the_users_settings(python, tmp_path):

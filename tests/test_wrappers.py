@@ -117,8 +117,9 @@ def test_braxs_physical_parameters_act(backend):
 
 @full
 @pytest.mark.parametrize("backend", ["generalized", "mjx"])
-def test_twice_the_mass_with_twice_the_force_moves_nearly_alike(backend):
-    env = envs.make("brax/inverted_pendulum", backend=backend)
+@pytest.mark.parametrize("name", ["inverted_pendulum", "reacher"])  # whose inertia is armature
+def test_twice_the_mass_with_twice_the_force_moves_nearly_alike(backend, name):
+    env = envs.make(f"brax/{name}", backend=backend)
     play = jax.jit(lambda m, f: settled(env.replace(mass_scale=m, motor_scale=f), 0.1, steps=2))
     assert_close(play(2.0, 2.0), play(1.0, 1.0), rtol=0.1, atol=0.02)  # but for damping
     assert not np.allclose(play(2.0, 1.0), play(1.0, 1.0), rtol=0.1, atol=0.02)

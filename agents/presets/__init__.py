@@ -28,6 +28,8 @@ from jaxrl.agents.sac import SAC
 from jaxrl.agents.td3 import TD3
 from jaxrl.agents.td3bc import TD3BC
 
+__all__ = ["Preset", "names", "preset"]
+
 _AGENTS: dict[str, type[Agent]] = {
     kind.__module__.rpartition(".")[2]: kind
     for kind in (PPO, RecurrentPPO, DPO, MDPO, GRPO, SAC, TD3, DQN, PQN, IQL, CQL, TD3BC, BC, RLPD)
@@ -35,21 +37,29 @@ _AGENTS: dict[str, type[Agent]] = {
 
 
 class Preset(NamedTuple):
-    """An agent, and the budget that it was tuned for."""
+    """An agent, and the budget that it was tuned for.
+
+    >>> agents.preset("ppo", "CartPole-v1").steps
+    200000
+    """
 
     agent: Any
     steps: int
 
 
 def names() -> list[str]:
-    """Every agent name that `preset` and the command line take."""
+    """Every agent name that `preset` and the command line take.
+
+    >>> "sac" in agents.names()
+    True
+    """
     return list(_AGENTS)
 
 
 def preset(agent: str, env: str | Env | None = None) -> Preset:
     """Tuned settings for an env or its name; with no entry for it, the defaults for its kind.
 
-    agent, steps = agents.preset("ppo", "CartPole-v1")
+    >>> agent, steps = agents.preset("ppo", "CartPole-v1")
     """
     kind = next((name for name in _AGENTS if _letters(name) == _letters(agent)), None)
     if kind is None:

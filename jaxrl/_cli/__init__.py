@@ -17,6 +17,8 @@ from jaxrl._training import programs
 
 
 class _Parser(argparse.ArgumentParser):
+    commands: Any
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, allow_abbrev=False)
         self.set_defaults(parser=self)
@@ -55,21 +57,33 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = _Parser(prog="jaxrl", description="Reinforcement learning, compiled end to end.")
-    parser.add_argument("--version", action="version", version=jaxrl.__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    def add(group: Any, name: str, run: Any) -> argparse.ArgumentParser:
-        command = group.add_parser(name, help=run.__doc__, description=run.__doc__)
-        command.set_defaults(run=run)
-        return command
-
     settings = None
     files = [word for word in arguments if word.lower().endswith(".toml")]
     if arguments[:1] in (["sweep"], ["tune"]) and files:
         settings = Settings.read(Path(files[0]))
         arguments.remove(files[0])
         arguments[1:1] = settings.positionals
+    parser = _parser(arguments)
+    if settings is not None:  # so that a flag overrides the file
+        command = parser.commands.choices[arguments[0]]
+        command.set_defaults(**settings.defaults(command))
+    options, extra = parser.parse_known_args(arguments)
+    if extra:
+        raise unknown("option", extra[0].partition("=")[0], options.parser._option_string_actions)
+    return options
+
+
+def _parser(arguments: list[str]) -> _Parser:
+    """The flags of a command that trains depend on the agents among `arguments`."""
+    parser = _Parser(prog="jaxrl", description="Reinforcement learning, compiled end to end.")
+    parser.add_argument("--version", action="version", version=jaxrl.__version__)
+    commands = parser.commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(group: Any, name: str, run: Any) -> argparse.ArgumentParser:
+        command = group.add_parser(name, help=run.__doc__, description=run.__doc__)
+        command.set_defaults(run=run)
+        return command
+
     train.add_train_flags(add(commands, "train", train.train), arguments)
     train.add_sweep_flags(add(commands, "sweep", train.sweep), arguments)
     train.add_tune_flags(add(commands, "tune", train.tune), arguments)
@@ -82,14 +96,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     data.add_info_flags(add(data_commands, "info", data.info))
     data.add_collect_flags(add(data_commands, "collect", data.collect))
     add(commands, "list", _list)
-
-    if settings is not None:  # so that a flag overrides the file
-        command = commands.choices[arguments[0]]
-        command.set_defaults(**settings.defaults(command))
-    options, extra = parser.parse_known_args(arguments)
-    if extra:
-        raise unknown("option", extra[0].partition("=")[0], options.parser._option_string_actions)
-    return options
+    return parser
 
 
 def _list(options: argparse.Namespace) -> None:

@@ -15,7 +15,11 @@ if TYPE_CHECKING:
 
 
 class Clock(NamedTuple):
-    """How far training has come. It counts iterations, as env steps would overflow int32."""
+    """How far training has come. It counts iterations, as env steps would overflow int32.
+
+    >>> float(jaxrl.Clock(iteration=jnp.int32(25), horizon=jnp.int32(100)).progress)
+    0.25
+    """
 
     iteration: jax.Array
     horizon: jax.Array  # the iteration at which schedules end
@@ -32,7 +36,11 @@ class Clock(NamedTuple):
 
 
 class Mean(NamedTuple):
-    """A metric with a weight, for what does not happen once per iteration (episodes, say)."""
+    """A metric with a weight, for what does not happen once per iteration (episodes, say).
+
+    >>> reward, done = jnp.array([1.0, 3.0, 5.0]), jnp.array([False, True, True])
+    >>> metrics = {"last_reward": jaxrl.Mean((reward * done).sum(), done.sum())}
+    """
 
     total: jax.Array
     weight: jax.Array
@@ -48,6 +56,17 @@ class Agent(Struct):
 
     An agent owns no env, buffer or loop, and needs no registration. `agents/ppo.py` is an example
     to copy. Actions are in agent units: [-1, 1] spans a `Box`.
+
+    >>> class Still(jaxrl.Agent):
+    ...     def source(self):
+    ...         return sources.Rollouts(num_envs=4, rollout_length=8)
+    ...     def init(self, key, spec):
+    ...         return {"action": jnp.int32(0)}
+    ...     def act(self, state, memory, obs, key):
+    ...         return jnp.full(len(obs), state["action"]), memory, ()
+    ...     def update(self, state, batch, key, clock):
+    ...         return state, {"reward": batch.reward.mean()}
+    >>> still = jaxrl.train(Still(), env, steps=320)
     """
 
     #: The kinds of action space that the agent serves.

@@ -20,19 +20,18 @@ class Env(Struct):
     A subclass gives `observation_space` and `action_space`, as class attributes or properties.
     Its fields are traced, so they can be swept, unless declared static.
 
-        class Walk(Env):
-            speed: float = 0.1
-            max_episode_steps = 50
-            observation_space = Box(shape=(1,))
-            action_space = Box(-1, 1, (1,))
-
-            def reset(self, key):
-                x = jax.random.normal(key, (1,))
-                return x, x
-
-            def step(self, key, x, action):
-                x = x + self.speed * action
-                return x, x, -jnp.abs(x[0]), False, False
+    >>> class Walk(jaxrl.Env):
+    ...     speed: float = 0.1
+    ...     max_episode_steps = 50
+    ...     observation_space = jaxrl.Box(shape=(1,))
+    ...     action_space = jaxrl.Box(-1, 1, (1,))
+    ...     def reset(self, key):
+    ...         x = jax.random.normal(key, (1,))
+    ...         return x, x
+    ...     def step(self, key, x, action):
+    ...         x = x + self.speed * action
+    ...         return x, x, -jnp.abs(x[0]), False, False
+    >>> envs.check(Walk(speed=0.2))
     """
 
     max_episode_steps: int | None = field(

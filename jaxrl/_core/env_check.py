@@ -16,6 +16,8 @@ def check(env: Env) -> None:
     """Raise a `ConfigError` that names the first way in which `env` breaks the protocol.
 
     `train`, `sweep`, `make_train` and `evaluate` call this themselves.
+
+    >>> envs.check(envs.make("Pendulum-v1"))
     """
     _check_spaces(check_is_env(env))
     if isinstance(env, HostEnv):

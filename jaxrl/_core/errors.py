@@ -11,11 +11,25 @@ from typing import Any
 
 
 class ConfigError(ValueError):
-    """Bad input, found before compilation. The message says what to change."""
+    """Bad input, found before compilation. The message says what to change.
+
+    >>> agents.PPO(gamma=2)
+    Traceback (most recent call last):
+    jaxrl.ConfigError: gamma=2.0 must be in [0, 1].
+    """
+
+    __module__ = "jaxrl"  # for tracebacks
 
 
 class NonFiniteError(FloatingPointError):
-    """A loss, reward or weight became NaN or infinite. The message says which, and when."""
+    """A loss, reward or weight became NaN or infinite. The message says which, and when.
+
+    >>> jaxrl.train(agent.replace(learning_rate=1e30), env, steps=10_000)
+    Traceback (most recent call last):
+    jaxrl.NonFiniteError: PPO on CartPole-v1 has stopped: ...
+    """
+
+    __module__ = "jaxrl"
 
 
 def warn(message: str) -> None:

@@ -17,8 +17,9 @@ from jaxrl._core.struct import Struct, field
 class Policy(Struct):
     """A pytree that maps raw observations, one or a batch, to actions in the env's units.
 
-    action = run.policy(obs)  # greedy
-    action = run.policy(obs, key)  # sampled
+    >>> greedy, sampled = run.policy(obs), run.policy(obs, key)
+    >>> greedy.shape
+    (8,)
     """
 
     agent: Agent
@@ -56,8 +57,8 @@ class Policy(Struct):
     def export(self, path: PathLike | None = None) -> jax.export.Exported:
         """The greedy policy for a batch of any size, as a program that needs only JAX.
 
-        run.policy.export("policy.jax")
-        actions = jax.export.deserialize(bytearray(Path("policy.jax").read_bytes())).call(obs)
+        >>> exported = run.policy.export("policy.jax")  # which `jax.export.deserialize` reads
+        >>> actions = exported.call(obs)
 
         A recurrent policy's is `actions, memory = call(memory, obs)`.
         """

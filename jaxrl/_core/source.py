@@ -15,6 +15,20 @@ class Source(Struct):
 
     Derive cursors and gates from `clock`, not from the source's state: a population shares one
     clock, so a `cond` on it stays a branch and a write at it stays a slice.
+
+    >>> class Twice(sources.Rollouts):
+    ...     def iterate(self, agent, agent_state, collector, env, data, key, clock):
+    ...         first, second = jax.random.split(key)
+    ...         collector, rollout, episodes = collector.collect(
+    ...             env, agent, agent_state, first, self.rollout_length
+    ...         )
+    ...         for each in jax.random.split(second):
+    ...             agent_state, metrics = agent.update(agent_state, rollout, each, clock)
+    ...         return agent_state, collector, episodes | metrics
+    >>> class Eager(agents.PPO):
+    ...     def source(self):
+    ...         return Twice.of(self)
+    >>> eager = jaxrl.train(Eager(), env, steps=10_000)
     """
 
     #: Whether `iterate` steps the env.

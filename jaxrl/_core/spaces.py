@@ -17,7 +17,11 @@ PRIVILEGED = "privileged"
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Discrete:
-    """One of the integers 0 to `n - 1`."""
+    """One of the integers 0 to `n - 1`.
+
+    >>> env.action_space == jaxrl.Discrete(2)
+    True
+    """
 
     n: int
     shape = ()
@@ -30,7 +34,11 @@ class Discrete:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class MultiDiscrete:
-    """A vector whose entry `i` is one of the integers 0 to `sizes[i] - 1`."""
+    """A vector whose entry `i` is one of the integers 0 to `sizes[i] - 1`.
+
+    >>> jaxrl.MultiDiscrete([3, 2]).shape
+    (2,)
+    """
 
     sizes: Sequence[int]
     dtype = np.dtype("int32")
@@ -47,9 +55,12 @@ class MultiDiscrete:
 
 @jax.tree_util.register_pytree_node_class
 class Box:
-    """An array with bounds: `Box(-2, 2, (1,))`, or `Box(shape=(4,))` for none.
+    """An array with bounds, or as `Box(shape=(4,))` with none.
 
     The bounds are leaves, so they may follow an env's traced parameters.
+
+    >>> jaxrl.Box(-2, 2, (1,))
+    Box(-2.0, 2.0, (1,), float32)
     """
 
     def __init__(
@@ -117,7 +128,11 @@ def bytes_per_row(spaces: Any) -> int:
 
 
 def unprivileged(obs: Any) -> Any:
-    """What an actor may see: all but the entries of a dict whose names start with "privileged"."""
+    """What an actor may see: all but the entries of a dict whose names start with "privileged".
+
+    >>> networks.unprivileged({"state": 1, "privileged_state": 2})
+    {'state': 1}
+    """
     if not isinstance(obs, dict):
         return obs
     return {name: x for name, x in obs.items() if not str(name).startswith(PRIVILEGED)}
@@ -169,6 +184,9 @@ class Spec:
 
     `observation` is a space, or a dict or tuple of spaces. Keep a `Spec` in a static field of
     the agent's state to have it at hand in `act` and `update`.
+
+    >>> jaxrl.Spec.of(pendulum).action
+    Box(-1.0, 1.0, (1,), float32)
     """
 
     observation: Any

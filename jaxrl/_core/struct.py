@@ -29,7 +29,11 @@ def field(
     A field is traced (a pytree leaf) unless `static`. Make static whatever sets a shape or a loop
     length, or gates computation: changing it compiles a new program. `min` and `max` are inclusive.
 
-        gamma: float = field(default=0.99, min=0, max=1, help="Discount factor.")
+    >>> class Settings(jaxrl.Struct):
+    ...     gamma: float = jaxrl.field(default=0.99, min=0, max=1, help="Discount factor.")
+    ...     epochs: int = jaxrl.field(default=4, static=True)
+    >>> jax.tree.leaves(Settings())
+    [0.99]
     """
     # "pytree_node" is also the key of `flax.struct.field`, so either function declares a field.
     metadata = {"help": help, "pytree_node": not static, "min": min, "max": max}
@@ -58,8 +62,10 @@ class Struct:
 
     Values are checked on construction and by `replace`, never when JAX rebuilds the tree.
 
-        class Spring(Struct):
-            stiffness: float = field(default=1.0, min=0)
+    >>> class Spring(jaxrl.Struct):
+    ...     stiffness: float = jaxrl.field(default=1.0, min=0)
+    >>> jax.tree.leaves(Spring().replace(stiffness=2))
+    [2.0]
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

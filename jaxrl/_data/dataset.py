@@ -22,6 +22,9 @@ class Dataset:
     """Transitions in episode order, with actions in the env's units. It is a pytree.
 
     Get one from `data.load`, `data.collect` or `Dataset.from_arrays`, and print it for a summary.
+
+    >>> len(data), data.obs.shape
+    (2000, (2000, 3))
     """
 
     obs: Any
@@ -56,7 +59,9 @@ class Dataset:
         Either flag ends an episode. Without `next_obs`, each row's successor is the next row, and
         a row that ends an episode without terminating it is left out.
 
-            data = Dataset.from_arrays(obs, action, reward, terminated=fell, truncated=timed_out)
+        >>> arrays = data.obs, data.action, data.reward
+        >>> len(jaxrl.data.Dataset.from_arrays(*arrays, truncated=data.truncated))
+        1990
         """
         optional = {"next_obs": next_obs, "terminated": terminated, "truncated": truncated}
         columns = {"obs": obs, "action": action, "reward": reward}
@@ -89,7 +94,11 @@ class Dataset:
         for role in roles:
             for name, values in leaves.named({role: getattr(self, role)}).items():
                 flat, name = np.reshape(values, (len(self), -1)).T, name.replace("/", "_")
-                columns |= {name + f"_{i}" * (np.ndim(values) > 1): x for i, x in enumerate(flat)}
+                for i, x in enumerate(flat):
+                    column = name + f"_{i}" * (np.ndim(values) > 1)
+                    while column in columns:  # as for the keys "a_b" and "a/b"
+                        column += "'"
+                    columns[column] = x
         return pandas.DataFrame(columns)
 
     def __repr__(self) -> str:

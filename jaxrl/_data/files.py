@@ -33,8 +33,8 @@ def load(
 ) -> Dataset:
     """Read a file, a Minari folder, or the id of a Minari set that has been downloaded.
 
-        data = jaxrl.data.load("hopper_medium-v2.hdf5")
-        print(data)  # its shapes, episodes and returns, and what was assumed
+    >>> data.save("pendulum.h5")
+    >>> summary = str(jaxrl.data.load("pendulum.h5"))  # shapes, returns, and what was assumed
 
     Args:
         columns: Names by role, where they are unusual: `{"obs": ["x", "v"], "action": "motor_*"}`.

@@ -1,4 +1,4 @@
-"""Reads and writes the data sets of Minari. Only reading its HDF5 form needs no extra."""
+"""Reads and writes the data sets of Minari. Only writing uses Minari itself."""
 
 import io
 import json
@@ -67,18 +67,19 @@ def read_arrow(folder: Path, origin: Origin) -> Rows:
     form, space = metadata.get("data_format"), _space(metadata, "observation_space")
     if form not in ("arrow", "parquet"):
         raise origin.error(f"{MAIN_FILE} is missing from this Minari folder.")
-    if space is None or "action_space" not in metadata:
-        # Minari would import the code that the file names, to ask the env.
+    if space is None or not is_space(action_space := _space(metadata, "action_space")):
         raise origin.error(f"{_METADATA} does not describe spaces that jaxrl can use.")
     origin.require_memory(_declared_size(metadata))
-    import_extra("pyarrow", "minari", "Minari's Arrow and Parquet sets")
-    minari = import_extra("minari", "minari", "Minari's Arrow and Parquet sets")
-    storage = minari.dataset.minari_storage.MinariStorage.read(folder)
+    # Minari's own reader would cut an episode off after 32,767 steps.
+    arrow = import_extra("pyarrow.dataset", "parquet", "Minari's Arrow and Parquet sets")
     found = []
-    for number in range(storage.total_episodes):
-        (episode,) = storage.get_episodes([number])
-        arrays = {role: episode[key] for role, key in _KEYS.items()}
-        found.append(arrays | {"obs": _within(space, arrays["obs"])})
+    for number in range(metadata["total_episodes"]):
+        skipped = ["_", ".", _METADATA]
+        table = arrow.dataset(folder / str(number), format=form, ignore_prefixes=skipped).to_table()
+        columns = {role: table[key].combine_chunks() for role, key in _KEYS.items()}
+        obs = _decoded(space, columns.pop("obs"))
+        own = {r: _decoded(action_space if r == "action" else None, x) for r, x in columns.items()}
+        found.append({"obs": obs} | {role: x[:-1] for role, x in own.items()})  # padded by a row
     labels = [f"episode {number}" for number in range(len(found))]
     return _rows(found, labels, metadata, origin.replace(format=f"Minari, {form.title()}"))
 
@@ -89,8 +90,8 @@ def write(data: Any, path: Path) -> None:
         raise ConfigError(f"Minari needs a name with a version. Try {path.parent / path.stem}-v0.")
     if path.exists():
         raise ConfigError(f"{path} exists. Remove it, or choose another name.")
-    inside = path.resolve().is_relative_to(root().resolve())
-    name = path.resolve().relative_to(root().resolve()).as_posix() if inside else path.name
+    _check_keys(data.observation_space)
+    name = _id_of(minari, path)
     metadata = {"dataset_id": name, "minari_version": minari.__version__}
     if data.reference_scores is not None:
         metadata |= dict(
@@ -117,7 +118,7 @@ def write(data: Any, path: Path) -> None:
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
-        partial = Path(scratch) / path.name
+        partial = Path(scratch).absolute() / path.name  # as Minari needs it
         partial.mkdir()
         storage = minari.dataset.minari_storage.MinariStorage.new(
             partial / "data",
@@ -128,6 +129,34 @@ def write(data: Any, path: Path) -> None:
         storage.update_episodes(map(episode, [0, *ends[:-1]], ends))
         storage.update_metadata(metadata)
         shutil.move(partial, path)
+
+
+def _id_of(minari: Any, path: Path) -> str:
+    """Within Minari's own folder, a set that it cannot name stops it from listing any."""
+    for form in Path.absolute, Path.resolve:
+        if form(path).is_relative_to(form(root())):
+            name = form(path).relative_to(form(root()))
+            is_valid = minari.dataset.minari_dataset.DATASET_ID_RE.fullmatch(name.as_posix())
+            if not is_valid or "data" in name.parts:
+                raise ConfigError(
+                    f"{name} is no Minari id. Name each folder with two or more letters, digits or "
+                    "hyphens, and none 'data'."
+                )
+            return name.as_posix()
+    return path.name
+
+
+def _check_keys(space: Any) -> None:
+    """Minari makes HDF5 paths of them."""
+    for key in space if isinstance(space, dict) else ():
+        if re.search(r"[/\0]|^\.?$|^_index_\d", key):
+            raise ConfigError(
+                f"Minari cannot store an observation named {key!r}. Rename it, or save in jaxrl's "
+                "format."
+            )
+    if isinstance(space, dict | tuple):
+        for each in space.values() if isinstance(space, dict) else space:
+            _check_keys(each)
 
 
 def _metadata(folder: Path) -> dict[str, Any]:
@@ -151,13 +180,25 @@ def _within(space: Any, obs: Any) -> Any:
     return tuple(map(_within, space, obs)) if isinstance(space, tuple) else obs
 
 
+def _decoded(space: Any, column: Any) -> Any:
+    """The values of an Arrow array."""
+    if isinstance(space, dict):
+        return {key: _decoded(each, column.field(key)) for key, each in space.items()}
+    if isinstance(space, tuple):
+        return tuple(_decoded(each, column.field(str(i))) for i, each in enumerate(space))
+    if hasattr(column.type, "list_size"):
+        return column.flatten().to_numpy(zero_copy_only=False).reshape(len(column), *space.shape)
+    values = column.to_numpy(zero_copy_only=False)
+    return _unzipped(space, values) if values.dtype == object else values
+
+
 def _unzipped(space: Space, values: np.ndarray) -> np.ndarray:
     """Minari stores large pictures as JPEG."""
     if space.dtype != np.uint8 or len(space.shape) < 2 or values.ndim > 2:
         return values
     from PIL import Image  # comes with matplotlib
 
-    files = (io.BytesIO(each.tobytes()) for each in values)
+    files = (io.BytesIO(bytes(each)) for each in values)
     return np.stack([np.asarray(Image.open(file, formats=["JPEG"])) for file in files])
 
 
@@ -168,8 +209,8 @@ def _rows(
         raise origin.error(
             f"it holds {len(found)} episodes of the {metadata['total_episodes']} that it declares."
         )
-    if '"Text"' in metadata.get("observation_space", ""):
-        origin = origin.noting("Text in the observations is left out.")
+    if lost := spaces.left_out(metadata.get("observation_space", "{}")):
+        origin = origin.noting(f"Left out of the observations, as unusable: {', '.join(lost)}.")
     origin = origin.replace(keys={role: [key] for role, key in _KEYS.items()})
     result = keyed.join_episodes(found, labels, origin)
     result.observation_space = _space(metadata, "observation_space")

@@ -23,7 +23,8 @@ def normalized_score(returns: Any, reference: Any) -> Any:
     `reference` is `(low, high)`, a `Dataset` that carries them, or a D4RL task by a name such as
     "hopper", "hopper-medium-v2" or "gymnasium/Hopper-v5".
 
-        normalized_score(40, (-10, 90))  # 50
+    >>> float(jaxrl.data.normalized_score(40, (-10, 90)))
+    50.0
     """
     pair = references(reference)
     if pair is None:

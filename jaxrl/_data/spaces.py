@@ -50,7 +50,8 @@ def check_fit(spaces: Any, values: Any, role: str, origin: Origin, whose: str) -
         raise misfit
     for space, x in zip(jax.tree.leaves(spaces, is_space), jax.tree.leaves(values), strict=True):
         # A table's flat rows may be folded. Any other change of shape could scramble axes.
-        flat = x.ndim == 2 and x.shape[1] == math.prod(space.shape)
+        flat = x.ndim == 2 or isinstance(space, MultiDiscrete)
+        flat &= math.prod(x.shape[1:]) == math.prod(space.shape)
         if not flat and _without_ones(x.shape[1:]) != _without_ones(space.shape):
             raise misfit
         if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((space, x))):
@@ -134,8 +135,19 @@ def from_json(text: str, exact: bool = False) -> Any:
     return build(json.loads(text))
 
 
-def _limits(dtype: Any) -> tuple[int, int]:
-    return np.iinfo(dtype).min, np.iinfo(dtype).max
+def left_out(text: str) -> list[str]:
+    """The entries of a dict that `from_json` has no space for."""
+    node, lost = json.loads(text), []
+    for key, each in node["subspaces"].items() if node.get("type") == "Dict" else ():
+        inner = json.dumps(each)
+        lost += [key] if from_json(inner) is None else [f"{key}/{n}" for n in left_out(inner)]
+    return lost
+
+
+def _limits(dtype: Any) -> tuple[float, float]:
+    """As floats that the type can hold, which the highest of 64 bits is not."""
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return low, high if float(high) == high else np.nextafter(float(high), 0)
 
 
 def _whole(x: np.ndarray) -> np.ndarray:

@@ -18,8 +18,8 @@ _FOR_LEARNING = ("optimizer", "learning_rate", "clip", "surrogate", "step_size",
 def load_policy(path: PathLike, *, agent: Agent | None = None) -> Policy:
     """Open what `Policy.save` wrote. Pass `agent` if it, or a network of it, is your own.
 
-    run.policy.save("policy.npz")
-    action = jaxrl.load_policy("policy.npz")(obs)
+    >>> run.policy.save("policy.npz")
+    >>> actions = jaxrl.load_policy("policy.npz")(obs)
     """
     file = as_path("path", path)
     header, arrays = policy_file.read(file)

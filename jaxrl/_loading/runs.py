@@ -42,7 +42,8 @@ def load(
 ) -> Any:
     """The `Run`, `Sweep` or `Search` in a folder, as of its newest checkpoint. It changes nothing.
 
-        run = jaxrl.load("runs/cartpole")
+    >>> stored = jaxrl.train(agent, env, steps=10_000, out="runs/first")
+    >>> stored = jaxrl.load("runs/first")
 
     The other arguments pass back what is your own code, such as an agent, a network, an env or a
     function on an axis. Their traced values are replaced by the stored ones. No data is needed.
@@ -88,7 +89,8 @@ def resume(
 ) -> Any:
     """Finish the run, sweep or search in a folder, as if it had never stopped, and return it.
 
-        run = jaxrl.resume("runs/cartpole", steps=1_000_000)
+    >>> short = jaxrl.train(agent.replace(learning_rate_decay=0), env, steps=10_000, out="runs/a")
+    >>> longer = jaxrl.resume("runs/a", steps=20_000)
 
     Args:
         steps: A new total. Schedules keep their first horizon, and hold their last value after it.

@@ -15,6 +15,7 @@ import numpy as np
 from jaxrl._core import files
 from jaxrl._core.errors import ConfigError, warn
 from jaxrl._core.leaves import Arrays
+from jaxrl._core.quiet import quiet_logs
 
 KEPT = 3
 _CHUNK_BYTES = 2**24
@@ -30,6 +31,13 @@ class Damaged(ConfigError):
     pass
 
 
+def check_path(path: Path) -> None:
+    """Orbax takes a backslash for a separator, and `gs:` for a bucket."""
+    if found := re.search(r"\\|gs:(?=/|$)", path.resolve().as_posix()):
+        raise ConfigError(f"Orbax cannot use {path}, which has {found[0]} in it. Rename that.")
+
+
+@quiet_logs()
 def write(path: Path, checkpoint: Checkpoint) -> None:
     """Raises an `OSError`, and leaves nothing behind, if the disk does not take it."""
     from orbax.checkpoint import SaveArgs
@@ -59,9 +67,11 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
         _remove(partial)
 
 
+@quiet_logs()
 def read(path: Path) -> Checkpoint:
     from orbax.checkpoint import RestoreArgs
 
+    check_path(path)
     try:
         contents = json.loads((path / _CONTENTS).read_text())
         if contents.pop("check") != _crc_of_json(contents):
@@ -146,7 +156,8 @@ def _checkpointer(packed: bool = True) -> Any:
 
 def _keys(names: Any) -> list[str]:
     """Orbax makes paths of its keys, and the name of a metric or a layer can be any text."""
-    return [f"{i}.{re.sub('[^A-Za-z0-9_]', '.', name)[:150]}" for i, name in enumerate(names)]
+    keys = [f"{i}.{re.sub('[^A-Za-z0-9_]', '.', name)[:150]}" for i, name in enumerate(names)]
+    return [key + "_" * key.endswith("__lock") for key in keys]  # a suffix that it reserves
 
 
 def _crc(path: Path) -> int:

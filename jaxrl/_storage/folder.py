@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxrl._core import files
 from jaxrl._core.errors import ConfigError, warn
-from jaxrl._storage.checkpoints import Series
+from jaxrl._storage.checkpoints import Series, check_path
 
 VERSION = 1
 
@@ -50,6 +50,7 @@ class Folder:
 
     def check_unused(self) -> None:
         """Raise a `ConfigError` unless a new run can go here. It changes nothing."""
+        check_path(self.path)
         nearest = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise ConfigError(f"out={self.name!r}: {nearest} is no folder that can be written to.")

@@ -37,8 +37,8 @@ def train(
 ) -> Run:
     """Train one agent. Another seed, budget or traced value reuses the compiled program.
 
-        run = jaxrl.train(PPO(), envs.make("CartPole-v1"), steps=100_000)
-        run.returns[-1]
+    >>> run = jaxrl.train(agents.PPO(), envs.make("CartPole-v1"), steps=100_000)
+    >>> final_return = run.returns[-1]
 
     Ctrl-C stops it, saves, and returns a `Run` that is not `.finished`. If a loss or a weight
     stops being finite, it raises a `NonFiniteError`.
@@ -105,8 +105,8 @@ def sweep(
 ) -> Sweep:
     """Train every configuration with every seed, spread over all devices.
 
-        sweep = jaxrl.sweep(PPO(), env, steps=100_000, seeds=4, grid={"gamma": [0.9, 0.99]})
-        sweep.best().policy
+    >>> sweep = jaxrl.sweep(agent, env, steps=10_000, seeds=4, grid={"gamma": [0.9, 0.99]})
+    >>> policy = sweep.best().policy
 
     Args:
         grid: Values to cross, by name: a field of the agent, `env.<parameter>`, or `agent`, `env`

@@ -32,7 +32,7 @@ def collect(
 ) -> Dataset:
     """`steps` transitions, in whole episodes but for the last, which is cut off.
 
-        data = jaxrl.data.collect(run.policy, env, steps=100_000)
+    >>> data = jaxrl.data.collect(run.policy, env, steps=10_000)
 
     Args:
         policy: A `Policy`; "random"; or a function of one observation, and maybe a key, that
@@ -49,6 +49,7 @@ def collect(
     behaviour = _Behaviour(
         policy=policy, epsilon=epsilon, space=env.action_space, greedy=greedy, spec=Spec.of(env)
     )
+    _check_keys(env)
     _check_size(env, steps)
     limit = env.max_episode_steps or STEPS_WITHOUT_LIMIT
     lanes = int(np.clip(steps // limit, 1, hosted.SIDE_BY_SIDE))
@@ -62,6 +63,13 @@ def collect(
     return Dataset.from_arrays(
         **columns, observation_space=env.observation_space, action_space=env.action_space
     )
+
+
+def _check_keys(env: Env) -> None:
+    for path, _ in jax.tree.leaves_with_path(env.observation_space, spaces.is_space):
+        for key in (entry.key for entry in path if isinstance(entry, jax.tree_util.DictKey)):
+            if not isinstance(key, str):
+                raise ConfigError(f"A data set's keys are text, but {env.name} has {key!r}.")
 
 
 def _check_size(env: Env, steps: int) -> None:

@@ -20,7 +20,8 @@ def evaluate(policy: Policy, env: Env, *, episodes: int = 32, seed: Any = 0) -> 
     `policy` is a `Policy`, or a JAX function from one observation to an action in the env's units.
     `seed` is a number or a key. Where the env has no `max_episode_steps`, episodes stop at 10,000.
 
-        jaxrl.evaluate(run.policy, env, episodes=100).mean()
+    >>> jaxrl.evaluate(run.policy, env, episodes=100).shape
+    (100,)
     """
     check(env)
     episodes = whole("episodes", episodes)

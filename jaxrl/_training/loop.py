@@ -27,7 +27,12 @@ _AGENT, _SOURCE, _TRAIN, _EVALUATE, _REPLICA = range(5)
 
 
 class TrainState(Struct):
-    """Everything that a run carries from one iteration to the next."""
+    """Everything that a run carries from one iteration to the next.
+
+    >>> weights = run.state.agent.params
+    >>> int(run.state.steps)
+    9216
+    """
 
     agent: Any  # the agent's state: weights, optimiser and normalisers
     source: Any  # the source's state: running episodes

@@ -106,8 +106,10 @@ def make_train(
 ) -> TrainFunction:
     """The training of `train` as a pure function `(agent, key, data=None, init=None)`.
 
-    train = jaxrl.make_train(env, steps=100_000)
-    returns = jax.jit(jax.vmap(lambda key: train(PPO(), key).returns))(keys)
+    >>> train = jaxrl.make_train(env, steps=20_000)
+    >>> returns = jax.jit(jax.vmap(lambda key: train(agent, key).returns))
+    >>> returns(jax.random.split(key, 2)).shape
+    (2, 10)
     """
     inputs.check_envs(env, eval_env)
     if isinstance(judge := env if eval_env is None else eval_env, HostEnv):

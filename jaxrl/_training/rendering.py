@@ -54,7 +54,7 @@ def render(
 
     It is a GIF, or for Brax a page with its 3D viewer, which loads scripts from the internet.
 
-        jaxrl.render(run.policy, env, "cartpole.gif")
+    >>> recording = jaxrl.render(run.policy, env, "cartpole.gif")
     """
     check(env)
     if isinstance(env, HostEnv):

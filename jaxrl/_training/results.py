@@ -14,7 +14,7 @@ from jaxrl._training.sweep import Sweep
 
 
 def of(job: Job, outcomes: list[Outcome]) -> Run | Sweep:
-    timing = functools.reduce(Timing.plus, (outcome.history.timing for outcome in outcomes))
+    timing = functools.reduce(Timing._plus, (outcome.history.timing for outcome in outcomes))
     if not job.is_sweep:
         return run_of(outcomes[0], 0, timing)
     places = {m.number: (each, i) for each in outcomes for i, m in enumerate(each.members)}

@@ -21,7 +21,12 @@ from jaxrl._training.task import label, place
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Run:
-    """One run, as far as it came."""
+    """One run, as far as it came.
+
+    >>> run.returns.shape, run.finished
+    ((9,), True)
+    >>> frame, actions = run.to_frame(), run.policy(obs)
+    """
 
     returns: np.ndarray  # the mean return of each evaluation; NaN if there was no env
     steps: np.ndarray  # where each evaluation was taken; the last is the true length of the run

@@ -16,8 +16,7 @@ def setup() -> None:
     Call it first, before anything makes a JAX array. Settings that you gave JAX yourself (a cache
     folder, a CPU device count) are kept. The default folder is `jaxrl` in the user's cache folder.
 
-        import jaxrl
-        jaxrl.setup()
+    >>> jaxrl.setup()  # doctest: +SKIP
     """
     _cache_on_disk()
     if cpu_devices_are_set():

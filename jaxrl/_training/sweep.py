@@ -30,6 +30,10 @@ class Sweep:
 
     Values are NaN where a member has failed, has not come so far, or has no such metric. A config
     with fewer evaluations or logs than the others repeats its last.
+
+    >>> sweep.returns.shape
+    (4, 10, 9)
+    >>> best, frame = sweep.best(), sweep.to_frame()
     """
 
     configs: list[dict[str, Any]]

@@ -46,9 +46,9 @@ def tune(
 ) -> Search:
     """Search for good values, and then train the winner afresh on seeds that had no part in that.
 
-        space = {"learning_rate": tuning.LogUniform(1e-4, 1e-2), "activation": ["tanh", "relu"]}
-        search = jaxrl.tune(PPO(), env, steps=100_000, space=space, method="halving")
-        search.config, search.score
+    >>> space = {"learning_rate": tuning.LogUniform(1e-4, 1e-2), "gamma": [0.9, 0.99]}
+    >>> search = jaxrl.tune(agent, env, steps=10_000, space=space, trials=4)
+    >>> config, score = search.config, search.score
 
     Args:
         space: For each field or `env.<parameter>`, a range from `jaxrl.tuning`, or a list.

@@ -40,7 +40,10 @@ class Method(Struct):
 
 
 class Random(Method):
-    """Independent draws, each trained for the whole budget."""
+    """Independent draws, each trained for the whole budget.
+
+    >>> method = tuning.Random()  # for `jaxrl.tune`
+    """
 
     def _next(self, problem: Problem, rounds: list[Round]) -> Round | None:
         shares = problem.random(rounds).random((problem.trials, len(problem.space)))
@@ -48,7 +51,10 @@ class Random(Method):
 
 
 class Sobol(Method):
-    """A scrambled Sobol sequence, which covers the space more evenly. Best with 2**n trials."""
+    """A scrambled Sobol sequence, which covers the space more evenly. Best with 2**n trials.
+
+    >>> method = tuning.Sobol()  # for `jaxrl.tune`
+    """
 
     def _next(self, problem: Problem, rounds: list[Round]) -> Round | None:
         return None if rounds else _first(_sobol(problem, problem.space), [problem.steps])
@@ -57,7 +63,7 @@ class Sobol(Method):
 class Halving(Method):
     """Successive halving: all trials start, and only the best of each round train on.
 
-    jaxrl.tune(agent, env, steps=200_000, space=space, trials=64, method=Halving(factor=4))
+    >>> method = tuning.Halving(factor=4)  # for `jaxrl.tune`
     """
 
     factor: int = field(default=4, static=True, min=2, help="One trial in this many goes on.")
@@ -84,7 +90,7 @@ class PBT(Method):
     After each generation, the worst trials take the whole state of one of the best, with its values
     nudged. Only traced fields can be searched. The winner is a schedule of values.
 
-        jaxrl.tune(agent, env, steps=200_000, space=space, trials=16, method=PBT(generations=10))
+    >>> method = tuning.PBT(generations=10)  # for `jaxrl.tune`
     """
 
     generations: int = field(default=10, static=True, min=2, help="Equal parts of the budget.")
@@ -138,7 +144,7 @@ class PBT(Method):
 class Optuna(Method):
     """Optuna's TPE sampler, asked for a batch of trials at a time. It needs the extra `optuna`.
 
-    jaxrl.tune(agent, env, steps=200_000, space=space, trials=48, method=Optuna(batch=8))
+    >>> method = tuning.Optuna(batch=8)  # for `jaxrl.tune`
     """
 
     batch: int = field(default=8, static=True, min=1, help="Trials that train at once.")

@@ -19,7 +19,10 @@ Point = dict[str, float]
 
 @dataclasses.dataclass(frozen=True)
 class Uniform:
-    """Numbers from `low` to `high`, evenly: `Uniform(0.9, 1)`, or `Uniform(1, 8, integer=True)`."""
+    """Numbers from `low` to `high`, evenly.
+
+    >>> space = {"gamma": tuning.Uniform(0.9, 1), "epochs": tuning.Uniform(1, 8, integer=True)}
+    """
 
     low: float
     high: float
@@ -68,7 +71,10 @@ class Uniform:
 
 @dataclasses.dataclass(frozen=True)
 class LogUniform(Uniform):
-    """Positive numbers, evenly in their logarithm: `LogUniform(1e-5, 1e-2)`."""
+    """Positive numbers, evenly in their logarithm.
+
+    >>> space = {"learning_rate": tuning.LogUniform(1e-5, 1e-2)}
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,7 +92,10 @@ class LogUniform(Uniform):
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """One of these values: `Choice(["tanh", "relu"])`. In a space, a plain list means the same."""
+    """One of these values. In a space, a plain list means the same.
+
+    >>> space = {"activation": tuning.Choice(["tanh", "relu"])}
+    """
 
     values: Sequence[Any]
 

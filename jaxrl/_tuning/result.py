@@ -29,6 +29,9 @@ class Search:
     """A search, and its winner's test on seeds that had no part in choosing it.
 
     Of one that is not `finished`, only `to_frame` and `plot` work.
+
+    >>> search = jaxrl.tune(agent, env, steps=10_000, space={"gamma": [0.9, 0.99]}, trials=4)
+    >>> policy, frame = search.best().policy, search.to_frame()
     """
 
     finished: bool

@@ -34,7 +34,11 @@ def _outputs(features: jax.Array, *shape: int) -> jax.Array:
 
 
 class PolicyHead(nn.Module):
-    """Features to a distribution over actions: categorical, or Gaussian with a learned spread."""
+    """Features to a distribution over actions: categorical, or Gaussian with a learned spread.
+
+    >>> head, features = actors.PolicyHead(spec.action), jnp.ones((8, 16))
+    >>> entropy = head.apply(head.init(key, features), features).entropy()
+    """
 
     action_space: Space
 
@@ -57,7 +61,11 @@ class PolicyHead(nn.Module):
 
 
 class Actor(nn.Module):
-    """Maps a batch to the distribution of a `PolicyHead`."""
+    """Maps a batch to the distribution of a `PolicyHead`.
+
+    >>> model = actors.Actor(spec.action, networks.MLP())
+    >>> action = model.apply(model.init(key, obs), obs).sample(seed=key)
+    """
 
     action_space: Space
     torso: nn.Module
@@ -71,6 +79,9 @@ class ActorCritic(nn.Module):
     """Maps a batch to `(distribution, value)`. With no `critic`, both heads share the `actor`.
 
     Under `jit`, the half whose result goes unused costs nothing.
+
+    >>> model = actors.ActorCritic(spec.action, actor=networks.MLP(), critic=networks.MLP())
+    >>> policy, value = model.apply(model.init(key, obs), obs)
     """
 
     action_space: Space
@@ -87,7 +98,12 @@ class ActorCritic(nn.Module):
 
 
 class SquashedNormal:
-    """tanh of independent Gaussians, for a batch: `mean` and `log_std` are shaped (batch, ...)."""
+    """tanh of independent Gaussians, for a batch: `mean` and `log_std` are shaped (batch, ...).
+
+    >>> zeros = jnp.zeros((1, 1))
+    >>> print(actors.SquashedNormal(zeros, zeros).log_prob(zeros))
+    [-0.9189...]
+    """
 
     def __init__(self, mean: jax.Array, log_std: jax.Array) -> None:
         self._mean, self._log_std = mean, log_std
@@ -119,7 +135,11 @@ class SquashedNormal:
 
 
 class SoftActor(nn.Module):
-    """Maps a batch to a `SquashedNormal` whose spread depends on the state, or to a categorical."""
+    """Maps a batch to a `SquashedNormal` whose spread depends on the state, or to a categorical.
+
+    >>> model = actors.SoftActor(jaxrl.Box(-1, 1, (2,)), networks.MLP())
+    >>> action, log_prob = model.apply(model.init(key, obs), obs).sample_and_log_prob(seed=key)
+    """
 
     action_space: Space
     torso: nn.Module
@@ -139,6 +159,9 @@ class BoundedActor(nn.Module):
 
     The Gaussian is not squashed, so actions at the bounds have an ordinary likelihood. Its spread
     is learned, and the same in every state.
+
+    >>> model = actors.BoundedActor(jaxrl.Box(-1, 1, (2,)), networks.MLP())
+    >>> log_prob = model.apply(model.init(key, obs), obs).log_prob(jnp.ones((8, 2)))
     """
 
     action_space: Space
@@ -156,7 +179,12 @@ class BoundedActor(nn.Module):
 
 
 class DeterministicActor(nn.Module):
-    """Maps a batch to box actions in [-1, 1]."""
+    """Maps a batch to box actions in [-1, 1].
+
+    >>> model = actors.DeterministicActor(jaxrl.Box(-1, 1, (2,)), networks.MLP())
+    >>> model.apply(model.init(key, obs), obs).shape
+    (8, 2)
+    """
 
     action_space: Space
     torso: nn.Module
@@ -167,7 +195,11 @@ class DeterministicActor(nn.Module):
 
 
 def epsilon_greedy(values: jax.Array, epsilon: ArrayLike, key: jax.Array | None) -> jax.Array:
-    """The best action of each row, or with probability `epsilon` any. Greedy without a key."""
+    """The best action of each row, or with probability `epsilon` any. Greedy without a key.
+
+    >>> print(actors.epsilon_greedy(jnp.array([[1.0, 2.0], [4.0, 3.0]]), 0.1, None))
+    [1 0]
+    """
     best = values.argmax(axis=1).astype(jnp.int32)
     if key is None:
         return best

@@ -14,17 +14,29 @@ _CACHED = 1024  # inputs whose activations, in a wide network, stay in a CPU's c
 
 
 def flatten(tree: Any) -> Any:
-    """Merge the first two axes, time and env, of every leaf."""
+    """Merge the first two axes, time and env, of every leaf.
+
+    >>> batches.flatten({"obs": jnp.zeros((5, 2, 3))})["obs"].shape
+    (10, 3)
+    """
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
 
 
 def take(tree: Any, index: jax.Array) -> Any:
-    """The rows `index` of every leaf."""
+    """The rows `index` of every leaf.
+
+    >>> print(batches.take({"x": jnp.array([5, 6, 7])}, jnp.array([2, 0]))["x"])
+    [7 5]
+    """
     return jax.tree.map(lambda x: jnp.take(x, index, axis=0, mode="clip"), tree)
 
 
 def minibatch_indices(key: jax.Array, size: int, num_minibatches: int, epochs: int) -> jax.Array:
-    """Row numbers shaped (epochs * num_minibatches, rows). Each epoch is a fresh shuffle."""
+    """Row numbers shaped (epochs * num_minibatches, rows). Each epoch is a fresh shuffle.
+
+    >>> batches.minibatch_indices(key, size=64, num_minibatches=4, epochs=2).shape
+    (8, 16)
+    """
     index_bits = (size - 1).bit_length()
     if index_bits <= 16:
         # Sorting one array, with random high bits above the row number, is several times faster
@@ -44,6 +56,11 @@ def mean_in_pieces(
 
     On CPU, the gradient of a large batch is taken a piece at a time, which is faster and needs less
     memory. `inputs_per_row` is how many inputs `mean` gives its network for each row.
+
+    >>> def mean(weight, rows):
+    ...     return (weight * rows).mean()
+    >>> print(jax.grad(batches.mean_in_pieces, argnums=1)(mean, 1.0, jnp.full(4096, 2.0)))
+    2.0
     """
     batch = jax.lax.stop_gradient(batch)
     size = len(jax.tree.leaves(batch)[0])
@@ -73,7 +90,10 @@ def mean_in_pieces(
 
 
 def check_minibatches(num_minibatches: int, num_envs: int, rollout_length: int) -> None:
-    """Raise a `ConfigError` unless a rollout splits into equal minibatches."""
+    """Raise a `ConfigError` unless a rollout splits into equal minibatches.
+
+    >>> batches.check_minibatches(4, num_envs=4, rollout_length=128)
+    """
     size = num_envs * rollout_length
     if size % num_minibatches:
         below = next(n for n in range(min(num_minibatches, size), 0, -1) if size % n == 0)

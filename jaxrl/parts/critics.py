@@ -14,7 +14,12 @@ __all__ = ["Ensemble", "QNetwork", "StateValue", "chosen", "pessimistic"]
 
 
 class StateValue(nn.Module):
-    """Maps a batch to the value of each state."""
+    """Maps a batch to the value of each state.
+
+    >>> model = critics.StateValue(networks.MLP())
+    >>> model.apply(model.init(key, obs), obs).shape
+    (8,)
+    """
 
     torso: nn.Module
 
@@ -27,6 +32,10 @@ class QNetwork(nn.Module):
     """Maps a batch to a value for each discrete action, shaped (batch, action).
 
     With `dueling` (Wang et al., 2016), that is a state's value plus centred advantages.
+
+    >>> model = critics.QNetwork(spec.action, networks.MLP(), dueling=True)
+    >>> model.apply(model.init(key, obs), obs).shape
+    (8, 2)
     """
 
     action_space: Any  # a `Discrete`
@@ -51,6 +60,11 @@ class Ensemble(nn.Module):
 
     A box action goes into the default torsos beside the observation, and into a torso of your own
     if that takes `(obs, action)`. Otherwise it goes into `joint`, beside that torso's features.
+
+    >>> model = critics.Ensemble(jaxrl.Box(-1, 1, (3,)), 2, networks.MLP())
+    >>> action = jnp.zeros((8, 3))
+    >>> model.apply(model.init(key, obs, action), obs, action).shape
+    (2, 8)
     """
 
     action_space: Space
@@ -87,14 +101,22 @@ def _takes_two(module: nn.Module) -> bool:
 
 
 def chosen(values: jax.Array, action: jax.Array) -> jax.Array:
-    """Of `values` shaped (..., batch, action), those of a batch of discrete actions."""
+    """Of `values` shaped (..., batch, action), those of a batch of discrete actions.
+
+    >>> print(critics.chosen(jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.array([1, 0])))
+    [2. 3.]
+    """
     # The gradient of indexing is a scatter, which costs more than this.
     is_chosen = jax.nn.one_hot(action, values.shape[-1], dtype=bool)
     return jnp.where(jnp.broadcast_to(is_chosen, values.shape), values, 0).sum(axis=-1)
 
 
 def pessimistic(values: jax.Array, key: jax.Array, count: int = 2) -> jax.Array:
-    """The minimum over `count` critics, drawn at random if there are more (Chen et al., 2021)."""
+    """The minimum over `count` critics, drawn at random if there are more (Chen et al., 2021).
+
+    >>> print(critics.pessimistic(jnp.array([[1.0, 4.0], [3.0, 2.0]]), key))
+    [1. 2.]
+    """
     if len(values) > count:
         values = values[jax.random.choice(key, len(values), (count,), replace=False)]
     return values.min(axis=0)

@@ -30,8 +30,9 @@ __all__ = [
     "value_loss",
 ]
 
-#: A policy loss, from `(ratio, advantage, clip)` to a scalar, as `clipped_surrogate` is.
+#: A policy loss, from `(ratio, advantage, clip)` to a scalar: `PPO(surrogate=clipped_surrogate)`.
 Surrogate = Callable[[jax.Array, jax.Array, ArrayLike], jax.Array]
+#: What `group_advantage` takes, as in `GRPO(baseline="rloo")`.
 BASELINES = ("grpo", "rloo", "remax")
 
 
@@ -49,8 +50,9 @@ def gae(
     `next_value` is the value of the true next observation. It is bootstrapped from unless the
     episode terminated, and either flag cuts the trace:
 
-        delta[t] = reward[t] + gamma * (1 - terminated[t]) * next_value[t] - value[t]
-        A[t] = delta[t] + gamma * gae_lambda * (1 - done[t]) * A[t + 1]
+    >>> ones, no = jnp.ones(2), jnp.zeros(2, bool)
+    >>> print(losses.gae(ones, ones, ones, no, no, gamma=0.5, gae_lambda=1.0))
+    [0.75 0.5 ]
     """
     chex.assert_equal_shape([reward, value, next_value, terminated, truncated])
     delta = reward + gamma * jnp.where(terminated, 0, next_value) - value
@@ -77,6 +79,10 @@ def q_lambda(
     ends, it stands in for G[t + 1], and after a termination both are 0:
 
         G[t] = reward[t] + gamma * ((1 - lambda) * next_value[t] + lambda * G[t + 1])
+
+    >>> ones, no = jnp.ones(2), jnp.zeros(2, bool)
+    >>> print(losses.q_lambda(ones, ones, no, no, gamma=0.5, trace_decay=1.0))
+    [1.75 1.5 ]
     """
     value = jnp.roll(next_value, 1, axis=0)  # it cancels wherever it is not the step before's
     value = jnp.where(jnp.roll(terminated, 1, axis=0), 0, value)
@@ -88,6 +94,9 @@ def group_advantage(returns: jax.Array, baseline: str = "grpo") -> jax.Array:
 
     "grpo" standardises within a group (Shao et al., 2024), "rloo" subtracts the mean of the others
     (Ahmadian et al., 2024), and "remax" the first, which was greedy (Li et al., 2023).
+
+    >>> print(losses.group_advantage(jnp.array([[1.0, 3.0]]), "rloo"))
+    [[-2.  2.]]
     """
     chex.assert_rank(returns, 2)
     gain, size = returns - returns[:, :1], returns.shape[1]  # equal returns give exactly 0
@@ -105,6 +114,9 @@ def td_loss(error: jax.Array, weight: jax.Array, huber_delta: ArrayLike | None =
     """The weighted mean of half the squared errors, which turn linear beyond `huber_delta`.
 
     `error` is shaped (batch,), or (critic, batch), and then the critics' losses are summed.
+
+    >>> print(losses.td_loss(jnp.array([2.0, 0.0]), weight=jnp.ones(2)))
+    1.0
     """
     chex.assert_equal_shape_suffix([error, weight], 1)
     each = (
@@ -114,7 +126,11 @@ def td_loss(error: jax.Array, weight: jax.Array, huber_delta: ArrayLike | None =
 
 
 def clipped_surrogate(ratio: jax.Array, advantage: jax.Array, clip: ArrayLike) -> jax.Array:
-    """PPO's policy loss (Schulman et al., 2017): -mean(min(r A, clip(r, 1 ± clip) A))."""
+    """PPO's policy loss (Schulman et al., 2017): -mean(min(r A, clip(r, 1 ± clip) A)).
+
+    >>> print(losses.clipped_surrogate(jnp.array([2.0]), jnp.array([1.0]), clip=0.25))
+    -1.25
+    """
     chex.assert_equal_shape([ratio, advantage])
     clipped = jnp.clip(ratio, 1 - clip, 1 + clip)
     return -jnp.minimum(ratio * advantage, clipped * advantage).mean()
@@ -127,6 +143,9 @@ def drift_surrogate(
 
     relu((r - 1) A - alpha tanh((r - 1) A / alpha))  if A >= 0
     relu(A log r - beta tanh(A log r / beta))        if A < 0
+
+    >>> print(losses.drift_surrogate(ratio=jnp.ones(2), advantage=jnp.array([3.0, -1.0])))
+    -1.0
     """
     chex.assert_equal_shape([ratio, advantage])
     gain = advantage * jnp.where(advantage >= 0, ratio - 1, _log(ratio))
@@ -138,6 +157,9 @@ def mirror_surrogate(ratio: jax.Array, advantage: jax.Array, step_size: ArrayLik
     """MDPO's policy loss (Tomar et al., 2022): -mean(r A) + KL(new || old) / step_size.
 
     The divergence is mean(r log r - r + 1), which is unbiased for the old policy's samples.
+
+    >>> print(losses.mirror_surrogate(jnp.ones(1), advantage=jnp.ones(1), step_size=0.2))
+    -1.0
     """
     chex.assert_equal_shape([ratio, advantage])
     return ((ratio * _log(ratio) - ratio + 1) / step_size - ratio * advantage).mean()
@@ -148,20 +170,32 @@ def _log(ratio: jax.Array) -> jax.Array:
 
 
 def value_loss(value: jax.Array, target: jax.Array) -> jax.Array:
-    """Half the mean squared error. No gradient flows into `target`."""
+    """Half the mean squared error. No gradient flows into `target`.
+
+    >>> print(losses.value_loss(jnp.array([1.0]), target=jnp.array([3.0])))
+    2.0
+    """
     chex.assert_equal_shape([value, target])
     return 0.5 * jnp.square(value - jax.lax.stop_gradient(target)).mean()
 
 
 def expectile_loss(error: jax.Array, expectile: ArrayLike) -> jax.Array:
-    """mean(|expectile - 1(error < 0)| error^2), where `error` is the target minus the estimate."""
+    """mean(|expectile - 1(error < 0)| error^2), where `error` is the target minus the estimate.
+
+    >>> print(losses.expectile_loss(jnp.array([-2.0]), expectile=0.75))
+    1.0
+    """
     return (jnp.where(error < 0, 1 - expectile, expectile) * jnp.square(error)).mean()
 
 
 def advantage_weight(
     advantage: jax.Array, inverse_temperature: ArrayLike, cap: ArrayLike = 100.0
 ) -> jax.Array:
-    """min(exp(inverse_temperature x advantage), cap), with no gradient."""
+    """min(exp(inverse_temperature x advantage), cap), with no gradient.
+
+    >>> print(losses.advantage_weight(jnp.array([0.0, 9.0]), inverse_temperature=3))
+    [  1. 100.]
+    """
     return jax.lax.stop_gradient(jnp.minimum(jnp.exp(inverse_temperature * advantage), cap))
 
 
@@ -169,6 +203,9 @@ def cql_gap(values: jax.Array, data_value: jax.Array) -> jax.Array:
     """CQL's penalty: the mean of logsumexp(values) over the last axis, minus `data_value`.
 
     Sampled continuous actions each give their Q minus their log density.
+
+    >>> print(losses.cql_gap(jnp.array([[1.0, 2.0, 3.0]]), jnp.array([1.0])))
+    2.4076...
     """
     soft_maximum = jax.nn.logsumexp(values, axis=-1)
     chex.assert_equal_shape([soft_maximum, data_value])
@@ -176,19 +213,31 @@ def cql_gap(values: jax.Array, data_value: jax.Array) -> jax.Array:
 
 
 def action_error(action: jax.Array, wanted: jax.Array) -> jax.Array:
-    """The mean squared difference of box actions, or the share of discrete ones that differ."""
+    """The mean squared difference of box actions, or the share of discrete ones that differ.
+
+    >>> print(losses.action_error(jnp.array([0, 1]), jnp.array([0, 0])))
+    0.5
+    """
     chex.assert_equal_shape([action, wanted])
     is_box = jnp.issubdtype(action.dtype, jnp.floating)
     return (jnp.square(action - wanted) if is_box else action != wanted).mean(dtype=jnp.float32)
 
 
 def approx_kl(log_ratio: jax.Array) -> jax.Array:
-    """KL(old || new) from the old policy's samples: mean(r - 1 - log r), with r = new / old."""
+    """KL(old || new) from the old policy's samples: mean(r - 1 - log r), with r = new / old.
+
+    >>> print(losses.approx_kl(jnp.zeros(8)))
+    0.0
+    """
     return (jnp.expm1(log_ratio) - log_ratio).mean()
 
 
 def explained_variance(value: jax.Array, target: jax.Array) -> jax.Array:
-    """1 - Var(target - value) / Var(target): 1 for a perfect critic, 0 for constant targets."""
+    """1 - Var(target - value) / Var(target): 1 for a perfect critic, 0 for constant targets.
+
+    >>> print(losses.explained_variance(jnp.array([0.0, 1.0]), jnp.array([0.0, 2.0])))
+    0.75
+    """
     chex.assert_equal_shape([value, target])
     varies = target.var() > 1e-12
     return jnp.where(varies, 1 - (target - value).var() / jnp.where(varies, target.var(), 1), 0)

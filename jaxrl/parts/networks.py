@@ -39,9 +39,9 @@ __all__ = [
     "unprivileged",
 ]
 
-#: A name or a function.
+#: A name or a function, as in `PPO(activation="relu")` or `PPO(activation=jnp.sin)`.
 Activation = str | Callable[[jax.Array], jax.Array]
-#: "auto", "mlp", "cnn" or a Flax module.
+#: "auto", "mlp", "cnn" or a Flax module, as in `PPO(network=networks.MLP((256,)))`.
 Torso = str | nn.Module
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -56,6 +56,8 @@ def orthogonal(scale: float = math.sqrt(2)) -> nn.initializers.Initializer:
     """An orthogonal initialiser that is safe under `vmap`.
 
     Batched QR can deadlock on CPU in jax 0.10.2, so members take their turns.
+
+    >>> layer = nn.Dense(64, kernel_init=networks.orthogonal(1.0))
     """
 
     def init(key: jax.Array, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> Any:
@@ -68,17 +70,28 @@ def orthogonal(scale: float = math.sqrt(2)) -> nn.initializers.Initializer:
 
 
 def dense(size: int, scale: float = math.sqrt(2), **options: Any) -> nn.Dense:
-    """An orthogonally initialised layer, whose gradient is fast on CPU."""
+    """An orthogonally initialised layer, whose gradient is fast on CPU.
+
+    >>> model = nn.Sequential([networks.dense(64), nn.tanh, networks.dense(1, scale=0.1)])
+    """
     return nn.Dense(size, kernel_init=orthogonal(scale), dot_general=_cpu.dense_dot, **options)
 
 
 def flat(batch: jax.Array) -> jax.Array:
-    """A row for each entry of the batch."""
+    """A row for each entry of the batch.
+
+    >>> networks.flat(jnp.zeros((8, 2, 3))).shape
+    (8, 6)
+    """
     return batch.reshape(len(batch), -1)
 
 
 def encode(observation_space: Any, obs: Any) -> Any:
-    """A batch as floats, in its own structure: one-hot if discrete, in [0, 1] if a uint8 image."""
+    """A batch as floats, in its own structure: one-hot if discrete, in [0, 1] if a uint8 image.
+
+    >>> print(networks.encode(jaxrl.Discrete(3), jnp.array([2])))
+    [[0. 0. 1.]]
+    """
 
     def leaf(space: Space, x: jax.Array) -> jax.Array:
         if isinstance(space, Discrete):
@@ -93,7 +106,10 @@ def encode(observation_space: Any, obs: Any) -> Any:
 
 
 def init(model: nn.Module, key: jax.Array, spec: Spec, *more: Any) -> Any:
-    """The variables of a model that takes a batch of `encode`d observations, and maybe `more`."""
+    """The variables of a model that takes a batch of `encode`d observations, and maybe `more`.
+
+    >>> params = networks.init(critics.StateValue(networks.MLP()), key, spec)
+    """
     variables = model.init(key, encode(spec.observation, spec.zeros()), *more)
     if others := [name for name in variables if name != "params"]:
         raise ConfigError(
@@ -107,6 +123,10 @@ class MLP(nn.Module):
     """Dense layers over the flattened observation. The entries of a dict are concatenated.
 
     `dtype` is that of the arithmetic. Weights, and the features that it returns, are float32.
+
+    >>> model = networks.MLP(hidden_sizes=(32, 16), activation="relu")
+    >>> model.apply(model.init(key, obs), obs).shape
+    (8, 16)
     """
 
     hidden_sizes: tuple[int, ...] = (64, 64)
@@ -130,6 +150,10 @@ class CNN(nn.Module):
 
     Images of 36 pixels a side or more get the three layers of Mnih et al. (2015). Smaller ones get
     one 3x3 layer of 16 channels, as in MinAtar, with stride 2 if a side is over 16.
+
+    >>> model, images = networks.CNN(), jnp.zeros((8, 10, 10, 4))
+    >>> model.apply(model.init(key, images), images).shape
+    (8, 128)
     """
 
     hidden_sizes: tuple[int, ...] = (128,)
@@ -170,7 +194,11 @@ def torso(
     layer_norm: bool = False,
     dtype: str = "float32",
 ) -> nn.Module:
-    """The torso that `network` names. "auto" is a `CNN` if there is an image, else an `MLP`."""
+    """The torso that `network` names. "auto" is a `CNN` if there is an image, else an `MLP`.
+
+    >>> type(networks.torso("auto", spec.observation, (64, 64), "tanh")).__name__
+    'MLP'
+    """
     if isinstance(network, nn.Module):
         return network.clone(name=None)
     has_image = any(len(s.shape) == 3 for s in jax.tree.leaves(observation_space, is_space))
@@ -184,7 +212,10 @@ def torso(
 
 
 def check(network: Any, activation: Any, dtype: Any = "float32") -> None:
-    """Raise a `ConfigError` unless these are a `Torso`, an `Activation` and a dtype for it."""
+    """Raise a `ConfigError` unless these are a `Torso`, an `Activation` and a dtype for it.
+
+    >>> networks.check("mlp", "relu")
+    """
     if not isinstance(dtype, str) or dtype not in _DTYPES:
         raise unknown("dtype", dtype, _DTYPES)
     if isinstance(network, str):

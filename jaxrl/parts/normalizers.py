@@ -18,7 +18,11 @@ _UNITS = ("rms", "returns", "raw")
 
 
 def standardize(x: jax.Array) -> jax.Array:
-    """`x` with a mean of 0 and a standard deviation of 1, over all its entries and replicas."""
+    """`x` with a mean of 0 and a standard deviation of 1, over all its entries and replicas.
+
+    >>> print(normalizers.standardize(jnp.array([1.0, 3.0])))
+    [-1.  1.]
+    """
     mean, var = _mean_and_variance(x.ravel())
     return (x - mean) / (jnp.sqrt(var) + 1e-8)
 
@@ -29,7 +33,11 @@ def _mean_and_variance(batch: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 class Moments(Struct):
-    """A running mean and variance. Batches merge by their deviations, which float32 can hold."""
+    """A running mean and variance. Batches merge by their deviations, which float32 can hold.
+
+    >>> print(normalizers.Moments.init().update(jnp.array([10000.0, 10001.0, 10002.0])).std)
+    0.816...
+    """
 
     mean: jax.Array
     var: jax.Array
@@ -61,7 +69,11 @@ class Moments(Struct):
 
 
 class ObsNormalizer(Struct):
-    """Standardises the boxes of an observation. Images and discrete entries pass unchanged."""
+    """Standardises the boxes of an observation. Images and discrete entries pass unchanged.
+
+    >>> normalizer = normalizers.ObsNormalizer.init(spec.observation).update(obs)
+    >>> inputs = normalizer(obs)
+    """
 
     moments: Any  # shaped like the observation, with None for what passes
     epsilon: float = field(default=0.0, static=True)  # added to each standard deviation
@@ -88,7 +100,12 @@ class ObsNormalizer(Struct):
 
 
 class RewardScaler(Struct):
-    """Divides rewards by the spread of the discounted return, so that values stay near 1."""
+    """Divides rewards by the spread of the discounted return, so that values stay near 1.
+
+    >>> reward, done = jnp.ones((5, 2)), jnp.zeros((5, 2), bool)
+    >>> scaler = normalizers.RewardScaler.init(num_envs=2).update(reward, done, gamma=0.99)
+    >>> scaled = scaler(reward)
+    """
 
     moments: Moments
     discounted: jax.Array  # each env's discounted return so far
@@ -118,6 +135,8 @@ class RewardUnit(Struct):
 
     It is part of an agent's state and is applied to each batch, so a transition has the same reward
     whichever source it comes from, and in a run that starts from this one.
+
+    >>> scaled = normalizers.RewardUnit.of(data, "rms")(data.reward)
     """
 
     size: jax.Array
@@ -128,8 +147,11 @@ class RewardUnit(Struct):
 
     @classmethod
     def of(cls, data: Any, method: str) -> "RewardUnit":
-        """ "rms" is the root mean square reward, "returns" a thousandth of the range of the episode
-        returns, and "raw" 1. A size of zero counts as 1."""
+        """The unit by `method`. A size of zero counts as 1.
+
+        "rms" is the root mean square reward, "returns" a thousandth of the range of the episode
+        returns, and "raw" 1.
+        """
         cls.check(method)
         if method == "raw":
             return cls.init()

@@ -16,7 +16,8 @@ from jaxrl.parts import replicas
 
 __all__ = ["Optimizer", "build", "check", "step"]
 
-#: A name, a function from a learning rate to an optimiser (`optax.adamw`), or a finished optimiser.
+#: A name, a function from a learning rate to an optimiser, or a finished optimiser, as in
+#: `PPO(optimizer=optax.adamw)`.
 Optimizer: TypeAlias = (
     str | Callable[..., optax.GradientTransformation] | optax.GradientTransformation
 )
@@ -38,6 +39,9 @@ def build(
 
     Call it inside `update`. Its state does not depend on the two numbers, so a changed value acts
     at once and compiles nothing. In a data-parallel run, it first averages the replicas' gradients.
+
+    >>> optimizer = optimizers.build("adam", learning_rate=3e-4, max_grad_norm=0.5)
+    >>> opt_state = optimizer.init({"weight": jnp.ones(3)})
     """
     clip = optax.identity() if max_grad_norm is None else _clip(max_grad_norm)
     if isinstance(optimizer, str):
@@ -94,13 +98,22 @@ def _packed(inner: optax.GradientTransformationExtraArgs) -> optax.GradientTrans
 def step(
     optimizer: optax.GradientTransformation, params: Any, grads: Any, opt_state: optax.OptState
 ) -> tuple[Any, optax.OptState]:
-    """One gradient step. Returns the new `(params, opt_state)`."""
+    """One gradient step. Returns the new `(params, opt_state)`.
+
+    >>> optimizer, params = optimizers.build("sgd", 0.5), jnp.ones(1)
+    >>> params, opt_state = optimizers.step(optimizer, params, jnp.ones(1), optimizer.init(params))
+    >>> print(params)
+    [0.5]
+    """
     change, opt_state = optimizer.update(grads, opt_state, params)
     return optax.apply_updates(params, change), opt_state
 
 
 def check(optimizer: Any, learning_rate: Any, default: Any) -> None:
-    """Raise a `ConfigError` if `optimizer` is none, or would ignore a changed learning rate."""
+    """Raise a `ConfigError` if `optimizer` is none, or would ignore a changed learning rate.
+
+    >>> optimizers.check(optax.adamw, learning_rate=3e-4, default=1e-3)
+    """
     if isinstance(optimizer, optax.GradientTransformation):
         if isinstance(learning_rate, jax.Array) or learning_rate != default:
             raise ConfigError(

@@ -21,12 +21,16 @@ from jaxrl.parts.networks import dense, flat, orthogonal, unprivileged
 
 __all__ = ["GRU", "S5", "Memory", "RecurrentActorCritic", "layer", "linear_scan"]
 
-#: "gru", "s5", or a Flax module that is called as those are.
+#: "gru", "s5", or a Flax module that is called as those are: `RecurrentPPO(memory="s5")`.
 Memory = str | nn.Module
 
 
 class GRU(nn.Module):
-    """A gated recurrent unit (Cho et al., 2014). All steps' inputs go through one product."""
+    """A gated recurrent unit (Cho et al., 2014). All steps' inputs go through one product.
+
+    >>> inputs = jnp.zeros((2, 16)), jnp.ones((5, 2, 8)), jnp.zeros((5, 2), bool)
+    >>> outputs, memory = recurrent.GRU().apply(recurrent.GRU().init(key, *inputs), *inputs)
+    """
 
     @nn.compact
     def __call__(self, memory: jax.Array, x: jax.Array, start: jax.Array) -> tuple[Any, Any]:
@@ -50,6 +54,9 @@ class S5(nn.Module):
 
     It is a residual block: LayerNorm, the linear system, GELU and a gate. Its memory holds the real
     and the imaginary parts of half as many complex states.
+
+    >>> inputs = jnp.zeros((2, 16)), jnp.ones((5, 2, 8)), jnp.zeros((5, 2), bool)
+    >>> outputs, memory = recurrent.S5().apply(recurrent.S5().init(key, *inputs), *inputs)
     """
 
     @nn.compact
@@ -83,6 +90,10 @@ def linear_scan(
     """Every h[t] = decay * (0 if start[t] else h[t - 1]) + drive[t], by a parallel scan.
 
     `first` is h[-1]. A start is a decay of zero, which the operator carries along in its product.
+
+    >>> first, start = jnp.zeros((1, 1)), jnp.array([[False], [False], [True]])
+    >>> print(recurrent.linear_scan(first, jnp.array([0.5]), jnp.ones((3, 1, 1)), start).ravel())
+    [1.  1.5 1. ]
     """
 
     def join(early: tuple[Any, Any], late: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -94,7 +105,11 @@ def linear_scan(
 
 
 def layer(memory: Memory) -> nn.Module:
-    """The layer that `memory` names."""
+    """The layer that `memory` names.
+
+    >>> type(recurrent.layer("s5")).__name__
+    'S5'
+    """
     if isinstance(memory, nn.Module):
         return memory.clone(name=None)
     kinds = {"gru": GRU, "s5": S5}
@@ -109,6 +124,10 @@ class RecurrentActorCritic(nn.Module):
     `obs` and `start` are shaped (time, batch, ...), and the first two results have a row for each
     of their steps. Each of `torsos` has one of `layers`, and a slice of `memory`, which is shaped
     (batch, torso, size). The first serves the actor, and the last the critic.
+
+    >>> model = recurrent.RecurrentActorCritic(spec.action, (networks.MLP(),), (recurrent.GRU(),))
+    >>> inputs = jnp.zeros((8, 1, 16)), obs[None], jnp.ones((1, 8), bool)
+    >>> policy, value, memory = model.apply(model.init(key, *inputs), *inputs)
     """
 
     action_space: Space

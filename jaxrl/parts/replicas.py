@@ -15,7 +15,11 @@ _AXES = "devices", "replicas"
 
 
 def count() -> int:
-    """How many replicas train together."""
+    """How many replicas train together.
+
+    >>> replicas.count()
+    1
+    """
     try:
         return jax.lax.axis_size(_AXES)
     except NameError:
@@ -25,7 +29,7 @@ def count() -> int:
 def mean(tree: Any) -> Any:
     """The mean of each leaf over the replicas.
 
-    grads = replicas.mean(jax.grad(loss)(params))
+    >>> grads = replicas.mean(jax.grad(jnp.square)(3.0))
     """
     if count() == 1:
         return tree

@@ -16,14 +16,25 @@ __all__ = ["Cosine", "Linear", "Schedule", "Scheduled", "value"]
 
 
 class Schedule(Struct):
-    """Base class: a subclass maps progress, from 0 to 1, to a value."""
+    """Base class: a subclass maps progress, from 0 to 1, to a value.
+
+    >>> class Drop(schedules.Schedule):
+    ...     start: float
+    ...     def __call__(self, progress):
+    ...         return self.start * jnp.where(progress < 0.5, 1, 0.1)
+    >>> agent = agents.PPO(learning_rate=Drop(start=1e-3))
+    """
 
     def __call__(self, progress: ArrayLike) -> jax.Array:
         raise NotImplementedError
 
 
 class Linear(Schedule):
-    """A straight line, as in `Linear(start=1.0, end=0.05, fraction=0.1)`."""
+    """A straight line from `start` to `end`.
+
+    >>> print(schedules.Linear(start=1.0, end=0.5, fraction=0.5)(0.25))
+    0.75
+    """
 
     start: float
     end: float = 0.0
@@ -34,7 +45,10 @@ class Linear(Schedule):
 
 
 class Cosine(Schedule):
-    """Half a cosine wave from `start` to `end`, as in `Cosine(start=3e-4)`."""
+    """Half a cosine wave from `start` to `end`.
+
+    >>> agent = agents.PPO(learning_rate=schedules.Cosine(start=3e-4))
+    """
 
     start: float
     end: float = 0.0
@@ -44,6 +58,7 @@ class Cosine(Schedule):
 
 
 #: A `Schedule`, or an optax schedule: a function of the number of gradient steps taken.
+#: For example, `PPO(learning_rate=optax.cosine_decay_schedule(1e-3, 10_000))`.
 Scheduled = Schedule | Callable[[jax.Array], ArrayLike]
 
 
@@ -53,6 +68,9 @@ def value(
     """The value of a setting now, `updates` gradient steps into training.
 
     A plain number loses the share `decay` of itself, linearly, by the end. A schedule does not.
+
+    >>> print(schedules.value(2.0, progress=0.25, updates=0, decay=1.0))
+    1.5
     """
     if isinstance(setting, Schedule):
         return setting(progress)

@@ -15,6 +15,9 @@ def follow(target: Any, online: Any, tau: ArrayLike, clock: Clock, period: int =
     """Move `target` the share `tau` of the way to `online`, at every `period`-th update.
 
     Call it in each `update`. A `tau` of 1 is a hard copy.
+
+    >>> print(targets.follow(jnp.zeros(1), jnp.ones(1), 0.25, jaxrl.Clock(0, 100)))
+    [0.25]
     """
 
     def moved() -> Any:

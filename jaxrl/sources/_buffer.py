@@ -18,7 +18,11 @@ _LOWEST_ERROR = 1e-6  # so that every stored transition can be drawn again
 
 
 class Transitions(Struct):
-    """A batch of samples. The target of a value is `reward + discount * value(next_obs)`."""
+    """A batch of samples. The target of a value is `reward + discount * value(next_obs)`.
+
+    >>> def td_error(value, batch: sources.Transitions):
+    ...     return batch.reward + batch.discount * value(batch.next_obs) - value(batch.obs)
+    """
 
     obs: Any
     action: jax.Array  # in agent units
@@ -31,9 +35,10 @@ class Transitions(Struct):
 class ReplayBuffer(Struct):
     """The latest `size` transitions of `num_envs` envs, with observations in their own dtype.
 
-    buffer = ReplayBuffer.empty(Spec.of(env), size=10_000, num_envs=8)
-    buffer = buffer.add(rollout)
-    batch, slots = buffer.sample(key, 256, gamma=0.99)
+    >>> collector = sources.Collector.start(env, key, num_envs=8)
+    >>> _, rollout, _ = collector.collect(env, agent, run.state.agent, key, 16)
+    >>> buffer = sources.ReplayBuffer.empty(spec, size=10_000, num_envs=8).add(rollout)
+    >>> batch, slots = buffer.sample(key, 256, gamma=0.99)
     """
 
     stored: Rollout  # flat: step t of env e is in slot (t * num_envs + e) % size

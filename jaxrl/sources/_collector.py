@@ -42,8 +42,8 @@ class _Starts(Struct):
 class Collector(Struct):
     """A batch of running episodes. Every episode gets a start of its own.
 
-    collector = Collector.start(env, key, num_envs=8)
-    collector, rollout, metrics = collector.collect(env, agent, state, key, length=128)
+    >>> collector = sources.Collector.start(env, key, num_envs=8)
+    >>> collector, rollout, metrics = collector.collect(env, agent, run.state.agent, key, 16)
     """
 
     obs: Any

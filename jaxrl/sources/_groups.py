@@ -23,6 +23,13 @@ class Episodes(Struct):
     """Shaped (episode, time, ...), with a group's episodes side by side.
 
     Each row is as long as the episode limit. Steps of later episodes fill up one that ends early.
+
+    >>> running = jnp.array([[True, True, False]])
+    >>> episodes = sources.Episodes(
+    ...     obs=(), action=(), reward=1.0 * running, running=running, greedy=jnp.zeros(1, bool)
+    ... )
+    >>> print(episodes.returns(gamma=0.5))
+    [1.5]
     """
 
     obs: Any
@@ -42,6 +49,9 @@ class Groups(Source):
     """Each iteration plays `num_envs` episodes, `group_size` from each start, as `Episodes`.
 
     Every env takes `max_episode_steps` steps, and they all count, however soon its episode ends.
+
+    >>> sources.Groups(num_envs=32, group_size=8).for_env(env).steps_per_iteration
+    16000
     """
 
     num_envs: int = field(static=True, min=1)

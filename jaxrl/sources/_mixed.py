@@ -19,6 +19,8 @@ class Mixed(Replay):
     """`Replay`, with the share `offline_share` of each batch drawn uniformly from a `Dataset`.
 
     Those samples come last, span one step and have a weight of 1. A share of 0 needs no data.
+
+    >>> source = sources.Mixed.of(agents.SAC()).replace(offline_share=0.25)
     """
 
     offline_share: float = field(default=0.5, static=True, min=0, max=1)

@@ -32,6 +32,8 @@ class Offline(Source):
 
     With no env, the share `held_out` of the episodes is not trained on. The metrics that `update`
     gives on those are logged as `held_out_<name>`.
+
+    >>> source = sources.Offline(batch_size=256, gamma=0.99)
     """
 
     batch_size: int = field(static=True, min=1)

@@ -31,6 +31,8 @@ class Replay(Source):
     Until `warmup_steps` are stored there are no updates, and with `random_warmup` actions are
     uniform. For priorities, `update` returns each sample's error as the metric `td_error`,
     which is not logged.
+
+    >>> source = sources.Replay(num_envs=8, buffer_size=50_000, batch_size=64, warmup_steps=1000)
     """
 
     num_envs: int = field(static=True, min=1)

@@ -10,7 +10,13 @@ from jaxrl._core.struct import Struct
 
 
 class Rollout(Struct):
-    """Consecutive transitions, shaped (time, env, ...)."""
+    """Consecutive transitions, shaped (time, env, ...).
+
+    >>> collector = sources.Collector.start(env, key, num_envs=8)
+    >>> _, rollout, _ = collector.collect(env, agent, run.state.agent, key, 16)
+    >>> rollout.obs.shape, rollout.done.shape
+    ((16, 8, 4), (16, 8))
+    """
 
     obs: Any
     action: jax.Array  # as the agent gave it: neither clipped nor scaled

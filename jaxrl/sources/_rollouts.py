@@ -12,7 +12,11 @@ from jaxrl.sources._collector import Collector, check_online
 
 
 class Rollouts(Source):
-    """Each iteration collects one fresh `Rollout` and hands it to the agent's `update`."""
+    """Each iteration collects one fresh `Rollout` and hands it to the agent's `update`.
+
+    >>> sources.Rollouts(num_envs=16, rollout_length=64).steps_per_iteration
+    1024
+    """
 
     num_envs: int = field(static=True, min=1)
     rollout_length: int = field(static=True, min=1)

@@ -1,0 +1,153 @@
+"""The public surface: that it stays as it was released, is documented, and is layered."""
+
+import argparse
+import ast
+import doctest
+import inspect
+import runpy
+import types
+import warnings
+
+import pytest
+from helpers import ROOT
+
+import jaxrl
+from jaxrl import _cli, agents
+
+reference = types.SimpleNamespace(**runpy.run_path(str(ROOT / "scripts" / "api_reference.py")))
+NAMES = {
+    f"{module.__name__}.{name}": (module, name, value)
+    for module, names in reference.surface().items()
+    for name, value in names.items()
+}
+PINNED = ROOT / "tests" / "public_api.txt"
+
+
+def lines_of(name, value):
+    if not reference.is_defined(value):
+        yield name
+        return
+    if not inspect.isclass(value):
+        yield name + reference.signature(value)
+        return
+    bases = [base.__name__ for base in value.__bases__ if not base.__name__.startswith("_")]
+    yield f"{name}{reference.signature(value)} < {', '.join(bases)}"
+    for member, each in sorted(reference.members(value).items()):
+        yield f"{name}.{member}{reference.signature(each) if callable(each) else ''}"
+
+
+def flags_of(parser):
+    words = []
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command in action.choices.values():
+                yield from flags_of(command)
+        else:
+            unset = action.default in (None, [], argparse.SUPPRESS)
+            words.append("|".join(action.option_strings) or f"<{action.dest}>")
+            words[-1] += "" if unset else f"={action.default}"
+    yield " ".join([parser.prog, *words])
+
+
+def surface():
+    for module in reference.modules():
+        yield f"{module.__name__}: {' '.join(sorted(module.__all__))}"
+    for name, (_, _, value) in NAMES.items():
+        yield from lines_of(name, value)
+    for kind in reference.RETURNED:
+        yield from lines_of(kind.__name__, kind)
+    yield from flags_of(_cli._parser([]))
+    for name in agents.names():
+        fields = _cli._parser(["train", name]).parse_args(["train", name]).parser._action_groups[-1]
+        flags = [flag for action in fields._group_actions for flag in action.option_strings]
+        yield f"jaxrl train {name}: {' '.join(flags)}"
+
+
+def test_the_public_names_signatures_and_flags_are_as_pinned(tmp_path):
+    now = tmp_path / PINNED.name
+    now.write_text("".join(f"{line}\n" for line in surface()))
+    assert now.read_text().splitlines() == PINNED.read_text().splitlines(), (
+        f"What was released must keep working. If you have only added to it, copy {now} to tests/."
+    )
+
+
+@pytest.mark.parametrize("path", NAMES)
+def test_a_public_name_has_a_docstring_with_an_example(path):
+    module, name, value = NAMES[path]
+    if reference.is_defined(value):
+        assert "\n\n>>> " in inspect.cleandoc(value.__doc__)
+    else:
+        assert "(" in reference.comment(module, name)
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text("utf-8") == reference.page(), "Run scripts/api_reference.py"
+
+
+@pytest.fixture(scope="module")
+def given():
+    names = {}
+    exec(reference.GIVEN, names)
+    return names
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("module", reference.surface(), ids=lambda module: module.__name__)
+def test_the_examples_in_docstrings_run(module, given, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        for name, value in reference.surface()[module].items():
+            within = reference.members(value).values() if inspect.isclass(value) else []
+            for each in filter(callable, [value, *within]):
+                text = inspect.cleandoc(each.__doc__ or "")
+                runner.run(doctest.DocTestParser().get_doctest(text, dict(given), name, None, 0))
+    assert runner.tries > 0
+    assert runner.failures == 0
+
+
+LAYERS = [  # as in docs/architecture.md, from the bottom up
+    "_core",
+    "_data",
+    "parts",
+    "sources",
+    "stats",
+    "_plots",
+    "loggers",
+    "_storage",
+    "_training",
+    "data",
+    "_tuning",
+    "tuning",
+    "envs",
+    "agents",
+    "_loading",
+    "plots",
+    "_cli",
+    "__main__",
+]
+
+
+def imported(file):
+    """The parts of jaxrl that it imports, inside functions too."""
+    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            paths = [f"{prefix}{alias.name}".split(".") for alias in node.names]
+            for path in paths:
+                if path[0] == "jaxrl" and len(path) > 1:
+                    home = getattr(jaxrl, path[1]).__module__ if path[1] not in LAYERS else ""
+                    yield path[1] if path[1] in LAYERS else [*home.split("."), "_core"][1]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    path = ROOT / "jaxrl" / layer
+    for file in path.resolve().rglob("*.py") if path.is_dir() else [path.with_suffix(".py")]:
+        assert set(imported(file)) <= set(LAYERS[: LAYERS.index(layer) + 1]), file
+
+
+def test_every_part_has_a_layer():
+    found = {path.stem for path in (ROOT / "jaxrl").iterdir()}
+    assert found - {"__init__", "__pycache__", "py"} == set(LAYERS)
