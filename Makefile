@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: demo setup lint test test-full bench scores
+.PHONY: demo setup lint test test-install test-full docs bench reproduce
 
 demo: setup
 	$(BIN)/jaxrl train ppo CartPole-v1 --seeds 8 --plot demo.png
@@ -25,6 +25,9 @@ lint: setup
 test: lint
 	$(PYTEST) -m 'not full'
 
+test-install:
+	$(PYTHON) scripts/try_install.py
+
 test-full: lint
 	$(PYTEST)
 
@@ -32,5 +35,8 @@ bench: setup
 	$(BIN)/python scripts/benchmarks/race.py
 	$(BIN)/python scripts/benchmarks/scaling.py
 
-scores: setup
-	$(BIN)/python scripts/benchmarks/scores.py
+reproduce: setup
+	set -f; $(BIN)/python scripts/benchmarks/reproduce.py $(ROWS) $(if $(DATA),--data "$(DATA)")
+
+docs: setup
+	$(BIN)/python scripts/api_reference.py

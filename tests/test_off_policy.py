@@ -40,6 +40,8 @@ def scrambled(agent, spec):
     """A state whose every weight, in online and target networks, is a different random number."""
     state, seeds = jax.eval_shape(lambda: agent.init(KEY, spec)), iter(range(1000))
     state = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), state)
+    if hasattr(state, "reward_unit"):
+        state = state.replace(reward_unit=state.reward_unit.init())
     weights = {"params": state.params, "target_params": state.target_params}
     return state.replace(**jax.tree.map(lambda x: normal(*x.shape, seed=next(seeds)) / 2, weights))
 

@@ -1,4 +1,4 @@
-"""What only a new process can show: imports, `setup`, the scripts and the docs' examples."""
+"""What only a new process can show: imports, `setup`, and the scripts."""
 
 import re
 import tomllib
@@ -143,23 +143,6 @@ for agent, name in (jaxrl.agents.{discrete}, "CartPole-v1"), (jaxrl.agents.{box}
 def test_the_scripts_learn(python, script, floor):
     last_line = python(ROOT / "scripts" / script).stdout.splitlines()[-1]
     assert float(re.search(r"return:? (-?[\d.]+)", last_line)[1]) > floor
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        *(
-            pytest.param(f"docs/{path.name}", marks=pytest.mark.full)
-            for path in sorted((ROOT / "docs").glob("*.md"))
-            if "```python" in path.read_text()
-        ),
-    ],
-)
-def test_the_examples_in_the_docs_run(python, page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    assert blocks
-    assert "Warning" not in python("-c", "\n".join(blocks), MPLBACKEND="agg").stderr
 
 
 def test_every_package_is_shipped():

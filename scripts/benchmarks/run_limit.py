@@ -5,17 +5,15 @@
 
 import json
 import os
-import platform
-import re
 import sys
 import timeit
-from pathlib import Path
 
 if sys.argv[1] == "one-core" and hasattr(os, "sched_setaffinity"):
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 
 import jax
 import jax.numpy as jnp
+from machine import hardware
 
 
 def rate(size: int, repeats: int = 20) -> float:
@@ -23,16 +21,6 @@ def rate(size: int, repeats: int = 20) -> float:
     chain = jax.jit(lambda x: jax.lax.fori_loop(0, repeats, lambda _, y: y @ x, x))
     seconds = min(timeit.repeat(lambda: chain(x).block_until_ready(), number=1, repeat=20))
     return 2 * size**3 * repeats / seconds
-
-
-def hardware() -> str:
-    if jax.default_backend() != "cpu":
-        return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    name = re.sub(r"\((R|TM)\)| Processor| CPU", "", found[1]) if found else platform.machine()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{cores} cores of {name}"
 
 
 sizes = (256, 512) if jax.default_backend() == "cpu" else (2048, 4096)

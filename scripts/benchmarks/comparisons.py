@@ -1,4 +1,4 @@
-"""Prints the tables of memory, objectives, offline-to-online learning, robots and host envs.
+"""Prints the tables of docs/comparisons.md.
 
 The seeds were not used in tuning (those were 0 to 7).
 """
@@ -34,15 +34,6 @@ def steps_to(level: float, returns: np.ndarray, steps: np.ndarray) -> np.ndarray
     return np.where(returns >= level, steps, np.inf).min(axis=1)
 
 
-def memory() -> Rows:
-    yield ["Env", "Steps", "PPO", "GRU", "S5"]
-    for name, params in ("Recall", {}), ("CartPole-v1", {"hide": "velocity"}):
-        env, (agent, steps) = envs.make(name, **params), agents.preset("recurrent_ppo", name)
-        rivals = agents.PPO(), agent.replace(memory="gru"), agent.replace(memory="s5")
-        scores = [sweep(each, env, steps, eval_episodes=400).scores() for each in rivals]
-        yield [name + " without velocities" * bool(params), f"{steps:,}", *map(spread, scores)]
-
-
 def memory_speed() -> Rows:
     yield ["Rollout length", "GRU, steps/s", "S5, steps/s"]
     env = envs.make("CartPole-v1", hide="velocity")
@@ -54,16 +45,6 @@ def memory_speed() -> Rows:
                 run = jaxrl.train(agent, env, steps=2**17, seed=seed, num_evals=1, num_logs=1)
                 found.append(run.steps[-1] / run.timing.train_s)
         yield [f"{length:,}", *(spread(np.round(x, -2), ",.0f") for x in speeds.values())]
-
-
-def objectives() -> Rows:
-    yield ["Agent", "Steps", "Return on CartPole-v1"]
-    groups = [{}, {"baseline": "rloo"}, {"baseline": "remax"}, {"ratio": "episode"}]
-    for name, changes in [("dpo", {}), ("mdpo", {}), *(("grpo", each) for each in groups)]:
-        agent, steps = agents.preset(name, "CartPole-v1")
-        result = sweep(agent.replace(**changes), envs.make("CartPole-v1"), steps)
-        label = type(agent).__name__ + "".join(f', `{n}="{x}"`' for n, x in changes.items())
-        yield [label, f"{result.steps.max():,}", spread(result.scores())]
 
 
 def dpo() -> Rows:
@@ -143,33 +124,14 @@ def randomization() -> Rows:
         yield [label, *(spread(np.array(x), ".0f") for x in scores)]
 
 
-def other_envs() -> Rows:
-    yield ["Env", "Steps", "PPO's return", "Steps/s"]
-    for name in "gymnasium/CartPole-v1", "envpool/CartPole-v1", "playground/CartpoleBalance":
-        try:
-            env = envs.make(name)
-        except jaxrl.ConfigError as error:
-            print(error)
-            continue
-        agent, steps = agents.preset("ppo", env)
-        options: dict[str, Any] = {"steps": steps, "num_evals": 1, "eval_episodes": 100}
-        runs = [jaxrl.train(agent, env, seed=seed, **options) for seed in SEEDS[:3]]
-        speed = np.median([run.steps[-1] / run.timing.train_s for run in runs]).round(-3)
-        score = spread([run.returns[-1] for run in runs], ".0f")
-        yield [name, f"{runs[0].steps[-1]:,}", score, f"{speed:,.0f}"]
-
-
 TABLES = {
     table.__name__: table
     for table in (
-        memory,
         memory_speed,
-        objectives,
         dpo,
         offline_to_online,
         jump_start,
         randomization,
-        other_envs,
     )
 }
 

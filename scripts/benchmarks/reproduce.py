@@ -1,0 +1,125 @@
+"""Trains presets on seeds that were not used in tuning, and writes docs/results.md.
+
+Each row runs in a fresh process with an empty compilation cache, and is written as it ends.
+"""
+
+import argparse
+import fnmatch
+import multiprocessing
+import tempfile
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import results_page
+from machine import hardware
+from results_rows import COLLECTED, D4RL, ROWS, TABLES, Row
+
+import jaxrl
+from jaxrl import agents, envs
+
+FIRST_SEED = 1000  # tuning used 0 to 7
+
+
+def measure(row: Row, file: Path | None, scratch: Path) -> dict[str, Any]:
+    jax.config.update("jax_compilation_cache_dir", tempfile.mkdtemp(dir=scratch))
+    jaxrl.setup()
+    env, data = envs.make(row.env, **row.params), None
+    if row.data is not None:
+        warnings.filterwarnings("ignore", ".*does not say why")
+        data = jaxrl.data.load(file or collected(row.data, scratch))
+    results = trained(row, env, data)
+    scores = np.concatenate([np.ravel(each.returns[..., -1]) for each in results[-1]])
+    found = {"scores": scores}
+    if data is not None:
+        found["baseline"] = data.episode_returns.mean()
+    elif row in TABLES["defaults"]:
+        found["baseline"] = unskilled(env, row.episodes)
+    if row.data in D4RL:
+        found = {name: jaxrl.data.normalized_score(x, row.env) for name, x in found.items()}
+    return {name: np.round(np.float64(x), 3).tolist() for name, x in found.items()} | {
+        "steps": int(results[-1][0].steps.max()),
+        "seconds": round(sum(sum(each.timing) for phase in results for each in phase)),
+        "machine": f"{hardware()}, with jax {jax.__version__}",
+    }
+
+
+def trained(row: Row, env: jaxrl.Env, data: Any) -> list[list[Any]]:
+    """The runs or sweeps of each phase."""
+    seeds = list(range(FIRST_SEED, FIRST_SEED + row.seeds))
+    agent, steps = agents.preset(row.agent, row.preset or env)
+    agent, shared = agent.replace(**row.fields), {"num_evals": 1, "eval_episodes": row.episodes}
+    options = {"steps": row.steps or steps, **shared}
+    if row.after is not None:
+        earlier, updates = agents.preset(row.after, row.preset)
+        first = jaxrl.sweep(earlier, env, steps=updates, seeds=seeds, data=data, **shared)
+        runs = [jaxrl.train(agent, env, seed=s, init=first.run(0, s), **options) for s in seeds]
+        return [[first], runs]
+    if len(seeds) == 1 or row.env.startswith(("gymnasium/", "envpool/")):
+        return [[jaxrl.train(agent, env, seed=seed, data=data, **options) for seed in seeds]]
+    return [[jaxrl.sweep(agent, env, seeds=seeds, data=data, **options)]]
+
+
+def collected(name: str, scratch: Path) -> Path:
+    if not (file := scratch / f"{name}.h5").exists():
+        env_name, agent, training, steps, greedy = COLLECTED[name]
+        env, policy = envs.make(env_name), "random"
+        if agent is not None:
+            options = {"steps": training, "seed": FIRST_SEED, "num_evals": 1}
+            policy = jaxrl.train(agents.preset(agent, env).agent, env, **options).policy
+        jaxrl.data.collect(policy, env, steps=steps, seed=FIRST_SEED, greedy=greedy).save(file)
+    return file
+
+
+def unskilled(env: jaxrl.Env, episodes: int) -> float:
+    """The return of random actions, or with box actions that of doing nothing if it is higher."""
+    episode = len(jaxrl.data.collect("random", env, steps=2_000).episode_returns)
+    steps = min(2_000 * 10 * episodes // episode, 10**8 // np.prod(env.observation_space.shape))
+    returns = [jaxrl.data.collect("random", env, steps=int(steps)).episode_returns[:-1].mean()]
+    if isinstance(space := env.action_space, jaxrl.Box):
+        idle = jaxrl.evaluate(lambda obs: jnp.zeros(space.shape), env, episodes=1000)
+        returns.append(idle.mean())
+    return float(max(returns))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    text = f"Rows, patterns such as 'ppo:*', or tables: {', '.join(TABLES)}. (default: all)"
+    parser.add_argument("rows", nargs="*", default=["*"], help=text)
+    parser.add_argument("--data", type=Path, help="A folder that holds others' data sets.")
+    parser.add_argument("--missing", action="store_true", help="Only rows that are unmeasured.")
+    parser.add_argument("--docs", type=Path, default=Path(__file__).resolve().parents[2] / "docs")
+    options, chosen = parser.parse_args(), {}
+    for pattern in options.rows:
+        rows = TABLES.get(pattern) or [ROWS[name] for name in fnmatch.filter(ROWS, pattern)]
+        if not rows:
+            parser.error(f"{pattern} matches no row of docs/results.md")
+        chosen |= {row.name: row for row in rows}
+
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, row in chosen.items():
+            if options.missing and name in results_page.read(options.docs):
+                continue
+            file = None
+            if row.data is not None and row.data not in COLLECTED:
+                file = options.data and next(options.data.rglob(row.data), None)
+                if file is None:
+                    print(f"{name}: skipped, as --data does not hold its file.")
+                    continue
+            try:
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                    found = fresh.submit(measure, row, file, Path(scratch)).result()
+            except jaxrl.ConfigError as error:  # as for want of an extra
+                print(f"{name}: skipped. {error}")
+                continue
+            results_page.write(options.docs, results_page.read(options.docs) | {name: found})
+            print(f"{name}: {found['scores']} in {found['seconds']} s", flush=True)
+    results_page.write(options.docs, results_page.read(options.docs))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""Keeps each row's scores in results.json, and writes the tables of results.md from it."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from results_rows import PUBLISHED, ROWS, TABLES, Row
+from scipy.stats import t as student
+
+Found = dict[str, Any]  # of one row
+
+
+def read(docs: Path) -> dict[str, Found]:
+    file = docs / "results.json"
+    return json.loads(file.read_text())["rows"] if file.exists() else {}
+
+
+def write(docs: Path, found: dict[str, Found]) -> None:
+    lines = [f" {json.dumps(name)}: {json.dumps(found[name])}" for name in ROWS if name in found]
+    docs.mkdir(parents=True, exist_ok=True)
+    (docs / "results.json").write_text('{"version": 1, "rows": {\n' + ",\n".join(lines) + "\n}}\n")
+    page, parts = docs / "results.md", sections(found)
+    text = page.read_text() if page.exists() else "".join(_marked(name, "") for name in parts)
+    page.write_text(filled(text, parts))
+
+
+def filled(text: str, parts: dict[str, str]) -> str:
+    pattern = r"<!-- make reproduce: (\w+) -->.*?<!-- end -->\n"
+    return re.sub(pattern, lambda found: _marked(found[1], parts[found[1]]), text, flags=re.S)
+
+
+def sections(found: dict[str, Found]) -> dict[str, str]:
+    machines = "; ".join(dict.fromkeys(each["machine"] for each in found.values()))
+    failing: dict[str, list[str]] = {}
+    for row in TABLES["defaults"]:
+        if row.name in found and not learns(found[row.name]):
+            failing.setdefault(row.env, []).append(f"`{row.agent}`")
+    return {
+        "machine": f"Measured on {machines}.",
+        "failing": "\n".join(f"- {env}: {', '.join(names)}" for env, names in failing.items()),
+        **{name: _table(rows, found) for name, rows in TABLES.items()},
+    }
+
+
+def interval(scores: list[float]) -> tuple[float, float]:
+    """Student's, of the mean. With few seeds it is truer than a bootstrap."""
+    reach = student.ppf(0.975, len(scores) - 1) * np.std(scores, ddof=1) / np.sqrt(len(scores))
+    return np.mean(scores) - reach, np.mean(scores) + reach
+
+
+def learns(found: Found) -> bool:
+    return bool(interval(found["scores"])[0] > found["baseline"])
+
+
+def _marked(name: str, text: str) -> str:
+    return f"<!-- make reproduce: {name} -->\n\n{text}\n\n<!-- end -->\n"
+
+
+def _table(rows: list[Row], found: dict[str, Found]) -> str:
+    cells = [_cells(row, found.get(row.name)) for row in rows]
+    head = [name for name in cells[0] if any(each[name] for each in cells)]
+    lines = [head, ["---"] * len(head), *([each[name] for name in head] for each in cells)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _cells(row: Row, found: Found | None) -> dict[str, str]:
+    cells = dict.fromkeys(["Row", "Steps", "Seeds", "Score", "95% interval", "Baseline"], "")
+    cells |= {"Row": f"`{row.name}`", "Score": "unmeasured"}
+    cells |= {"Published": PUBLISHED.get(row.name, ""), "Seconds": ""}
+    if found is None:
+        return cells
+    scores = found["scores"]
+    return cells | {
+        "Steps": f"{found['steps']:,}",
+        "Seeds": str(len(scores)),
+        "Score": _number(np.mean(scores)),
+        "95% interval": " to ".join(map(_number, interval(scores))) if np.ptp(scores) else "",
+        "Baseline": _number(found["baseline"]) if "baseline" in found else "",
+        "Seconds": f"{found['seconds']:.0f}",
+    }
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if abs(value) >= 100 else f"{round(value, 2) + 0:.3g}"

@@ -1,0 +1,161 @@
+"""The rows of docs/results.md, by table."""
+
+import dataclasses
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    agent: str
+    env: str
+    seeds: int = 10
+    data: str | None = None  # a key of COLLECTED, or the name of a file
+    steps: int | None = None  # if not the preset's
+    preset: str | None = None  # if not the env's
+    after: str | None = None  # an offline agent, whose preset of that name trains first
+    fields: dict[str, Any] = dataclasses.field(default_factory=dict)  # changes to the preset
+    params: dict[str, Any] = dataclasses.field(default_factory=dict)  # of the env
+
+    @property
+    def name(self) -> str:
+        changes = [f"{name}={x}" for name, x in (self.fields | self.params).items()]
+        return ":".join(filter(None, [self.agent, self.env, self.data, self.preset, *changes]))
+
+    @property
+    def episodes(self) -> int:
+        noisy = "Umbrella" in self.env or self.env == "Recall"
+        return 4_000 if noisy else 32 if self.env.startswith("brax/") else 100
+
+
+# The env, and the agent that collects with its budget, or none. Then the steps, and if greedily.
+COLLECTED: dict[str, tuple[str, str | None, int, int, bool]] = {
+    "cartpole-random": ("CartPole-v1", None, 0, 100_000, False),
+    "pendulum-random": ("Pendulum-v1", None, 0, 100_000, False),
+    "pendulum-expert": ("Pendulum-v1", "sac", 20_000, 50_000, True),
+    "hopper-medium": ("brax/hopper", "ppo", 200_000, 200_000, False),
+    "hopper-good": ("brax/hopper", "ppo", 400_000, 200_000, False),
+}
+FILES = {
+    "pendulum_random_v1.1.0.h5": "Pendulum-v1",
+    "pendulum_v1.1.0.h5": "Pendulum-v1",
+    "cartpole_random_v1.1.0.h5": "CartPole-v1",
+    "expert_cartpole.npz": "CartPole-v1",
+    "acrobot_dataset.csv": "Acrobot-v1",
+}
+D4RL = {
+    "halfcheetah_medium-v2.hdf5": "gymnasium/HalfCheetah-v5",
+    "hopper_medium-v2.hdf5": "gymnasium/Hopper-v5",
+    "walker2d_medium-v2.hdf5": "gymnasium/Walker2d-v5",
+}
+GAMES = [f"{game}-MinAtar" for game in ("Asterix", "Freeway", "Seaquest", "SpaceInvaders")]
+
+_DISCRETE, _BOX = ["ppo", "dqn", "pqn"], ["ppo", "sac", "td3"]
+_REMEMBERING = ["ppo", "recurrent_ppo"]
+WITHOUT_PRESET = {
+    "MountainCar-v0": ["ppo", "pqn"],
+    "MountainCarContinuous-v0": _BOX,
+    "Catch-bsuite": [*_DISCRETE, "sac", "grpo"],
+    "DeepSea-bsuite": _DISCRETE,
+    "DiscountingChain-bsuite": _DISCRETE,
+    "MemoryChain-bsuite": _REMEMBERING,
+    "SimpleBandit-bsuite": ["ppo"],
+    "UmbrellaChain-bsuite": _DISCRETE,
+    "BernoulliBandit-misc": _DISCRETE,
+    "FourRooms-misc": _DISCRETE,
+    "FrozenLake-misc": _DISCRETE,
+    "GaussianBandit-misc": _DISCRETE,
+    "MetaMaze-misc": _REMEMBERING,
+    "PointRobot-misc": _REMEMBERING,
+    "Pong-misc": ["ppo"],
+    "Reacher-misc": _BOX,
+    "Snake-misc": ["ppo"],
+    "Swimmer-misc": _BOX,
+}
+
+
+def _offline(data: str, env: str) -> list[Row]:
+    has_box = env not in ("CartPole-v1", "Acrobot-v1")
+    return [Row(agent, env, 4, data) for agent in ["iql", "cql", *["td3bc"] * has_box, "bc"]]
+
+
+_BLIND = {"hide": "velocity"}
+TABLES = {
+    "online": [
+        *(Row("ppo", env) for env in ("CartPole-v1", "Acrobot-v1", "Pendulum-v1")),
+        *(Row("ppo", env, 4) for env in ("Breakout-MinAtar", "playground/CartpoleBalance")),
+        *(Row("ppo", env, 4) for env in ("brax/inverted_pendulum", "brax/hopper")),
+        *(Row("ppo", f"{family}/CartPole-v1", 4) for family in ("gymnasium", "envpool")),
+        *(Row(agent, "CartPole-v1") for agent in ("dpo", "mdpo")),
+        Row("grpo", "CartPole-v1", 4),
+        *(Row("grpo", "CartPole-v1", 4, fields={"baseline": x}) for x in ("rloo", "remax")),
+        Row("grpo", "CartPole-v1", 4, fields={"ratio": "episode"}),
+        *(Row("sac", env) for env in ("Pendulum-v1", "CartPole-v1")),
+        *(Row("sac", env, 4) for env in ("brax/inverted_pendulum", "brax/hopper")),
+        Row("td3", "Pendulum-v1"),
+        Row("td3", "brax/hopper", 4),
+        *(Row("dqn", env) for env in ("CartPole-v1", "Acrobot-v1", "MountainCar-v0")),
+        Row("dqn", "Breakout-MinAtar", 4),
+        *(Row("pqn", env) for env in ("CartPole-v1", "Acrobot-v1")),
+        Row("pqn", "Breakout-MinAtar", 4),
+    ],
+    "memory": [
+        row
+        for env, params, steps in [("Recall", {}, 150_000), ("CartPole-v1", _BLIND, 300_000)]
+        for row in [
+            Row("ppo", env, 4, steps=steps, params=params),
+            Row("recurrent_ppo", env, 4, params=params),
+            Row("recurrent_ppo", env, 4, params=params, fields={"memory": "s5"}),
+        ]
+    ],
+    "minatar": [Row(agent, game, 1, steps=2_000_000) for game in GAMES for agent in ("ppo", "pqn")],
+    "defaults": [Row(agent, env, 4) for env, agents in WITHOUT_PRESET.items() for agent in agents],
+    "collected": [
+        *(row for data, (env, *_) in COLLECTED.items() for row in _offline(data, env)),
+        Row("rlpd", "Pendulum-v1", 4, "pendulum-random"),
+        Row("sac", "Pendulum-v1", 4, "pendulum-random", preset="wsrl", after="cql"),
+    ],
+    "files": [row for file, env in FILES.items() for row in _offline(file, env)],
+    "d4rl": [
+        *(row for file, env in D4RL.items() for row in _offline(file, env)),
+        Row("rlpd", "gymnasium/Hopper-v5", 4, "hopper_medium-v2.hdf5"),
+    ],
+}
+ROWS = {row.name: row for rows in TABLES.values() for row in rows}
+
+_GYMNAX = {  # its README's checkpoints of PPO
+    "CartPole-v1": 500,
+    "Acrobot-v1": -80,
+    "Pendulum-v1": -130,
+    "MountainCar-v0": -118,
+    "MountainCarContinuous-v0": 92,
+    "Asterix-MinAtar": 15,
+    "Breakout-MinAtar": 28,
+    "Freeway-MinAtar": 58,
+    "SpaceInvaders-MinAtar": 131,
+    "Catch-bsuite": 1,
+    "DeepSea-bsuite": 0,
+    "DiscountingChain-bsuite": 1.1,
+    "MemoryChain-bsuite": 0.1,
+    "UmbrellaChain-bsuite": 1,
+    "FourRooms-misc": 1,
+}
+_ZOO = {  # the return, and the budget
+    "ppo:gymnasium/CartPole-v1": (500, "100k"),
+    "dqn:CartPole-v1": (500, "50k"),
+    "dqn:Acrobot-v1": (-77, "100k"),
+    "dqn:MountainCar-v0": (-101, "120k"),
+    "sac:Pendulum-v1": (-157, "20k"),
+    "sac:MountainCarContinuous-v0": (95, "50k"),
+    "td3:Pendulum-v1": (-152, "20k"),
+    "td3:MountainCarContinuous-v0": (93, "300k"),
+}
+_CORL = {"iql": (46.2, 56.8, 77.2), "td3bc": (48.1, 46.5, 72.7), "cql": (48.7, 77.6, 80.2)}
+PUBLISHED = {
+    **{f"ppo:{env}": f"{score} (gymnax)" for env, score in _GYMNAX.items()},
+    **{name: f"{score} at {steps} (Zoo)" for name, (score, steps) in _ZOO.items()},
+    **{
+        f"{agent}:{env}:{file}": f"{score} (JAX-CORL)"
+        for agent, scores in _CORL.items()
+        for (file, env), score in zip(D4RL.items(), scores, strict=True)
+    },
+}

@@ -1,0 +1,150 @@
+"""Plants faults that RL libraries are known for in a copy of the code, one at a time.
+
+Each must fail a test of the quick suite, among those named beside it.
+"""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+class Fault(NamedTuple):
+    file: str
+    right: str
+    wrong: str
+    tests: str  # files of tests/, without "test_"
+
+
+FAULTS = {
+    "replay-takes-a-limit-for-an-ending": Fault(
+        "jaxrl/sources/_buffer.py",
+        "batches.take(stored.terminated, last)",
+        "batches.take(stored.done, last)",
+        "replay",
+    ),
+    "data-takes-a-limit-for-an-ending": Fault(
+        "jaxrl/sources/_offline.py",
+        "data.next_obs, data.terminated)",
+        "data.next_obs, data.terminated | data.truncated)",
+        "offline",
+    ),
+    "ppo-swaps-the-two-flags": Fault(
+        "agents/ppo.py",
+        "ends = rollout.terminated, rollout.truncated",
+        "ends = rollout.truncated, rollout.terminated",
+        "ppo",
+    ),
+    "advantages-leak-across-a-limit": Fault(
+        "jaxrl/parts/losses.py",
+        "jnp.where(jnp.logical_or(terminated, truncated), 0,",
+        "jnp.where(terminated, 0,",
+        "parts",
+    ),
+    "pqn-traces-leak-across-a-limit": Fault(
+        "agents/pqn.py",
+        "batch.terminated, batch.truncated,",
+        "batch.terminated, batch.terminated,",
+        "off_policy",
+    ),
+    "one-cached-start": Fault(
+        "jaxrl/sources/_collector.py",
+        "pool=reset_batch(env, keys)",
+        "pool=starts.pool",
+        "collector",
+    ),
+    "n-step-runs-past-the-cursor": Fault(
+        "jaxrl/sources/_buffer.py",
+        "ended | (later // self.num_envs == self.cursor)",
+        "ended",
+        "replay",
+    ),
+    "one-key-for-all-updates-of-a-step": Fault(
+        "jaxrl/sources/_replay.py",
+        "jax.random.split(jax.random.fold_in(key, i))",
+        "jax.random.split(key)",
+        "replay",
+    ),
+    "target-moves-by-iteration": Fault(
+        "jaxrl/sources/_replay.py",
+        "clock._replace(update=first + i)",
+        "clock",
+        "replay off_policy",
+    ),
+    "clipping-is-element-wise": Fault(
+        "jaxrl/parts/optimizers.py", "_clip(max_grad_norm)", "optax.clip(max_grad_norm)", "parts"
+    ),
+    "data-actions-stay-in-env-units": Fault(
+        "jaxrl/sources/_offline.py",
+        "to_agent_action(env.action_space, action)",
+        "action",
+        "offline",
+    ),
+    "iql-expectile-is-reversed": Fault(
+        "agents/iql.py", "(q - value(weights, obs),", "(value(weights, obs) - q,", "offline"
+    ),
+    "cql-penalty-has-no-gradient": Fault(
+        "agents/cql.py",
+        "self.num_critics * gap",
+        "self.num_critics * jax.lax.stop_gradient(gap)",
+        "offline",
+    ),
+    "rewards-are-scaled-offline-only": Fault(
+        "agents/sac.py",
+        "state.reward_unit(batch.reward, self.reward_scale, self.reward_shift)",
+        "batch.reward * self.reward_scale + self.reward_shift",
+        "offline_to_online",
+    ),
+    "evaluation-plays-on-after-an-ending": Fault(
+        "jaxrl/_training/evaluation.py", "jnp.where(running, reward, 0)", "reward", "training"
+    ),
+    "memory-resets-a-step-early": Fault(
+        "agents/recurrent_ppo.py",
+        "jnp.pad(rollout.done[:-1], ((1, 0), (0, 0)))",
+        "rollout.done",
+        "memory",
+    ),
+    "derived-physics-goes-stale": Fault(
+        "envs/_gymnax_quirks.py", 'p["masspole"] * p["length"]', "0.05", "envs"
+    ),
+}
+
+
+def caught_by(fault: Fault) -> str | None:
+    """The first test that fails."""
+    with tempfile.TemporaryDirectory() as scratch:
+        skipped = shutil.ignore_patterns(".*", "__pycache__")
+        copy = shutil.copytree(ROOT, Path(scratch) / "copy", symlinks=True, ignore=skipped)
+        text = (copy / fault.file).read_text()
+        (copy / fault.file).write_text(text.replace(fault.right, fault.wrong))
+        files = [f"tests/test_{name}.py" for name in fault.tests.split()]
+        command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", "-m", "not full", *files]
+        env = os.environ | {"PYTHONPATH": str(copy)}
+        done = subprocess.run(command, cwd=copy, env=env, capture_output=True, text=True)
+    failed = re.search(r"^FAILED (\S+)", done.stdout, re.M)
+    return failed[1] if failed else None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(FAULTS), metavar="FAULT")
+    chosen, missed = {name: FAULTS[name] for name in parser.parse_args().only or FAULTS}, 0
+    for name, fault in chosen.items():
+        if (ROOT / fault.file).read_text().count(fault.right) != 1:
+            sys.exit(f"{name}: {fault.file} no longer has {fault.right!r} exactly once.")
+    for name, fault in chosen.items():
+        test = caught_by(fault)
+        missed += test is None
+        print(f"{name}: {test or 'NOT CAUGHT'}", flush=True)
+    sys.exit(bool(missed))
+
+
+if __name__ == "__main__":
+    main()
