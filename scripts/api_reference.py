@@ -101,13 +101,21 @@ def _shown(default: Any) -> Any:
     return _Text(getattr(default, "__name__", f"{type(default).__name__}()"))
 
 
+def attributes(kind: type) -> list[str]:
+    """The fields of a dataclass or a named tuple."""
+    if dataclasses.is_dataclass(kind):
+        return [each.name for each in dataclasses.fields(kind)]
+    return list(getattr(kind, "_fields", ()))
+
+
 def members(kind: type) -> dict[str, Any]:
     """The public methods, properties and constants that the class itself defines."""
-    fields = {*getattr(kind, "__dataclass_fields__", ()), *getattr(kind, "_fields", ())}
+    hidden = {*attributes(kind), "scope", "tree_flatten", "tree_unflatten"}
     return {
         name: getattr(kind, name)
         for name in vars(kind)
-        if name not in {*fields, "scope", "tree_flatten", "tree_unflatten"}
+        if name not in hidden
+        and getattr(kind, name) is not None
         and (name == "__call__" or not name.startswith("_"))
     }
 
@@ -135,13 +143,30 @@ def _fields(kind: type) -> Iterator[str]:
     inherited = getattr(kind.__base__, "__dataclass_fields__", {})
     found = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     rows = [
-        f"| `{each.name}` | `{each.default!r}` | {'' if each.metadata['pytree_node'] else 'static'}"
+        f"| `{each.name}` | `{each.default!r}` | {'' if each.metadata['pytree_node'] else 'Yes'}"
         f" | {each.metadata['help'].replace('|', '&#124;')} |"
         for each in found
         if each.metadata.get("help") and each is not inherited.get(each.name)
     ]
     if rows:
-        yield "\n".join(["| Field | Default | | |", "|---|---|---|---|", *rows])
+        yield "\n".join(["| Field | Default | Static | Meaning |", "|---|---|---|---|", *rows])
+
+
+def _bullets(kind: type) -> Iterator[str]:
+    """Fields with the comments beside them, and then the members that no base class has."""
+    source = inspect.getsource(kind)
+    for name in attributes(kind):
+        found = re.search(rf"^    {name}: .*  # (?!type:)(.*)", source, re.M)
+        if found and not name.startswith("_"):
+            yield f"- `.{name}`: {found[1]}"
+    for name, each in members(kind).items():
+        is_code = callable(each) or isinstance(each, property)
+        text = each.__doc__ if is_code else comment(inspect.getmodule(kind), name)
+        head = f"- `.{name}{signature(each) if callable(each) else ''}`"
+        if text:
+            yield f"{head}: " + re.sub(r"\n(?=.)", "\n  ", _markdown(text))
+        elif name == "__call__" or not hasattr(kind.__base__, name):
+            yield head
 
 
 def _entry(module: ModuleType, name: str, value: Any) -> Iterator[str]:
@@ -150,20 +175,15 @@ def _entry(module: ModuleType, name: str, value: Any) -> Iterator[str]:
         yield comment(module, name)
         return
     table = list(_fields(value)) if inspect.isclass(value) else []
-    if not (table and issubclass(value, jaxrl.Agent)):
+    if hasattr(value, "_repr_html_") or value in RETURNED:  # a result, which is not built by hand
+        names = [f"`.{each}`" for each in attributes(value) if not each.startswith("_")]
+        yield from [f"Has {', '.join(names)}."] * bool(names)
+    elif not (table and issubclass(value, jaxrl.Agent)):
         yield f"`{name}{signature(value)}`"
     yield _markdown(value.__doc__)
     yield from table
-    lines = []
-    for member, each in members(value).items() if inspect.isclass(value) else ():
-        is_code = callable(each) or isinstance(each, property)
-        text = each.__doc__ if is_code else comment(inspect.getmodule(value), member)
-        if text or not issubclass(value, jaxrl.Agent):
-            head = f"- `.{member}{signature(each) if callable(each) else ''}`"
-            body = re.sub(r"\n(?=.)", "\n  ", _markdown(text or ""))
-            lines.append(f"{head}: {body}" if text else head)
-    if lines:
-        yield "\n".join(lines)
+    if inspect.isclass(value) and (bullets := list(_bullets(value))):
+        yield "\n".join(bullets)
 
 
 def page() -> str:
