@@ -52,7 +52,7 @@ class GymnasiumEnv(HostEnv):
         return VectorSimulators(vector, self.observation_space, seed)
 
     def _recipe(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return {}, {**self.recipe.options, "max_episode_steps": self.max_episode_steps}
+        return {}, {**self.recipe.options, "max_episode_steps": self.max_episode_steps or -1}
 
 
 class GymnasiumVectorEnv(HostEnv):

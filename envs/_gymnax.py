@@ -99,8 +99,9 @@ class GymnaxEnv(Env):
         changed = {name: after[name] for name in changes if name in after}
         for name, value in changed.items():
             quirks.check_change(self.name, name, before[name], value)
-        if len(changed) == len(changes) and limit is not None:  # no limit was given
-            limit = max(limit, quirks.least_limit(self.name, changed))
+        usual = getattr(self.params_type, _LIMIT, 0)
+        if len(changed) == len(changes) and limit == quirks.limit(self.name, before, usual):
+            limit = max(limit, quirks.limit(self.name, after, usual))  # the user has given none
         return super().replace(
             traced=traced, constants=tuple(constants.items()), max_episode_steps=limit
         )

@@ -54,11 +54,12 @@ def check_change(name: str, parameter: str, old: Any, new: Any) -> None:
         raise ConfigError(f"gymnax's {name} never reads {parameter}, so it would do nothing.")
 
 
-def least_limit(name: str, changes: dict[str, Any]) -> int:
-    """The episode limit that these changes need, for a chain to reach its reward."""
+def limit(name: str, params: dict[str, Any], usual: Any) -> Any:
+    """gymnax's `usual` episode limit, or what a longer chain needs to reach its reward."""
     parameter, more = _CHAINS.get(name, ("", 0))
-    length = changes.get(parameter, 0)
-    return 0 if isinstance(length, jax.core.Tracer) else int(np.max(length)) + more
+    if parameter not in params or isinstance(params[parameter], jax.core.Tracer):
+        return usual
+    return max(usual, int(np.max(np.asarray(params[parameter]))) + more)
 
 
 def check_built(name: str, env: Any) -> None:

@@ -175,12 +175,12 @@ def _entry(module: ModuleType, name: str, value: Any) -> Iterator[str]:
         yield comment(module, name)
         return
     table = list(_fields(value)) if inspect.isclass(value) else []
-    if hasattr(value, "_repr_html_") or value in RETURNED:  # a result, which is not built by hand
-        names = [f"`.{each}`" for each in attributes(value) if not each.startswith("_")]
-        yield from [f"Has {', '.join(names)}."] * bool(names)
-    elif not (table and issubclass(value, jaxrl.Agent)):
+    is_result = hasattr(value, "_repr_html_") or value in RETURNED  # and so not built by hand
+    if not is_result and not (table and issubclass(value, jaxrl.Agent)):
         yield f"`{name}{signature(value)}`"
     yield _markdown(value.__doc__)
+    if is_result and (names := [f"`.{n}`" for n in attributes(value) if not n.startswith("_")]):
+        yield f"It has {', '.join(names)}."
     yield from table
     if inspect.isclass(value) and (bullets := list(_bullets(value))):
         yield "\n".join(bullets)

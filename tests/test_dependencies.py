@@ -1,6 +1,7 @@
 """Where gymnax, Gymnasium, Minari and Orbax do not behave as their interfaces suggest."""
 
 import collections
+import functools
 import threading
 
 import gymnasium
@@ -15,10 +16,11 @@ from gymnasium.wrappers.vector import DictInfoToList
 from helpers import Fixed, identical
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
+from pyarrow import dataset, parquet
 
 import jaxrl
 from jaxrl import ConfigError, envs
-from jaxrl._data import spaces as data_spaces
+from jaxrl._data import space_json
 from jaxrl.data import Dataset, collect, load
 
 KEY = jax.random.key(0)
@@ -40,6 +42,11 @@ def test_every_minatar_game_has_boolean_pixels():
 )
 def test_the_limit_lets_a_longer_chain_pay(name, params, limit):
     assert envs.make(name, **params).max_episode_steps == limit
+
+
+def test_a_limit_of_the_users_stays():
+    env = envs.make("MemoryChain-bsuite", max_episode_steps=10)
+    assert env.replace(memory_length=50).max_episode_steps == 10
 
 
 def test_a_changed_array_parameter_can_be_indexed_in_a_closure():
@@ -127,6 +134,9 @@ def test_gymnasiums_limits(monkeypatch):
     spec.disable_env_checker = True
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
     assert envs.make("gymnasium/Echo-v0", lock=threading.Lock()).max_episode_steps == 7
+    pendulum = envs.make("gymnasium/Pendulum-v1", max_episode_steps=-1)
+    simulators = pendulum.open(1, 0)
+    assert not any(simulators.step(np.zeros((1, 1))).truncated for _ in range(201))
     endless = gymnasium.make_vec("Echo-v0", 1, "sync", max_episode_steps=-1)
     assert envs.from_gymnasium(endless).max_episode_steps is None
 
@@ -149,11 +159,25 @@ def stored(path, form, space, obs, steps):
 
 
 @pytest.mark.parametrize("form", ["arrow", "parquet"])
-def test_a_long_episode_of_minari_is_read_whole(tmp_path, form):
+def test_a_long_episode_of_minari_is_read_whole(tmp_path, form, monkeypatch):
+    in_order = functools.partial(dataset.write_dataset, use_threads=False)
+    monkeypatch.setattr(dataset, "write_dataset", in_order)
     obs = np.arange(40_001, dtype=np.float32)[:, None]
     data = stored(tmp_path, form, spaces.Box(0, 1e5, (1,)), obs, 40_000)
     assert identical([data.obs, data.next_obs], [obs[:-1], obs[1:]])
     assert (data.episode_returns.tolist(), data.terminated[-1]) == ([40_000], True)
+
+
+def test_blocks_that_minari_may_have_shuffled_are_refused_or_doubted(tmp_path):
+    stored(tmp_path, "parquet", spaces.Box(0, 1, (1,)), np.zeros((3, 1), np.float32), 2)
+    (file,) = tmp_path.rglob("*.parquet")
+    table, rows = parquet.read_table(file), [0] * 70_000 + [1, 2]  # steps, the last, and padding
+    parquet.write_table(table.take(rows), file)
+    with pytest.warns(UserWarning, match="may have stored its parts out of order"):
+        assert len(load(tmp_path)) == 70_001
+    parquet.write_table(table.take(np.roll(rows, 2**15)), file)
+    with pytest.raises(ConfigError, match="stored episode 0 out of order"):
+        load(tmp_path)
 
 
 @pytest.mark.parametrize("form", ["hdf5", "arrow"])
@@ -185,7 +209,7 @@ def test_an_export_to_minari_takes_a_relative_path_and_only_an_id_it_can_list(
 
 
 def test_bounds_of_64_bits_do_not_overflow():
-    box = data_spaces.from_json(data_spaces.to_json(jaxrl.Box(shape=(1,), dtype=np.int64)))
+    box = space_json.from_json(space_json.to_json(jaxrl.Box(shape=(1,), dtype=np.int64)))
     assert box.low < -9e18 < 9e18 < box.high
 
 

@@ -83,6 +83,16 @@ def test_a_metric_cannot_pass_for_the_evaluation():
         jaxrl.train(Boastful(), Named(), steps=8)
 
 
+def test_a_metric_does_not_replace_a_frames_own_column():
+    class Stepping(Fixed):
+        def update(self, state, batch, key, clock):
+            return state, {"step": -1.0}
+
+    for train in jaxrl.train, jaxrl.sweep:
+        frame = train(Stepping(), Named(), steps=4).to_frame(metrics=True)
+        assert (frame.step.tolist(), frame.mean_step.tolist()) == ([4], [-1])
+
+
 def walk(obs):
     return Dataset.from_arrays(obs, np.zeros(3, int), np.ones(3), terminated=np.arange(3) == 2)
 

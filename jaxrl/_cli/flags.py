@@ -2,7 +2,6 @@
 
 import argparse
 import ast
-import dataclasses
 import os
 import re
 from decimal import Decimal
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl._core.errors import ConfigError
-from jaxrl._core.struct import fields, type_names
 from jaxrl.loggers import WandB
 
 
@@ -52,38 +50,6 @@ def _period(text: str) -> int | str:
 
 def _devices(text: str) -> int | str:
     return text if text == "all" else count(text)
-
-
-def add_agent_fields(parser: argparse.ArgumentParser, agent_types: list[type]) -> None:
-    title = f"{', '.join(kind.__name__ for kind in agent_types)} fields"
-    group = parser.add_argument_group(title, "The env's preset overrides these defaults.")
-    for spec in {spec.name: spec for kind in agent_types for spec in fields(kind)}.values():
-        if (
-            any(kind.startswith("collections.abc.Callable") for kind in type_names(spec))
-            and spec.default is None
-        ):
-            continue  # only Python can give it
-        text = f"{spec.metadata.get('help', '')} (default: {spec.default})".replace("%", "%%")
-        flag = "--" + spec.name.replace("_", "-")
-        group.add_argument(flag, help=text, default=argparse.SUPPRESS, **_parsing(spec))
-
-
-def _parsing(spec: dataclasses.Field[Any]) -> dict[str, Any]:
-    """How argparse is to read a field, going by its annotation."""
-    types = type_names(spec)
-    if "bool" in types:
-        return {"action": argparse.BooleanOptionalAction}
-    if "tuple[int, ...]" in types:
-        return {"type": int, "nargs": "*", "metavar": "N"}
-    kind, metavar = (
-        (float, "X") if "float" in types else (count, "N") if "int" in types else (str, "NAME")
-    )
-
-    def convert(text: str) -> Any:
-        return None if text.lower() == "none" and "None" in types else kind(text)
-
-    convert.__name__ = "number"  # argparse names the type in its message
-    return {"type": convert, "metavar": metavar}
 
 
 def count(text: str) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jaxrl
 from jaxrl import agents, envs
-from jaxrl._cli import axes, data, flags, report
+from jaxrl._cli import agent_flags, axes, data, flags, report
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.struct import fields
 from jaxrl._training import grid
@@ -61,7 +61,7 @@ def _add_flags(parser: argparse.ArgumentParser, arguments: list[str], note: str)
     add("--max-memory", metavar="SIZE", help="For the runs that train at once, such as 8GB.")
     flags.add_running(parser, devices="one for a run, all for several")
     data.add_data_flags(parser)
-    flags.add_agent_fields(parser, _agent_types(arguments))
+    agent_flags.add(parser, _agent_types(arguments))
 
 
 def _agent_types(arguments: list[str]) -> list[type]:

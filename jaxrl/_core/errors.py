@@ -15,10 +15,8 @@ class ConfigError(ValueError):
 
     >>> agents.PPO(gamma=2)
     Traceback (most recent call last):
-    jaxrl.ConfigError: gamma=2.0 must be in [0, 1].
+    jaxrl._core.errors.ConfigError: gamma=2.0 must be in [0, 1].
     """
-
-    __module__ = "jaxrl"  # for tracebacks
 
 
 class NonFiniteError(FloatingPointError):
@@ -26,10 +24,8 @@ class NonFiniteError(FloatingPointError):
 
     >>> jaxrl.train(agent.replace(learning_rate=1e30), env, steps=10_000)
     Traceback (most recent call last):
-    jaxrl.NonFiniteError: PPO on CartPole-v1 has stopped: ...
+    jaxrl._core.errors.NonFiniteError: PPO on CartPole-v1 has stopped: ...
     """
-
-    __module__ = "jaxrl"
 
 
 def warn(message: str) -> None:

@@ -49,6 +49,11 @@ def value(x: Any) -> str:
     return f"{x:.6g}" if float(f"{x:.6g}") == x else f"{x:.4g}"
 
 
+def metric_column(name: str, axes: Iterable[str] = ()) -> str:
+    """A metric's name in a table whose other columns might have it."""
+    return f"mean_{name}" if name in ("config", "seed", "step", *axes) else name
+
+
 def table(title: str, rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> str:
     """HTML in which every name and value stays text."""
 

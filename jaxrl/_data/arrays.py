@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._data.origin import rows_per_chunk
-
+_CHUNK = 2**18  # values handled at once, so that no temporary array grows with the data
 # XLA's CPU devices all share a host array that is aligned so. Of any other, each takes a copy.
 _ALIGNMENT = 64
 
@@ -33,3 +32,7 @@ def rows_differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         same = np.isclose(first[part], second[part], rtol=1e-5, atol=1e-6)
         differ[part] = ~same.reshape(len(same), -1).all(axis=1)
     return differ
+
+
+def rows_per_chunk(values: np.ndarray) -> int:
+    return max(1, _CHUNK // max(1, values[:1].size))

@@ -14,6 +14,7 @@ from jaxrl._core.spaces import Box, Space, map_spaces
 from jaxrl._data import episodes, minari, rows, scores, spaces, stored
 from jaxrl._data.origin import Origin
 
+COLUMNS = "obs", "action", "reward", "next_obs", "terminated", "truncated"
 _WRITERS = {"jaxrl": stored.write, "minari": minari.write}
 
 
@@ -90,8 +91,7 @@ class Dataset:
         import pandas
 
         columns = {"episode": np.cumsum(self._last) - self._last}
-        roles = "obs", "action", "reward", "next_obs", "terminated", "truncated"
-        for role in roles:
+        for role in COLUMNS:
             for name, values in leaves.named({role: getattr(self, role)}).items():
                 flat, name = np.reshape(values, (len(self), -1)).T, name.replace("/", "_")
                 for i, x in enumerate(flat):

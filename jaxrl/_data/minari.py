@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core.errors import ConfigError, import_extra
+from jaxrl._core.errors import ConfigError, import_extra, warn
 from jaxrl._core.spaces import Space, bytes_per_row, is_space, map_spaces
-from jaxrl._data import episodes, keyed, scores, spaces
+from jaxrl._data import episodes, keyed, scores, space_json
 from jaxrl._data.origin import Origin
 from jaxrl._data.rows import Rows
 
@@ -25,6 +25,7 @@ _KEYS = {
     "terminated": "terminations",
 }
 MAIN_FILE, _METADATA = "main_data.hdf5", "metadata.json"
+_BLOCK = 2**15  # rows. Minari writes an Arrow episode in such blocks, and not always in order.
 
 
 def root() -> Path:
@@ -77,6 +78,8 @@ def read_arrow(folder: Path, origin: Origin) -> Rows:
         skipped = ["_", ".", _METADATA]
         table = arrow.dataset(folder / str(number), format=form, ignore_prefixes=skipped).to_table()
         columns = {role: table[key].combine_chunks() for role, key in _KEYS.items()}
+        if table.num_rows > _BLOCK:
+            origin = _doubting_order(table, number, origin)
         obs = _decoded(space, columns.pop("obs"))
         own = {r: _decoded(action_space if r == "action" else None, x) for r, x in columns.items()}
         found.append({"obs": obs} | {role: x[:-1] for role, x in own.items()})  # padded by a row
@@ -122,8 +125,8 @@ def write(data: Any, path: Path) -> None:
         partial.mkdir()
         storage = minari.dataset.minari_storage.MinariStorage.new(
             partial / "data",
-            minari.serialization.deserialize_space(spaces.to_json(data.observation_space)),
-            minari.serialization.deserialize_space(spaces.to_json(data.action_space)),
+            minari.serialization.deserialize_space(space_json.to_json(data.observation_space)),
+            minari.serialization.deserialize_space(space_json.to_json(data.action_space)),
             jpeg_encoding=False,
         )
         storage.update_episodes(map(episode, [0, *ends[:-1]], ends))
@@ -165,7 +168,7 @@ def _metadata(folder: Path) -> dict[str, Any]:
 
 
 def _space(metadata: dict[str, Any], name: str) -> Any:
-    return spaces.from_json(metadata[name]) if name in metadata else None
+    return space_json.from_json(metadata[name]) if name in metadata else None
 
 
 def _declared_size(metadata: dict[str, Any]) -> int:
@@ -178,6 +181,18 @@ def _within(space: Any, obs: Any) -> Any:
     if isinstance(space, dict):
         return {key: _within(each, obs[key]) for key, each in space.items()}
     return tuple(map(_within, space, obs)) if isinstance(space, tuple) else obs
+
+
+def _doubting_order(table: Any, number: int, origin: Origin) -> Origin:
+    """Only the last block can be recognised, by the ending before its row of padding."""
+    ends = table["terminations"].to_numpy() | table["truncations"].to_numpy()
+    if ends.any() and not ends[-2]:
+        raise origin.error(f"Minari stored episode {number} out of order. Record it as HDF5.")
+    if table.num_rows <= 2 * _BLOCK:
+        return origin
+    note = f"Episode {number} is so long that Minari may have stored its parts out of order."
+    warn(f"{origin.name}: {note} HDF5 has no such fault.")
+    return origin.noting(note)
 
 
 def _decoded(space: Any, column: Any) -> Any:
@@ -209,7 +224,7 @@ def _rows(
         raise origin.error(
             f"it holds {len(found)} episodes of the {metadata['total_episodes']} that it declares."
         )
-    if lost := spaces.left_out(metadata.get("observation_space", "{}")):
+    if lost := space_json.left_out(metadata.get("observation_space", "{}")):
         origin = origin.noting(f"Left out of the observations, as unusable: {', '.join(lost)}.")
     origin = origin.replace(keys={role: [key] for role, key in _KEYS.items()})
     result = keyed.join_episodes(found, labels, origin)

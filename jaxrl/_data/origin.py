@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.memory import free_on_host
-
-CHUNK = 2**18  # values handled at once, so that no temporary array grows with the data
+from jaxrl._data.arrays import rows_per_chunk
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,7 +71,3 @@ class Origin:
                 f"it declares {size / 2**30:,.1f} GiB of data, and loading takes twice that, but "
                 f"{free / 2**30:,.1f} GiB of memory is free. Load a smaller part of it."
             )
-
-
-def rows_per_chunk(values: np.ndarray) -> int:
-    return max(1, CHUNK // max(1, values[:1].size))

@@ -1,6 +1,5 @@
-"""The spaces of a data set: inferred from its values, imposed on them, and written as JSON."""
+"""The spaces of a data set: inferred from its values, or imposed on them."""
 
-import json
 import math
 from typing import Any
 
@@ -86,68 +85,6 @@ def cast(spaces: Any, values: Any) -> Any:
         return x.reshape(len(x), *space.shape)
 
     return map_spaces(leaf, spaces, values)
-
-
-def to_json(spaces: Any) -> str:
-    """In Minari's notation."""
-
-    def describe(node: Any) -> dict[str, Any]:
-        if isinstance(node, dict):
-            return {"type": "Dict", "subspaces": {k: describe(v) for k, v in node.items()}}
-        if isinstance(node, tuple | list):
-            return {"type": "Tuple", "subspaces": [describe(each) for each in node]}
-        if isinstance(node, Discrete):
-            return {"type": "Discrete", "dtype": "int64", "start": 0, "n": node.n}
-        if isinstance(node, MultiDiscrete):
-            start = [0] * len(node.sizes)
-            return {"type": "MultiDiscrete", "dtype": "int64", "start": start, "nvec": node.sizes}
-        low, high = (np.broadcast_to(bound, node.shape) for bound in (node.low, node.high))
-        if node.dtype.kind in "bui":  # Gymnasium takes no bounds that the type cannot hold
-            limits = (0, 1) if node.dtype == bool else _limits(node.dtype)
-            low, high = (np.clip(np.float64(b), *limits).astype(node.dtype) for b in (low, high))
-        bounds = {"low": low.tolist(), "high": high.tolist()}
-        return {"type": "Box", "dtype": str(node.dtype), "shape": node.shape, **bounds}
-
-    return json.dumps(describe(spaces))
-
-
-def from_json(text: str, exact: bool = False) -> Any:
-    """The spaces that `text` describes, or None for one that jaxrl lacks. Dicts leave those out."""
-
-    def build(node: dict[str, Any]) -> Any:
-        kind, counts_from_zero = node["type"], not np.any(node.get("start", 0))
-        if kind == "Dict":
-            built = {key: build(each) for key, each in node["subspaces"].items()}
-            return {key: space for key, space in built.items() if space is not None} or None
-        if kind == "Tuple":
-            spaces = tuple(map(build, node["subspaces"]))
-            return None if any(space is None for space in spaces) else spaces
-        if kind == "Box":
-            dtype = node["dtype"] if exact else box_dtype(node["dtype"])
-            with np.errstate(over="ignore"):  # a bound beyond float32 is none
-                return Box(node["low"], node["high"], tuple(node["shape"]), dtype)
-        if kind == "Discrete" and counts_from_zero:
-            return Discrete(node["n"])
-        if kind == "MultiDiscrete" and counts_from_zero:
-            return MultiDiscrete(np.ravel(node["nvec"]).tolist())
-        return MultiDiscrete([2] * np.prod(node["n"])) if kind == "MultiBinary" else None
-
-    return build(json.loads(text))
-
-
-def left_out(text: str) -> list[str]:
-    """The entries of a dict that `from_json` has no space for."""
-    node, lost = json.loads(text), []
-    for key, each in node["subspaces"].items() if node.get("type") == "Dict" else ():
-        inner = json.dumps(each)
-        lost += [key] if from_json(inner) is None else [f"{key}/{n}" for n in left_out(inner)]
-    return lost
-
-
-def _limits(dtype: Any) -> tuple[float, float]:
-    """As floats that the type can hold, which the highest of 64 bits is not."""
-    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    return low, high if float(high) == high else np.nextafter(float(high), 0)
 
 
 def _whole(x: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl._core.files import replacing
 from jaxrl._core.spaces import is_space
-from jaxrl._data import rows, scores, spaces
+from jaxrl._data import rows, scores, space_json
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.origin import Origin
 
@@ -24,8 +24,8 @@ def write(data: Any, path: Path) -> None:
     for role in "obs", "next_obs":
         arrays |= {f"{role}/{i}": x for i, x in enumerate(jax.tree.leaves(getattr(data, role)))}
     description = {
-        "observation_space": spaces.to_json(data.observation_space),
-        "action_space": spaces.to_json(data.action_space),
+        "observation_space": space_json.to_json(data.observation_space),
+        "action_space": space_json.to_json(data.action_space),
         "reference_scores": data.reference_scores,
         "notes": data.notes,
     }
@@ -44,7 +44,7 @@ def read(file: Any, origin: Origin) -> dict[str, Any]:
             f"it has format version {version}, but this jaxrl reads up to {VERSION}. Upgrade jaxrl."
         )
     description = json.loads(file["description"][()])
-    observation_space = spaces.from_json(description["observation_space"], exact=True)
+    observation_space = space_json.from_json(description["observation_space"], exact=True)
     structure: Any = jax.tree.structure(observation_space, is_space)
     stored = {name: file[name] for name in (*_PLAIN, "last", "episode_returns")}
     for role in "obs", "next_obs":
@@ -56,7 +56,7 @@ def read(file: Any, origin: Origin) -> dict[str, Any]:
     fields["_last"] = fields.pop("last")
     return fields | {
         "observation_space": observation_space,
-        "action_space": spaces.from_json(description["action_space"], exact=True),
+        "action_space": space_json.from_json(description["action_space"], exact=True),
         "reference_scores": scores.checked(description["reference_scores"]),
         "_origin": origin.replace(format=f"jaxrl, version {version}").noting(*description["notes"]),
     }

@@ -19,11 +19,11 @@ from jaxrl._core.memory import free_on_host
 from jaxrl._core.policy import Policy
 from jaxrl._core.spaces import Space, Spec
 from jaxrl._core.struct import field
-from jaxrl._data.dataset import Dataset
+from jaxrl._data.dataset import COLUMNS, Dataset
 from jaxrl._training import hosted, inputs
+from jaxrl._training.evaluation import first_memory
 from jaxrl.sources import Collector
 
-_ROLES = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 _CHUNK = 256  # steps of each env per compiled call
 
 
@@ -91,7 +91,7 @@ class _Behaviour(Agent):
     spec: Spec = field(static=True)
 
     def init_memory(self, state: Any, batch_size: int) -> Any:
-        return self.policy.init_memory(batch_size) if isinstance(self.policy, Policy) else ()
+        return first_memory(self.policy, batch_size)
 
     def act(self, state: Any, memory: Any, obs: Any, key: Any) -> tuple[jax.Array, Any, Any]:
         size = len(jax.tree.leaves(obs)[0])
@@ -166,7 +166,7 @@ _start = jax.jit(Collector.start, static_argnums=2)
 def _advance(collector: Collector, env: Env, behaviour: _Behaviour, key: jax.Array) -> Any:
     collector, rollout, _ = collector.collect(env, behaviour, (), key, _CHUNK)
     rollout = rollout.replace(action=spaces.to_env_action(env.action_space, rollout.action))
-    return collector, {role: getattr(rollout, role) for role in _ROLES}
+    return collector, {role: getattr(rollout, role) for role in COLUMNS}
 
 
 def _on_host(
@@ -182,7 +182,7 @@ def _on_host(
         seed = hosted.seed_from(key, next(counter))
         played = hosted.steps(env, act, behaviour.init_memory((), lanes), lanes, seed)
         whole_run = jax.tree.map(lambda *xs: np.stack(xs, axis=1), *played)
-        columns = {role: getattr(whole_run, role) for role in _ROLES}
+        columns = {role: getattr(whole_run, role) for role in COLUMNS}
         yield jax.tree.map(lambda x, running=whole_run.running: x[running], columns)
         steps -= whole_run.running.sum()
 

@@ -9,10 +9,12 @@ import numpy as np
 from jaxrl._core.description import describe
 from jaxrl._core.errors import ConfigError, warn
 from jaxrl._core.files import as_path
+from jaxrl._core.labels import metric_column
+from jaxrl._plots.traces import RETURN
 from jaxrl._storage import checkpoints, provenance
 from jaxrl._storage.checkpoints import Checkpoint, Series
 from jaxrl._storage.folder import Folder
-from jaxrl._training.history import RETURN, History
+from jaxrl._training.history import History
 from jaxrl._training.hosts import Hosts
 from jaxrl._training.job import Job, Member
 from jaxrl._training.outcome import Outcome, Saved
@@ -136,10 +138,9 @@ class Keeper:
 
     def _write_metrics(self) -> None:
         names = {name: None for _, history in self._histories.values() for name in history.names}
+        columns = ["config", "seed", "step", *map(metric_column, {RETURN: None} | names)]
         try:
-            self.folder.write_metrics(
-                ["config", "seed", "step", *map(_column, {RETURN: None} | names)], self._rows()
-            )
+            self.folder.write_metrics(columns, self._rows())
         except OSError as error:
             message = f"{self.folder.metrics_file} could not be written ({error.strerror})."
             warn(message)
@@ -158,12 +159,8 @@ class Keeper:
             for i, member in enumerate(members):
                 for step in steps:
                     # Nine digits give a float32 back exactly.
-                    values = {_column(n): f"{x:.9g}" for n, x in history.at(step, i).items()}
+                    values = {metric_column(n): f"{x:.9g}" for n, x in history.at(step, i).items()}
                     yield {"config": member.config, "seed": member.seed, "step": step, **values}
 
     def _series(self, first: Member) -> Series:
         return self.folder.series(first.number if self._job.is_sweep else None)
-
-
-def _column(metric: str) -> str:
-    return f"mean_{metric}" if metric in ("config", "seed", "step") else metric

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxrl._core.agent import Mean
 from jaxrl._core.errors import ConfigError
+from jaxrl._plots.traces import RETURN
 
 Totals = dict[str, jax.Array]  # each is [total, weight]
 
@@ -15,7 +16,7 @@ def as_totals(metrics: dict[str, Any]) -> Totals:
     """One iteration's metrics in a form that adds up."""
     totals = {}
     for name, metric in metrics.items():
-        if not isinstance(name, str) or name == "return":
+        if not isinstance(name, str) or name == RETURN:
             raise ConfigError(
                 f"A metric cannot be named {name!r}. Use any text but 'return', which is the "
                 "evaluation's."

@@ -50,7 +50,7 @@ class TrainFunction:
     _num_evals: int
     _num_logs: int
     _eval_episodes: int
-    _last: list[Any] = dataclasses.field(default_factory=list)  # data, and its prepared form
+    _last: list[Any] = dataclasses.field(default_factory=list)  # see `_with_data`
 
     def __call__(
         self, agent: Agent, key: jax.Array, data: Any = None, init: Any = None

@@ -6,7 +6,8 @@ from typing import Any
 
 from jaxrl._core.env import NoEnv
 from jaxrl._core.errors import ConfigError
-from jaxrl._training.history import RETURN, History
+from jaxrl._plots.traces import RETURN
+from jaxrl._training.history import History
 from jaxrl._training.job import Job, Member
 from jaxrl.loggers import Logger, Report
 

@@ -50,6 +50,7 @@ class Run:
         import pandas
 
         steps, columns = reported(self, metrics or self.env is None)
+        columns = {labels.metric_column(name): x for name, x in columns.items()}
         return pandas.DataFrame({"seed": self.seed, "step": steps, **columns})
 
     def plot(

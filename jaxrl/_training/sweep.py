@@ -98,7 +98,7 @@ class Sweep:
         axes = {name: None for config in self.configs for name in config}
         return pandas.DataFrame(
             {"config": row, **axes, **config, "seed": seed, "step": step}
-            | {f"mean_{n}" if n in axes else n: x[row, column, i] for n, x in columns.items()}
+            | {labels.metric_column(n, axes): x[row, column, i] for n, x in columns.items()}
             for row, config in enumerate(self._job.plain_configs)
             for column, seed in enumerate(self.seeds)
             for i, step in enumerate(steps[row, : ragged.length(steps[row])])

@@ -50,6 +50,9 @@ def gae(
     `next_value` is the value of the true next observation. It is bootstrapped from unless the
     episode terminated, and either flag cuts the trace:
 
+        delta[t] = reward[t] + gamma * (1 - terminated[t]) * next_value[t] - value[t]
+        A[t] = delta[t] + gamma * gae_lambda * (1 - done[t]) * A[t + 1]
+
     >>> ones, no = jnp.ones(2), jnp.zeros(2, bool)
     >>> print(losses.gae(ones, ones, ones, no, no, gamma=0.5, gae_lambda=1.0))
     [0.75 0.5 ]

@@ -113,7 +113,7 @@ def main() -> None:
             try:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                     found = fresh.submit(measure, row, file, Path(scratch)).result()
-            except jaxrl.ConfigError as error:  # as for want of an extra
+            except (jaxrl.ConfigError, jaxrl.NonFiniteError) as error:  # a missing extra, say
                 print(f"{name}: skipped. {error}")
                 continue
             results_page.write(options.docs, results_page.read(options.docs) | {name: found})
