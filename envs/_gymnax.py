@@ -101,7 +101,7 @@ class GymnaxEnv(Env):
             quirks.check_change(self.name, name, before[name], value)
         usual = getattr(self.params_type, _LIMIT, 0)
         if len(changed) == len(changes) and limit == quirks.limit(self.name, before, usual):
-            limit = max(limit, quirks.limit(self.name, after, usual))  # the user has given none
+            limit = max(limit or 1, quirks.limit(self.name, after, usual))  # none was given
         return super().replace(
             traced=traced, constants=tuple(constants.items()), max_episode_steps=limit
         )
