@@ -481,14 +481,17 @@ def test_a_policy_is_all_in_its_leaves(env, run):
 def test_no_action_depends_on_a_privileged_observation(case, env):
     env = envs.hide(env, "velocity", privileged=True)
     spec, key = jaxrl.Spec.of(env), jax.random.key(0)
-    state = case.agent.init(key, spec)
 
-    @jax.jit
-    def actions(obs):
+    def act(key, obs):
+        state = case.agent.init(key, spec)
         memory = case.agent.init_memory(state, 256)
         for _ in range(2):
             action, memory, _ = case.agent.act(state, memory, obs, None)
         return action
+
+    @jax.jit
+    def actions(obs):  # One untrained network may well prefer the same action everywhere.
+        return jax.vmap(act, (0, None))(jax.random.split(key, 8), obs)
 
     rng = np.random.default_rng(0)
     obs = jax.tree.map(lambda x: rng.normal(size=x.shape).astype("f"), spec.zeros(256))
