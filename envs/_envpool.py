@@ -1,6 +1,7 @@
 """EnvPool's envs, which step in C++ threads."""
 
 import contextlib
+import os
 import warnings
 from typing import Any
 
@@ -55,7 +56,10 @@ def make(name: str, options: dict[str, Any]) -> EnvPoolEnv:
 
 
 def _open(name: str, options: dict[str, Any], count: int, seed: int) -> Any:
+    backend = os.environ.get("MPLBACKEND")
     envpool = import_extra("envpool", "envpool", f"{PREFIX} envs")
+    if backend is None:  # Importing it chooses one that shows no figures.
+        os.environ.pop("MPLBACKEND", None)
     if (task := name.removeprefix(PREFIX)) not in envpool.list_all_envs():
         raise unknown("env", name, [PREFIX + each for each in envpool.list_all_envs()])
     try:

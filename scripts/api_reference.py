@@ -29,6 +29,7 @@ import jaxrl
 from jaxrl import agents, envs, loggers, plots, sources, stats, tuning
 from jaxrl.parts import *
 
+jaxrl.setup()
 key, agent = jax.random.key(0), agents.PPO()
 env, pendulum = envs.make("CartPole-v1"), envs.make("Pendulum-v1")
 spec = jaxrl.Spec.of(env)

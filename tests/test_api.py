@@ -87,7 +87,7 @@ def test_the_reference_is_current():
 @pytest.fixture(scope="module")
 def given():
     names = {}
-    exec(reference.GIVEN, names)
+    exec(reference.GIVEN.replace("jaxrl.setup()", ""), names)  # which would outlast the test
     return names
 
 

@@ -108,6 +108,7 @@ OFFLINE = {
 }
 VALUED = OFFLINE | {"tau": 0.2, "reward_shift": 0.1}
 DECAY, TRUE_REWARDS = {"learning_rate_decay": 1.0}, {"reward_shift": 0}
+HALF_DECAY = {"learning_rate_decay": 0.5}
 CASES = {
     "ppo": Case(
         agents.PPO(
@@ -174,13 +175,13 @@ CASES = {
         space=Discrete(2),
     ),
     "iql": Case(
-        agents.IQL(**VALUED, inverse_temperature=100, max_weight=50),
+        agents.IQL(**VALUED, **HALF_DECAY, inverse_temperature=100, max_weight=50),
         q_of_policy,
         TRUE_REWARDS,
         budget=3000,
     ),
     "iql-discrete": Case(
-        agents.IQL(**VALUED, inverse_temperature=10, layer_norm=True),
+        agents.IQL(**VALUED, **HALF_DECAY, inverse_temperature=10, layer_norm=True),
         q_of_policy,
         TRUE_REWARDS,
         budget=3000,
@@ -188,7 +189,7 @@ CASES = {
         unused=("max_weight",),
     ),
     "iql-online": Case(
-        agents.IQL(**VALUED, **ONLINE, inverse_temperature=100, max_weight=50),
+        agents.IQL(**VALUED, **HALF_DECAY, **ONLINE, inverse_temperature=100, max_weight=50),
         q_of_policy,
         TRUE_REWARDS,
     ),

@@ -182,6 +182,13 @@ def test_other_agents_and_spaces_train_and_resume_by_name(agent, name, tmp_path)
 
 
 @with_envpool
+def test_envpool_leaves_matplotlibs_backend_alone(python):
+    code = "import os, jaxrl; os.environ.pop('MPLBACKEND', 0)"
+    code += "; jaxrl.envs.make('envpool/CartPole-v1')"
+    assert python("-c", f"{code}; print(os.environ.get('MPLBACKEND'))").stdout == "None\n"
+
+
+@with_envpool
 def test_envpool_keeps_final_observations_and_turns_pictures():
     env = envs.make("envpool/CartPole-v1", max_episode_steps=12)
     data = jaxrl.data.collect("random", env, steps=600)
