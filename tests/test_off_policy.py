@@ -15,7 +15,7 @@ from jaxrl import Box, Clock, ConfigError, Discrete, Spec, agents, envs
 from jaxrl.agents import DQN, PQN, SAC, TD3
 from jaxrl.envs import probes
 from jaxrl.parts import actors, critics, losses
-from jaxrl.sources import Transitions
+from jaxrl.sources import Rollout, Transitions
 
 KEY = jax.random.key(0)
 DISCRETE, BOX = Spec(Box(shape=(3,)), Discrete(4)), Spec(Box(shape=(3,)), Box(-1, 1, (2,)))
@@ -91,6 +91,33 @@ def test_q_lambda_is_not_off_by_one(terminated, truncated, expected):
     flags = jnp.array([0, terminated, 0], bool), jnp.array([0, truncated, 0], bool)
     target = losses.q_lambda(jnp.array([1.0, 2, 3]), jnp.array([10.0, 20, 30]), *flags, 0.9, 0.5)
     np.testing.assert_allclose(target, expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("terminated", "truncated", "expected"),
+    [(0, 0, [10.855, 11.9, 12]), (1, 0, [6.4, 2, 12]), (0, 1, [10.45, 11, 12])],
+)
+def test_pqns_traces_stop_at_either_end_of_an_episode(terminated, truncated, expected):
+    class Told(PQN):
+        def values(self, params, state, obs):
+            return jnp.full((len(obs), 4), 10.0)
+
+        def loss(self, params, state, obs, action, target):
+            return 0.0, {f"target{step}": (target * (action == step)).sum() for step in range(3)}
+
+    agent = Told(gamma=0.9, q_lambda=0.5, num_envs=1, rollout_length=3, num_minibatches=1)
+    rollout = Rollout(
+        obs=normal(3, 1, 3),
+        action=jnp.arange(3)[:, None],
+        reward=jnp.array([[1.0], [2], [3]]),
+        next_obs=normal(3, 1, 3),
+        terminated=jnp.array([[0], [terminated], [0]], bool),
+        truncated=jnp.array([[0], [truncated], [0]], bool),
+        extras=jnp.full((3, 1), 10.0),
+    )
+    clock = Clock(jnp.int32(0), jnp.int32(10))
+    _, metrics = agent.update(agent.init(KEY, DISCRETE), rollout, KEY, clock)
+    np.testing.assert_allclose([metrics[f"target{step}"] for step in range(3)], expected, 1e-6)
 
 
 def test_q_lambda_is_rlaxs():

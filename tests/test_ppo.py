@@ -16,6 +16,7 @@ from jaxrl.agents import PPO, presets
 from jaxrl.agents.ppo import Sample
 from jaxrl.envs import probes
 from jaxrl.parts import networks, schedules
+from jaxrl.sources import Rollout
 
 SMALL = PPO(
     num_envs=8, rollout_length=16, num_minibatches=2, hidden_sizes=(16,), learning_rate=1e-2
@@ -66,6 +67,25 @@ def test_the_whole_loss_agrees_with_rlax():
     agent = SMALL.replace(clip=0.2, entropy_coef=0.3)
     ours = jax.value_and_grad(lambda p: agent.loss(p, state.spec, sample, (0.0, 0))[0])
     assert_close(jax.jit(ours)(params), jax.jit(jax.value_and_grad(reference))(params))
+
+
+@pytest.mark.parametrize(
+    ("terminated", "truncated", "expected"),
+    [(0, 0, [16.525, 24.5, 30]), (1, 0, [6.4, 2, 30]), (0, 1, [14.5, 20, 30])],
+)
+def test_targets_bootstrap_at_a_limit_and_not_at_an_ending(terminated, truncated, expected):
+    flags = jnp.array([0, terminated, 0], bool), jnp.array([0, truncated, 0], bool)
+    rollout = Rollout(
+        obs=(),
+        action=(),
+        reward=jnp.array([1.0, 2, 3]),
+        next_obs=(),
+        terminated=flags[0],
+        truncated=flags[1],
+    )
+    agent = PPO(gamma=0.9, gae_lambda=0.5)
+    _, target = agent.targets(rollout, jnp.array([0.0, 10, 20]), jnp.array([10.0, 20, 30]))
+    np.testing.assert_allclose(target, expected, 1e-6)
 
 
 def test_the_ratio_is_one_before_any_update():

@@ -158,6 +158,23 @@ def test_a_target_moves_at_every_fused_update():
     assert follow(updates_per_step=8).agent["target"] == pytest.approx(0.5695, abs=1e-4)
 
 
+def test_each_fused_update_has_its_own_number_key_and_batch():
+    class Recorder(Follower):
+        def init(self, key, spec):
+            return super().init(key, spec) | {"seen": jnp.zeros((12, 3))}
+
+        def update(self, state, batch, key, clock):
+            row = jnp.stack([clock.update, jax.random.uniform(key), batch.obs.sum()])
+            seen = state["seen"].at[state["updates"]].set(row)
+            return state | {"seen": seen, "updates": state["updates"] + 1}, {}
+
+    replay = Replay(num_envs=8, buffer_size=400, batch_size=32, warmup_steps=0, updates_per_step=4)
+    run = jaxrl.train(Recorder(replay=replay), envs.make("Pendulum-v1"), steps=24)
+    numbers, keys, batches = np.asarray(run.state.agent["seen"]).T
+    assert numbers.tolist() == list(range(12))
+    assert len(set(keys)) == len(set(batches)) == 12
+
+
 def test_a_period_that_the_batch_does_not_divide_keeps_its_rate():
     state = follow(steps=4 * 21, period=7, updates_per_step=3)
     assert state.agent["target"] == pytest.approx(1 - 0.9**9)
