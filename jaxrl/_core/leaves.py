@@ -7,9 +7,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._core import migrations
 from jaxrl._core.errors import ConfigError
 
 Arrays = dict[str, np.ndarray]
+
+
+class ShapeMismatch(ConfigError):
+    """Stored arrays do not fit a state. `fault` says which, without the advice."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return (
+            f"{self.fault} Use the same spaces, networks (hidden_sizes, num_critics, layer_norm) "
+            "and normalisers (normalize_obs)."
+        )
 
 
 def named(tree: Any) -> dict[str, Any]:
@@ -48,11 +63,21 @@ def plain(tree: Any, fetch: Callable[[Any], np.ndarray] = np.asarray) -> Arrays:
     return {name: fetch(leaf) for name, leaf in bits.items() if np.size(leaf)}
 
 
+def stored_like(template: Any) -> dict[str, jax.ShapeDtypeStruct]:
+    """The names, shapes and types of `plain(template)`."""
+
+    def like(leaf: Any) -> jax.ShapeDtypeStruct:
+        shape = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+        return jax.eval_shape(jax.random.key_data, shape) if is_key(leaf) else shape
+
+    return {name: like(leaf) for name, leaf in named(template).items() if all(leaf.shape)}
+
+
 def fill(template: Any, arrays: Mapping[str, np.ndarray], source: str) -> Any:
     """The inverse of `plain`. `template` has the shapes and types, and `source` is for errors."""
-    wanted = named(template)
-    needed = {name: shape for name, x in wanted.items() if all(shape := _stored_shape(x))}
-    check_shapes({name: array.shape for name, array in arrays.items()}, needed, source)
+    needed = stored_like(template)
+    arrays = migrations.apply(arrays, needed)
+    check_shapes(arrays, needed, source)
 
     def leaf(name: str, like: Any) -> Any:
         if name not in needed:
@@ -63,20 +88,12 @@ def fill(template: Any, arrays: Mapping[str, np.ndarray], source: str) -> Any:
             return arrays[name].view(like.dtype)
         return arrays[name].astype(like.dtype, copy=False)
 
-    return with_leaves(template, {name: leaf(name, like) for name, like in wanted.items()})
+    return with_leaves(template, {name: leaf(name, like) for name, like in named(template).items()})
 
 
 def check_shapes(given: Mapping[str, Any], needed: Mapping[str, Any], source: str) -> None:
+    """Raise a `ShapeMismatch` unless both have arrays of the same names and shapes."""
     for name in sorted(given.keys() | needed.keys()):
-        if given.get(name) != needed.get(name):
-            raise ConfigError(
-                f"{name} is {given.get(name, 'absent')} in {source}, but "
-                f"{needed.get(name, 'absent')} here. Use the same spaces, networks (hidden_sizes, "
-                "num_critics, layer_norm) and normalisers (normalize_obs)."
-            )
-
-
-def _stored_shape(leaf: Any) -> tuple[int, ...]:
-    if is_key(leaf):
-        leaf = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
-    return jnp.shape(leaf)
+        was, now = (jnp.shape(each[name]) if name in each else "absent" for each in (given, needed))
+        if was != now:
+            raise ShapeMismatch(f"{name} is {was} in {source}, but {now} here.")

@@ -59,9 +59,10 @@ def load(
             names = DataLeftOut._fields
             data = DataLeftOut(*(objects.build(record["data"].get(name)) for name in names))
     job = dataclasses.replace(job, data=data)
-    if record["kind"] == "search":
-        return Searcher(_study(opened, record, job, space), opened, None, record).stored()
-    outcomes = Keeper(opened, job, None, record).outcomes()
+    with provenance.naming_changed_packages(record):
+        if record["kind"] == "search":
+            return Searcher(_study(opened, record, job, space), opened, None, record).stored()
+        outcomes = Keeper(opened, job, None, record).outcomes()
     if not outcomes:
         raise ConfigError(
             f"{opened.name} has no checkpoint yet. jaxrl.resume trains it from the start."
@@ -118,15 +119,17 @@ def resume(
             every = cadence.checked(record["checkpoint_every"]) if every is None else every
             job = dataclasses.replace(job, data=_data(opened, record, data))
             job = dataclasses.replace(job, init=_init(opened, record, job))
-        if is_search:
-            searcher = Searcher(_study(opened, record, job, space), opened, every, record)
-            return searcher.run(chosen, callbacks, progress)
-        if steps is not None:
-            job = dataclasses.replace(job, later_steps=(*job.later_steps, whole("steps", steps)))
-        keeper = Keeper(opened, job, every, record)
-        if steps is not None:
-            _check_budget(job, keeper)
-        return runner.run(job, chosen, keeper, callbacks, progress)
+        with provenance.naming_changed_packages(record):
+            if is_search:
+                searcher = Searcher(_study(opened, record, job, space), opened, every, record)
+                return searcher.run(chosen, callbacks, progress)
+            if steps is not None:
+                later_steps = *job.later_steps, whole("steps", steps)
+                job = dataclasses.replace(job, later_steps=later_steps)
+            keeper = Keeper(opened, job, every, record)
+            if steps is not None:
+                _check_budget(job, keeper)
+            return runner.run(job, chosen, keeper, callbacks, progress)
     finally:
         opened.unlock()
 

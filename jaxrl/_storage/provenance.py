@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import hashlib
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 import jaxrl
 from jaxrl._core import leaves
 from jaxrl._core.description import describe
+from jaxrl._core.errors import ConfigError
 from jaxrl._data.dataset import Dataset
 from jaxrl._data.origin import rows_per_chunk
 
@@ -22,14 +23,39 @@ _SIMULATORS = ("gymnax", "brax", "mujoco", "gymnasium")
 _SETTINGS = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")
 
 
-def of_process(devices: Sequence[Any]) -> dict[str, Any]:
-    versions = {"python": platform.python_version(), "jaxrl": jaxrl.__version__}
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "jaxrl": jaxrl.__version__}
     for name in _LIBRARIES + _SIMULATORS:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
+            found[name] = metadata.version(name)
+    return found
+
+
+@contextlib.contextmanager
+def naming_changed_packages(record: dict[str, Any]) -> Iterator[None]:
+    """Around reading the checkpoints of `record`, whose arrays other packages have named."""
+    try:
+        yield
+    except leaves.ShapeMismatch as error:
+        now = versions()
+        changed = {
+            f"{name} {version} (now {now.get(name, 'absent')})": None
+            for start in record["starts"]
+            for name, version in start["versions"].items()
+            if name != "python" and version != now.get(name)
+        }
+        if not changed:
+            raise
+        raise ConfigError(
+            f"{error.fault} It was stored with {', '.join(changed)}. If your networks and env are "
+            "as they were, install those versions, or upgrade jaxrl."
+        ) from error
+
+
+def of_process(devices: Sequence[Any]) -> dict[str, Any]:
     return {
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "versions": versions,
+        "versions": versions(),
         "device": {
             "platform": devices[0].platform,
             "kind": devices[0].device_kind,

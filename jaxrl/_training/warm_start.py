@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxrl._core import leaves
+from jaxrl._core import leaves, migrations
 from jaxrl._core.agent import Agent
 from jaxrl._core.errors import ConfigError
 
@@ -29,8 +29,8 @@ def apply(agent: Agent, state: Any, weights: Weights) -> Any:
             f"init has nothing to set: the state of {type(agent).__name__} has none of its "
             f"weights, {agent.weights}. Name its fields in the class attribute `weights`."
         )
-    shapes = [{name: jnp.shape(x) for name, x in each.items()} for each in (given, needed)]
-    leaves.check_shapes(shapes[0], shapes[1], "the earlier run")
+    given = migrations.apply(given, needed)  # a resumed run reads them from its folder
+    leaves.check_shapes(given, needed, "the earlier run")
     return leaves.with_leaves(state, given)
 
 

@@ -1,0 +1,98 @@
+"""Stores a tiny, half-finished run and a policy of every agent, for later releases to open.
+
+    python scripts/store_fixtures.py tests/stored/agents-2
+
+Run it once for each new format version. A folder that has been released is never made again.
+"""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxrl
+from jaxrl import agents, envs
+from jaxrl._storage import checkpoints
+from jaxrl.sources import Mixed, Offline
+
+ITERATIONS = 24  # of which half are done
+SIZES = {
+    "hidden_sizes": (4,),
+    "num_envs": 2,
+    "group_size": 2,
+    "rollout_length": 4,
+    "num_minibatches": 2,
+    "memory_size": 4,
+    "batch_size": 8,
+    "buffer_size": 16,
+    "warmup_steps": 8,
+    "num_actions": 2,
+}
+#: Beside each agent's defaults: the settings that add arrays to a state.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "dqn-prioritized": {"prioritized": True, "dueling": True, "normalize_obs": True},
+    "recurrent_ppo-s5": {"memory": "s5", "share_network": True},
+    "iql-online": {"online": True},
+    "ppo-wide": {"hidden_sizes": (48, 48)},  # the optimiser keeps large arrays apart
+}
+
+
+def stop_half_way(report: Any) -> None:
+    raise KeyboardInterrupt
+
+
+def store(name: str, folder: Path, data: Any) -> dict[str, Any]:
+    kind = type(agents.preset(name.partition("-")[0]).agent)
+    sizes = {field: size for field, size in SIZES.items() if hasattr(kind, field)}
+    agent = kind(**sizes | VARIANTS.get(name, {}))
+    task = "Pendulum-v1" if jaxrl.Box in agent.action_spaces else "CartPole-v1"
+    env, source = envs.make(task, max_episode_steps=5), agent.source()
+    run = jaxrl.train(
+        agent,
+        env,
+        data=data if isinstance(source, Offline | Mixed) else None,
+        steps=ITERATIONS * source.for_env(env).steps_per_iteration,
+        num_evals=2,
+        num_logs=2,
+        eval_episodes=2,
+        out=folder / name,
+        callback=stop_half_way,
+    )
+    run.policy.save(folder / f"{name}.npz")
+    tidy(folder / name)
+    obs = np.random.default_rng(0).normal(size=(8, *env.observation_space.shape)).astype("f")
+    action, memory = run.policy.step(run.policy.init_memory(len(obs)), obs)
+    found = {"obs": obs, "actions": np.stack([action, run.policy.step(memory, obs)[0]])}
+    return {"steps": int(run.state.steps)} | jax.tree.map(np.ndarray.tolist, found)
+
+
+def tidy(run: Path) -> None:
+    """Keeps the newest checkpoint, without Orbax's note of the path that it wrote to."""
+    series = checkpoints.Series(run / "checkpoints")
+    *older, newest = (series.path / str(step) for step in series.steps())
+    for path in *older, run / "tensorboard":
+        checkpoints._remove(path)
+    note, listing = "orbax/commit_success.txt", newest / "contents.json"
+    (newest / note).write_text("Checkpoint commit was successful")
+    contents = json.loads(listing.read_text())
+    del contents["check"]
+    contents["crc32"][note] = checkpoints._crc(newest / note)
+    listing.write_text(json.dumps(contents | {"check": checkpoints._crc_of_json(contents)}))
+
+
+def main(folder: Path) -> None:
+    warnings.filterwarnings("ignore", ".*was interrupted")
+    folder.mkdir(parents=True)
+    data = jaxrl.data.collect("random", envs.make("Pendulum-v1", max_episode_steps=5), steps=40)
+    data.save(folder / "data.h5")
+    expected = {name: store(name, folder, data) for name in [*agents.names(), *VARIANTS]}
+    rows = ",\n".join(f" {json.dumps(name)}: {json.dumps(x)}" for name, x in expected.items())
+    (folder / "expected.json").write_text(f"{{\n{rows}\n}}\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,191 @@
+"""What has been released keeps working: its names, and the files that it stored."""
+
+import functools
+import inspect
+import json
+import pkgutil
+import re
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from helpers import ROOT, assert_close, identical
+from test_api import reference, surface
+
+import jaxrl
+from jaxrl import agents, envs
+from jaxrl._core import leaves, migrations
+from jaxrl.sources import Mixed, Offline
+
+STORED = ROOT / "tests" / "stored"
+FIXTURES = STORED / "agents-1"
+EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
+API = (ROOT / "tests" / "released_api.txt").read_text().splitlines()
+
+
+def parameters(text):
+    """Of a signature as the API's file has it: (name, default, whether it is positional)."""
+    found, positional = [], True
+    for part in filter(None, re.split(r", (?![^(]*\))", text[1:-1])):
+        name, _, default = part.partition("=")
+        if name != "*":
+            found.append((name, default, positional))
+        positional &= not name.startswith("*")
+    return found
+
+
+def broken_calls(released, now):
+    old, new = parameters(released), parameters(now)
+    defaults = {name: default for name, default, _ in new}
+    for name, default, _ in old:
+        if name not in defaults or default not in ("", defaults[name]):
+            yield f"{name}={default} is gone"
+    for name, default, _ in new:
+        if not (default or name.startswith("*") or name in [each[0] for each in old]):
+            yield f"{name} is new and has no default"
+    before, after = ([name for name, _, placed in each if placed] for each in (old, new))
+    if after[: len(before)] != before:
+        yield f"the order {before} has changed"
+
+
+def broken_words(line, lines):
+    """For a module's names, or a command's arguments and flags."""
+    head = re.match(r".*?(:| (?=-h))", line)[0]
+    words = next((x for x in lines if re.match(f"{re.escape(head)}[ -]", x)), "").split()
+    yield from (f"{word} is gone" for word in line.split() if word not in words)
+    if re.findall("<.*?>", line) != re.findall("<.*?>", " ".join(words)):
+        yield "its arguments have changed"
+
+
+def broken_name(line):
+    """A member may move to a base class, and a class may gain bases."""
+    path, signature, bases = re.fullmatch(r"([\w.]+)(\(.*\))?(?: < (.*))?", line).groups()
+    first, *rest = path.split(".")
+    returned = {kind.__name__: kind for kind in reference.RETURNED}
+    try:
+        value = (
+            functools.reduce(getattr, rest, returned[first])
+            if first in returned
+            else pkgutil.resolve_name(path)
+        )
+    except AttributeError:
+        yield "it is gone"
+        return
+    if signature:
+        yield from broken_calls(signature, reference.signature(value))
+    for base in bases.split(", ") if bases else ():
+        if base not in [kind.__name__ for kind in inspect.getmro(value)]:
+            yield f"it is no {base}"
+
+
+def breaks(released):
+    lines = list(surface())
+    for line in released:
+        is_list = re.match(r"jaxrl |[\w.]+:", line)
+        for fault in broken_words(line, lines) if is_list else broken_name(line):
+            yield f"{line[:50]}: {fault}"
+
+
+def test_the_released_api_is_still_there():
+    assert list(breaks(API)) == []
+
+
+def test_each_kind_of_break_is_noticed():
+    released = [
+        "jaxrl.parts.targets: follow lead",
+        "jaxrl.parts.targets.lead(target)",
+        "jaxrl.parts.targets.follow(target, online, tau, clock, period=2)",
+        "jaxrl.parts.targets.follow(online, target, tau, clock, period=1)",
+        "jaxrl.parts.targets.follow(target, online, tau, clock, period=1, *, hard=False)",
+        "jaxrl.parts.targets.follow(target, online, tau)",
+        "jaxrl.Discrete(n) < Struct",
+        "jaxrl list -h|--help --all",
+        "jaxrl eval -h|--help <path> --episodes=99",
+        "jaxrl eval -h|--help",
+    ]
+    assert [len(list(breaks([line]))) for line in released] == [1] * len(released)
+    assert not list(breaks(["jaxrl.parts.targets.follow(target, online, tau, clock)"]))
+
+
+def array_shapes(name, task):
+    """Of the state of an agent with its defaults, or None if it cannot act there."""
+    agent, env = type(agents.preset(name).agent)(), envs.make(task)
+    if not isinstance(env.action_space, agent.action_spaces):
+        return None
+    needs_data = isinstance(agent.source(), Offline | Mixed)
+    data = jaxrl.data.collect("random", env, steps=10) if needs_data else None
+    train = jaxrl.make_train(env, steps=10**6)
+    state = jax.eval_shape(lambda key: train.init(agent, key, data), jax.random.key(0))
+    return state.replace(totals={})  # a checkpoint may have other metrics
+
+
+def released_arrays():
+    found = {}
+    for block in (STORED / "arrays-1.txt").read_text().strip().split("\n\n"):
+        head, *rows = block.splitlines()
+        found[head] = {
+            name: np.broadcast_to(np.zeros((), dtype), json.loads(shape))
+            for name, dtype, shape in (row.split(maxsplit=2) for row in rows)
+        }
+    return found
+
+
+@pytest.mark.parametrize("head", released_arrays())
+def test_a_state_has_the_released_arrays(head):
+    template = leaves.stored_like(array_shapes(*head.split()))
+    stored = migrations.apply(released_arrays()[head], template)
+    assert {n: (x.shape, x.dtype) for n, x in stored.items()} == {
+        n: (x.shape, x.dtype) for n, x in template.items()
+    }
+
+
+def acts_as_it_did(policy, name):
+    obs, memory = np.array(EXPECTED[name]["obs"]), policy.init_memory(8)
+    for expected in EXPECTED[name]["actions"]:
+        action, memory = policy.step(memory, obs)
+        assert_close(action, np.array(expected))
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_released_run_and_policy_open_act_and_resume(name, tmp_path):
+    acts_as_it_did(jaxrl.load_policy(FIXTURES / f"{name}.npz"), name)
+    folder = shutil.copytree(FIXTURES / name, tmp_path / name)
+    half = jaxrl.load(folder)
+    assert (half.state.steps, half.finished) == (EXPECTED[name]["steps"], False)
+    acts_as_it_did(half.policy, name)
+
+    needs_data = isinstance(half.agent.source(), Offline | Mixed)
+    run = jaxrl.resume(folder, data=jaxrl.data.load(FIXTURES / "data.h5") if needs_data else None)
+    assert (run.state.steps, run.finished) == (2 * half.state.steps, True)
+    assert run.returns[0] == half.returns[0]
+    assert np.isfinite(run.returns[1])
+    assert run.state.agent.updates > half.state.agent.updates > 0
+    assert not identical(run.state.agent.params, half.state.agent.params)
+
+
+@pytest.fixture
+def renamed(monkeypatch):
+    """As if a package had renamed what holds the weights."""
+    named = leaves.named
+    monkeypatch.setattr(
+        leaves, "named", lambda t: {n.replace("Dense_", "Linear_"): x for n, x in named(t).items()}
+    )
+
+
+def test_a_migration_opens_runs_and_policies(renamed, monkeypatch):
+    rule = migrations.Migration("Dense_", lambda name, x: {name.replace("Dense_", "Linear_"): x})
+    monkeypatch.setattr(migrations, "MIGRATIONS", (*migrations.MIGRATIONS, rule))
+    acts_as_it_did(jaxrl.load(FIXTURES / "ppo").policy, "ppo")
+    acts_as_it_did(jaxrl.load_policy(FIXTURES / "ppo.npz"), "ppo")
+
+
+@pytest.mark.parametrize("open_it", [jaxrl.load, jaxrl.resume])
+def test_arrays_that_do_not_fit_name_the_changed_packages(open_it, renamed, tmp_path):
+    folder = shutil.copytree(FIXTURES / "ppo", tmp_path / "ppo")
+    record = json.loads((folder / "run.json").read_text())
+    record["starts"][-1]["versions"]["flax"] = "0.0.1"
+    (folder / "run.json").write_text(json.dumps(record))
+    with pytest.raises(jaxrl.ConfigError, match=r"Dense_0.*flax 0\.0\.1 \(now 0\.") as caught:
+        open_it(folder)
+    assert "hidden_sizes" not in str(caught.value)
