@@ -128,22 +128,23 @@ class GRPO(Agent):
         # One divisor for all minibatches, so that a step weighs the same in each.
         steps = replicas.mean(counts.sum(dtype=jnp.float32)) / self.num_minibatches
 
-        def step(state: GRPOState, rows: jax.Array) -> tuple[GRPOState, Metrics]:
+        def step(state: GRPOState, minibatch: Sample) -> tuple[GRPOState, Metrics]:
             now = clock.progress, state.updates
             rate = schedules.value(self.learning_rate, *now, decay=self.learning_rate_decay)
             grads, metrics = jax.grad(self.loss, has_aux=True)(
-                state.params, state.spec, batches.take(samples, rows), steps, now
+                state.params, state.spec, minibatch, steps, now
             )
             optimizer = optimizers.build(self.optimizer, rate, self.max_grad_norm)
             params, opt_state = optimizers.step(optimizer, state.params, grads, state.opt_state)
             updates = optax.safe_increment(state.updates)
             return state.replace(params=params, opt_state=opt_state, updates=updates), metrics
 
-        rows = batches.minibatch_indices(key, len(advantage), self.num_minibatches, self.epochs)
-        state, metrics = jax.lax.scan(step, state, rows)
+        state, metrics = batches.epochs(
+            key, step, state, samples, self.num_minibatches, self.epochs
+        )
         state = state.replace(obs_normalizer=state.obs_normalizer.update(batch.obs))
         tied = (returns == returns[:, :1]).all(axis=1).mean()  # such a group teaches nothing
-        return state, {**jax.tree.map(jnp.mean, metrics), "tied_groups": tied}
+        return state, metrics | {"tied_groups": tied}
 
     def loss(
         self, params: Any, spec: Spec, sample: Sample, steps: jax.Array, now: tuple[Any, Any]

@@ -151,23 +151,23 @@ class PPO(Agent):
             )
         samples, explained = self.samples(state, batch)
 
-        def step(state: PPOState, rows: jax.Array) -> tuple[PPOState, Metrics]:
+        def step(state: PPOState, minibatch: Sample) -> tuple[PPOState, Metrics]:
             now = clock.progress, state.updates
             rate = schedules.value(self.learning_rate, *now, decay=self.learning_rate_decay)
             grads, metrics = jax.grad(self.loss, has_aux=True)(
-                state.params, state.spec, batches.take(samples, rows), now
+                state.params, state.spec, minibatch, now
             )
             optimizer = optimizers.build(self.optimizer, rate, self.max_grad_norm)
             params, opt_state = optimizers.step(optimizer, state.params, grads, state.opt_state)
             updates = optax.safe_increment(state.updates)
             return state.replace(params=params, opt_state=opt_state, updates=updates), metrics
 
-        size = len(samples.target)
-        rows = batches.minibatch_indices(key, size, self.num_minibatches, self.epochs)
-        state, metrics = jax.lax.scan(step, state, rows)
+        state, metrics = batches.epochs(
+            key, step, state, samples, self.num_minibatches, self.epochs
+        )
         # The statistics move last, so that acting and learning saw the same inputs.
         state = state.replace(obs_normalizer=state.obs_normalizer.update(batch.obs))
-        return state, {**jax.tree.map(jnp.mean, metrics), "explained_variance": explained}
+        return state, metrics | {"explained_variance": explained}
 
     def samples(self, state: PPOState, rollout: Rollout) -> tuple[Sample, jax.Array]:
         """The rollout as rows to learn from, and the share of the targets the critic explains."""
@@ -176,7 +176,7 @@ class PPO(Agent):
             return self.predict(state.params, state.spec, state.obs_normalizer(obs))[1]
 
         obs, action, log_prob = batches.flatten((rollout.obs, rollout.action, rollout.extras))
-        value = critic(obs).reshape(rollout.reward.shape)
+        value = rollout.values(critic)
         advantage, target = self.targets(rollout, value, rollout.next_values(value, critic))
         samples = Sample(
             state.obs_normalizer(obs), action, log_prob, advantage.ravel(), target.ravel()

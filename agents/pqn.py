@@ -113,8 +113,7 @@ class PQN(Agent):
         )
         samples = batches.flatten((batch.obs, batch.action, target))
 
-        def step(state: PQNState, rows: jax.Array) -> tuple[PQNState, Metrics]:
-            sample = batches.take(samples, rows)
+        def step(state: PQNState, sample: Any) -> tuple[PQNState, Metrics]:
             grads, metrics = jax.grad(self.loss, has_aux=True)(state.params, state, *sample)
             now = clock.progress, state.updates
             rate = schedules.value(self.learning_rate, *now, decay=self.learning_rate_decay)
@@ -125,9 +124,10 @@ class PQN(Agent):
 
         # The statistics move first, so that the network is fitted to the inputs it will act on.
         state = state.replace(obs_normalizer=state.obs_normalizer.update(batch.obs))
-        rows = batches.minibatch_indices(key, target.size, self.num_minibatches, self.epochs)
-        state, metrics = jax.lax.scan(step, state, rows)
-        metrics = {**jax.tree.map(jnp.mean, metrics), "epsilon": self.epsilon(state.progress)}
+        state, metrics = batches.epochs(
+            key, step, state, samples, self.num_minibatches, self.epochs
+        )
+        metrics |= {"epsilon": self.epsilon(state.progress)}
         next_progress = clock._replace(iteration=clock.iteration + 1).progress
         return state.replace(progress=next_progress), metrics
 

@@ -108,6 +108,8 @@ class _Guided(Wrapper):
     guide: Any
     steps: Any
 
+    costly_reset = True
+
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         obs, *state = self.lead(key)[0]
         return obs, tuple(state)

@@ -29,6 +29,8 @@ class PhysicsEnv(Env):
     label: str = field(static=True)
     max_episode_steps: int | None = 1000
 
+    costly_reset = True
+
     @property
     def name(self) -> str:
         return self.label

@@ -38,6 +38,10 @@ class Wrapper(Env):
         return self.env.max_episode_steps
 
     @property
+    def costly_reset(self) -> bool | None:  # type: ignore[override]
+        return self.env.costly_reset
+
+    @property
     def observation_space(self) -> Any:
         return self.env.observation_space
 

@@ -55,10 +55,16 @@ FAULTS = {
         "off_policy",
     ),
     "one-cached-start": Fault(
-        "jaxrl/sources/_collector.py",
-        "pool=reset_batch(env, keys)",
-        "pool=starts.pool",
+        "jaxrl/sources/_stepping.py",
+        "jax.random.split(keys.reset, len(keys.step))",
+        "jax.random.split(jax.random.key(0), len(keys.step))",
         "collector",
+    ),
+    "a-dry-pool-repeats-its-last-start": Fault(
+        "jaxrl/sources/_stepping.py",
+        "(time < length) & starts.suffice(row[0].done)",
+        "time < length",
+        "accelerator",
     ),
     "n-step-runs-past-the-cursor": Fault(
         "jaxrl/sources/_buffer.py",

@@ -1,10 +1,15 @@
+import contextlib
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxrl
+from jaxrl._core import platforms
+from jaxrl._training import compiler
+from jaxrl._training.programs import Programs
 from jaxrl.sources import Collector, Rollouts
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -26,6 +31,28 @@ def identical(first, second):
 def assert_close(first, second, rtol=1e-4, atol=1e-5):
     for a, b in zip(arrays(first), arrays(second), strict=True):
         np.testing.assert_allclose(a, b, rtol=rtol, atol=atol)
+
+
+@contextlib.contextmanager
+def as_on_an_accelerator():
+    """Runs the accelerator's forms on the CPU.
+
+    XLA's CPU compiler moves what is constant out of a long loop but not out of a short one, which
+    changes how they round. Its GPU compiler has no such pass.
+    """
+    usual = compiler.options
+
+    def options(*args):
+        chosen = usual(*args)
+        chosen["xla_disable_hlo_passes"] += ",while-loop-invariant-code-motion"
+        return chosen
+
+    with platforms.tracing_for("gpu"), mock.patch.object(compiler, "options", options):
+        yield
+
+
+def lowered_advance(population):
+    return next(Programs(population, 1, None, 1).traced_advances())[1].lower()
 
 
 def stop_at(step):

@@ -6,6 +6,7 @@ from helpers import ADAPTERS, Fixed, collect, counter_through
 
 import jaxrl
 from jaxrl import Box
+from jaxrl._core import platforms
 from jaxrl.envs import probes
 from jaxrl.sources import Rollout
 
@@ -57,9 +58,11 @@ def test_final_observations_are_kept(adapter):
 
 
 @pytest.mark.parametrize(("num_envs", "chance"), [(1, 1.0), (5, 1.0), (5, 0.5), (16, 0.1)])
-def test_no_start_is_used_twice(num_envs, chance):
+@pytest.mark.parametrize("costly", [False, True])
+def test_no_start_is_used_twice(num_envs, chance, costly):
+    env = type("Declared", (Lottery,), {"costly_reset": costly})(chance=chance)
     keys = jax.random.split(jax.random.key(1), 3)
-    rollout, _ = jax.vmap(lambda key: collect(Lottery(chance=chance), 100, num_envs, key=key))(keys)
+    rollout, _ = jax.vmap(lambda key: collect(env, 100, num_envs, key=key))(keys)
     obs = np.asarray(rollout.obs)
     starts = obs[obs[..., 0] >= 0]
     assert len(starts) == 3 * num_envs + rollout.done[:, :-1].sum()
@@ -110,7 +113,8 @@ def test_a_recurrent_policy_takes_explicit_memory():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_next_values_are_those_of_the_true_next_observations(seed):
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_next_values_are_those_of_the_true_next_observations(seed, platform):
     rng = np.random.default_rng(seed)
     terminated, truncated = rng.random((2, 12, 5)) < 0.1 * (seed + 1)
     obs = rng.normal(size=(13, 5))
@@ -123,7 +127,8 @@ def test_next_values_are_those_of_the_true_next_observations(seed):
         terminated=terminated,
         truncated=truncated,
     )
-    values = rollout.next_values(jnp.sin(obs[:-1]), jnp.sin)
+    with platforms.tracing_for(platform):
+        values = rollout.next_values(rollout.values(jnp.sin), jnp.sin)
     np.testing.assert_allclose(values, np.where(terminated, 0, np.sin(next_obs)), atol=1e-6)
 
 

@@ -1,6 +1,7 @@
 """What every agent must do. A new agent joins by adding an entry to CASES."""
 
 import ast
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -16,6 +17,7 @@ from helpers import (
     ADAPTERS,
     ROOT,
     arrays,
+    as_on_an_accelerator,
     assert_close,
     counter_through,
     identical,
@@ -220,17 +222,20 @@ CASES = {
 }
 FILES = agents.names()
 # `make test` has these. The others build on them, or have quick tests of their own.
-QUICK = ["ppo", "sac", "td3", "dqn", "pqn", "iql", "cql"]
+QUICK = ["ppo", "sac", "td3", "dqn", "pqn", "iql", "cql", "ppo-accelerator"]
+FORMS = [*CASES, *(f"{name}-accelerator" for name in CASES)]
 costly = pytest.mark.costly
 SPACES = [Discrete(2), MultiDiscrete([2, 3]), Box(-3, 3, (2,))]
 
 
 @pytest.fixture(
-    params=[pytest.param(name, marks=[] if name in QUICK else pytest.mark.full) for name in CASES],
+    params=[pytest.param(name, marks=[] if name in QUICK else pytest.mark.full) for name in FORMS],
     scope="module",
 )
 def case(request):
-    return CASES[request.param]
+    name = request.param.removesuffix("-accelerator")
+    with contextlib.nullcontext() if name == request.param else as_on_an_accelerator():
+        yield CASES[name]
 
 
 @pytest.fixture(scope="module")
@@ -530,6 +535,7 @@ def test_lowers_for_accelerators(case, pure, data, platform):
     text = exported.mlir_module()
     assert "callback" not in text
     assert "f64" not in text
+    assert not re.search("geqrf|@Qr", text)  # which would be the CPU's form
 
 
 @pytest.mark.parametrize("seeds", [1, pytest.param(3, marks=costly)])

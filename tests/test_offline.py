@@ -5,12 +5,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Fixed, assert_close, identical
+from helpers import Fixed, assert_close, identical, lowered_advance
 
 import jaxrl
 from jaxrl import Box, ConfigError, Discrete, Mean, agents, envs
-from jaxrl._training import programs
-from jaxrl._training.population import Population, join, split
+from jaxrl._training.population import Population
 from jaxrl._training.task import Task
 from jaxrl.agents import BC, CQL, IQL, TD3BC
 from jaxrl.data import Dataset, collect
@@ -223,9 +222,7 @@ def test_a_population_holds_one_copy_of_the_data():
         data = Dataset.from_arrays(obs, obs + 4.5, obs, obs, terminated=np.arange(rows) % 9 == 0)
         task = Task.unprepared(BC(hidden_sizes=(4,)), probes.Bandit(), None, data).prepared(data)
         population = Population.of([task] * 16, range(16), jax.devices()).on_devices()
-        init, advance = programs._init, programs._advance
-        state = join(*population.put(*split(init.eval_shape(population, (1, None)))))
-        return data, population, advance.lower(population, state, (1, False))
+        return data, population, lowered_advance(population)
 
     data, population, program = lowered(900_000)
     shards = [

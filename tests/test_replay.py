@@ -2,12 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Fixed
+from helpers import Fixed, lowered_advance
 
 import jaxrl
 from jaxrl import Box, ConfigError, Discrete, MultiDiscrete, Spec, agents, envs
-from jaxrl._training import programs, task
-from jaxrl._training.population import Population, join, split
+from jaxrl._training import task
+from jaxrl._training.population import Population
 from jaxrl._training.task import Task
 from jaxrl.envs import probes
 from jaxrl.parts import targets
@@ -225,10 +225,8 @@ def test_the_buffer_is_written_in_place(members, agent, name):
     agent = agent.replace(buffer_size=2_000_000, hidden_sizes=(8,), batch_size=8)
     member = Task(agent=agent, env=envs.make(name), eval_env=None, data=None)
     population = Population.of([member] * members, range(members), jax.devices()[:1])
-    population = Population.single(member, 0) if members == 1 else population.on_devices()
-    init, advance = programs._init, programs._advance
-    state = join(*population.put(*split(init.eval_shape(population, (1, None)))))
-    stats = advance.lower(population, state, (1, False)).compile().memory_analysis()
+    population = Population.single(member, 0) if members == 1 else population
+    stats = lowered_advance(population).compile().memory_analysis()
     assert stats.temp_size_in_bytes < 2_000_000  # less than even the array of one flag
 
 

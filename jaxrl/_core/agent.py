@@ -1,5 +1,8 @@
 """The agent protocol."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
@@ -8,7 +11,7 @@ import numpy as np
 
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, Spec
-from jaxrl._core.struct import Struct
+from jaxrl._core.struct import Struct, fields, is_static
 
 if TYPE_CHECKING:
     from jaxrl._core.source import Source
@@ -32,7 +35,33 @@ class Clock(NamedTuple):
 
     def every(self, period: int) -> jax.Array:
         """True at each `period`-th update. A `cond` on it stays a branch across a population."""
-        return (self.iteration if self.update is None else self.update) % period == period - 1
+        count, decided = self.iteration if self.update is None else self.update, _decided.get()
+        if decided and decided[0] is count and isinstance(period, int) and decided[1] == period:
+            return decided[2]
+        return count % period == period - 1
+
+
+_decided: contextvars.ContextVar[Any] = contextvars.ContextVar("decided", default=None)
+
+
+@contextlib.contextmanager
+def deciding(clock: Clock, period: int, due: bool | None) -> Iterator[None]:
+    """Inside it, `clock.every(period)` is the constant `due`, so a `cond` on it compiles away.
+
+    It holds for this very `clock.update`, and for no count that is made from it.
+    """
+    token = _decided.set(None if due is None else (clock.update, period, np.bool_(due)))
+    try:
+        yield
+    finally:
+        _decided.reset(token)
+
+
+def policy_delay(agent: "Agent") -> int:
+    """The period of `clock.every` that is worth deciding ahead: the static field of this name."""
+    is_known = any(spec.name == "policy_delay" and is_static(spec) for spec in fields(agent))
+    delay = vars(agent)["policy_delay"] if is_known else 1
+    return delay if isinstance(delay, int) and 1 <= delay <= 1000 else 1
 
 
 class Mean(NamedTuple):

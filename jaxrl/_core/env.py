@@ -1,6 +1,6 @@
 """The environment protocol, and batched calls of it."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,9 @@ class Env(Struct):
     max_episode_steps: int | None = field(
         default=None, static=True, min=1, help="Steps after which an episode is truncated."
     )
+
+    #: Whether `reset` is too much work to compute at every step. If None, its trace decides.
+    costly_reset: ClassVar[bool | None] = None
 
     if TYPE_CHECKING:
 

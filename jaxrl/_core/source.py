@@ -1,6 +1,7 @@
 """The source protocol, through which an agent gets its batches."""
 
-from typing import Any, ClassVar, Self
+from collections.abc import Hashable
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 
@@ -8,6 +9,18 @@ from jaxrl._core.agent import Agent, Clock
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.struct import Struct, fields
+
+
+class Phases(NamedTuple):
+    """What gates the work of each iteration, known ahead so that an accelerator need not ask.
+
+    A phase is any constant from which `Source._in_phase` makes a source that does not branch.
+    """
+
+    cycle: tuple[Hashable, ...]  # of the iterations after the warm-up, over and over
+    warm_up: Hashable = None  # of the first `idle_iterations`, unless those follow the cycle too
+    are_short: bool = False  # whether iterations are single steps, of which a block should run many
+    wait: bool = False  # whether each waits for the host anyway, so that blocks would gain little
 
 
 class Source(Struct):
@@ -67,6 +80,13 @@ class Source(Struct):
                     f"{size + -size % replicas}."
                 )
         return {name: getattr(self, name) // replicas for name in names}
+
+    def _phases(self, agent: Agent, env: Env) -> Phases | None:
+        """None if they are not known, and each iteration must decide by the clock."""
+        return None
+
+    def _in_phase(self, phase: Any) -> Self:
+        return self
 
     def check_memory(self, env: Env, available: int) -> None:
         """Raise a `ConfigError` if the source's state exceeds `available` bytes."""

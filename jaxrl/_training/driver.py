@@ -6,7 +6,7 @@ import math
 import signal
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +14,8 @@ import numpy as np
 from jaxrl._core.errors import ConfigError, NonFiniteError, warn
 from jaxrl._core.host_env import HostEnv
 from jaxrl._storage.cadence import Cadence
-from jaxrl._training import health, hosted, loop
+from jaxrl._training import health, hosted, loop, metrics
+from jaxrl._training.health import Health
 from jaxrl._training.history import History, Timing
 from jaxrl._training.hosts import Hosts
 from jaxrl._training.job import Job, Member
@@ -41,6 +42,15 @@ class Surroundings:
     progress: Progress
     reporter: Reporter
     keeper: Keeper | None
+
+
+class _Leg(NamedTuple):
+    """Iterations that the devices have been given, and the arrays in which they will report."""
+
+    iterations: int
+    stop: Stop | None  # that it reaches
+    health: Health
+    sums: jax.Array  # of the metrics since the last log
 
 
 class Driver:
@@ -98,18 +108,23 @@ class Driver:
         return Outcome(self._members, self._history, self._population.local(self._state))
 
     def _train(self) -> None:
+        stops = [stop for stop in self._plan.stops if stop.iteration >= self._done]
         new_log = False
-        for stop in self._plan.stops:
-            while self._done < stop.iteration:
-                if not self._may_go_on():
-                    return
-                self._advance(stop.iteration, new_log)
-                new_log = False
-            if self._done == stop.iteration:
-                new_log = stop.log
-                if self._record(stop):
-                    report = self._around.reporter.report
-                    self._call_back(report, self._members, self._history, self._step)
+        if stops and stops[0].iteration == self._done:  # It was saved there, maybe before its log.
+            new_log = stops[0].log
+            self._reach(stops.pop(0))
+        while stops and self._may_go_on():
+            start, legs = time.perf_counter(), self._start_chunk(stops, new_log)
+            new_log = legs[-1].stop is not None and legs[-1].stop.log
+            del stops[: sum(leg.stop is not None for leg in legs)]
+            for leg in legs:
+                self._finish(leg)
+                if leg is legs[-1]:  # before an evaluation, which is no part of the pace
+                    self._set_pace(
+                        sum(each.iterations for each in legs) / (time.perf_counter() - start)
+                    )
+                if leg.stop is not None:
+                    self._reach(leg.stop, leg.sums)
 
     def _may_go_on(self) -> bool:
         """Between chunks: agree with the other hosts, and save if it is time."""
@@ -126,20 +141,40 @@ class Driver:
             self._save()
         return True
 
-    def _advance(self, limit: int, new_log: bool) -> None:
-        limit = min(limit, self._idle) if self._done < self._idle else limit
-        count = int(min(self._done + self._chunk, limit, self._cadence.next_stop(self._done)))
-        count, start = count - self._done, time.perf_counter()
-        self._state, found = self._programs.advance(self._state, count, new_log)
-        by_member = self._population.by_member
-        found = jax.tree.map(lambda x: by_member(x, np.max if x.dtype == bool else np.min), found)
-        self._pace = count / (time.perf_counter() - start)
-        self._chunk = max(1, int(self._pace * min(_CHUNK_SECONDS, self._cadence.seconds)))
-        self._done, self._is_saved = self._done + count, False
+    def _start_chunk(self, stops: list[Stop], new_log: bool) -> list[_Leg]:
+        """Queues its legs, from log to log, so that the devices work while the host reports.
+
+        It ends where the state is needed: to evaluate, to save, or for a callback to stop at.
+        """
+        legs: list[_Leg] = []
+        done = self._done
+        end = int(min(done + self._chunk, self._cadence.next_stop(done)))
+        end = min(end, self._idle) if done < self._idle else end
+        for stop in stops:
+            count = min(end, stop.iteration) - done
+            if legs and done + count < stop.iteration:
+                break  # The next chunk can take this leg whole.
+            self._state, found, sums = self._programs.advance(self._state, count, new_log, done)
+            done, new_log = done + count, stop.log
+            legs.append(_Leg(count, stop if done == stop.iteration else None, found, sums))
+            if done == end or stop.evaluate or self._around.reporter.may_interrupt:
+                break
+        return legs
+
+    def _set_pace(self, pace: float) -> None:
+        self._pace = pace
+        self._chunk = self._programs.in_blocks(pace * min(_CHUNK_SECONDS, self._cadence.seconds))
         if self._done == self._idle:  # The pace of a warm-up says nothing of what follows.
             self._chunk = 1
-        self._around.progress.advance(count * self._plan.steps_per_iteration * len(self._members))
-        for index, text in health.failures(found, self._plan.steps_per_iteration).items():
+
+    def _finish(self, leg: _Leg) -> None:
+        by_member, size = self._population.by_member, self._plan.steps_per_iteration
+        found = jax.tree.map(
+            lambda x: by_member(x, np.max if x.dtype == bool else np.min), leg.health
+        )
+        self._done, self._is_saved = self._done + leg.iterations, False
+        self._around.progress.advance(leg.iterations * size * len(self._members))
+        for index, text in health.failures(found, size).items():
             if index not in self._history.failures:
                 self._fail(index, text)
         if found.apart.any():
@@ -164,12 +199,18 @@ class Driver:
                 )
         raise NonFiniteError(f"{message} Check the env's rewards, or lower the learning rate.")
 
-    def _record(self, stop: Stop) -> bool:
+    def _reach(self, stop: Stop, sums: jax.Array | None = None) -> None:
+        if self._record(stop, sums):
+            self._call_back(self._around.reporter.report, self._members, self._history, self._step)
+
+    def _record(self, stop: Stop, sums: jax.Array | None = None) -> bool:
         """Log and evaluate, unless a resumed run has. Returns whether there is news."""
         history, step, by_member = self._history, self._step, self._population.by_member
         log = stop.log and step not in history.logs
         evaluate = stop.evaluate and step not in history.returns
-        if log:
+        if log and sums is not None:  # The state may be some legs further on.
+            history.log(step, metrics.unstacked(self._state.totals, by_member(sums, np.sum)))
+        elif log:
             history.log(step, {n: by_member(x, np.sum) for n, x in self._state.totals.items()})
         if evaluate:
             self._count_time()

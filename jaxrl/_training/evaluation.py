@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl._core import platforms
 from jaxrl._core.env import STEPS_WITHOUT_LIMIT, Env, reset_batch, step_batch
 from jaxrl._core.env_check import check
 from jaxrl._core.errors import whole
@@ -12,6 +13,8 @@ from jaxrl._core.host_env import HostEnv
 from jaxrl._core.policy import Policy
 from jaxrl._training import hosted
 from jaxrl._training.inputs import check_policy, check_seed
+
+_BLOCK = 50  # steps between two looks at whether all episodes are over, on an accelerator
 
 
 def evaluate(policy: Policy, env: Env, *, episodes: int = 32, seed: Any = 0) -> jax.Array:
@@ -56,7 +59,8 @@ def play(policy: Any, env: Env, key: jax.Array, episodes: int) -> jax.Array:
         keys = jax.random.split(jax.random.fold_in(step_key, elapsed), episodes)
         obs, state, reward, terminated, truncated = step_batch(env, keys, state, action, elapsed)
         total += jnp.where(running, reward, 0)
-        return elapsed + 1, running & ~(terminated | truncated), total, obs, state, memory
+        running &= ~(terminated | truncated) & (elapsed + 1 < limit)
+        return elapsed + 1, running, total, obs, state, memory
 
     obs, state = reset_batch(env, jax.random.split(reset_key, episodes))
     memory = first_memory(policy, episodes)
@@ -68,7 +72,15 @@ def play(policy: Any, env: Env, key: jax.Array, episodes: int) -> jax.Array:
         state,
         memory,
     )
-    return jax.lax.while_loop(lambda carry: (carry[0] < limit) & carry[1].any(), step, start)[2]
+
+    def block(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        size = -(-limit // -(-limit // _BLOCK))  # equal blocks, which barely overrun the limit
+        return jax.lax.fori_loop(0, size, lambda _, carry: step(carry), carry)
+
+    def until_over(turn: Any) -> jax.Array:
+        return jax.lax.while_loop(lambda carry: carry[1].any(), turn, start)[2]
+
+    return platforms.choose(cpu=lambda: until_over(step), accelerator=lambda: until_over(block))
 
 
 _compiled_play = jax.jit(play, static_argnums=3)

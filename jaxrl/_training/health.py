@@ -32,23 +32,43 @@ def watched(totals: Totals) -> list[str]:
     ]
 
 
+def sound(state: Any, totals: Totals, members: tuple[int, ...]) -> Health:
+    """Of members with such an agent's state and such metrics, in which nothing has gone wrong."""
+    never = np.full(members, NEVER, np.int32)
+    parts = dict.fromkeys(map(_part, _floats(state)), never)
+    return Health(dict.fromkeys(watched(totals), never), parts, np.zeros(members, bool))
+
+
+def _floats(state: Any) -> dict[str, Any]:
+    return {n: x for n, x in leaves.named(state).items() if jnp.issubdtype(x.dtype, jnp.floating)}
+
+
+def _part(name: str) -> str:
+    return name.partition("/")[0] or "state"
+
+
 def note(first: jax.Array, totals: Totals, iteration: jax.Array) -> jax.Array:
-    """`first`, an entry for each `watched` metric, after one more iteration."""
+    """`first`, an entry for each `watched` metric, after `iteration` iterations."""
     values = jnp.array([totals[name][0] for name in watched(totals)], jnp.float32)
     return jnp.minimum(first, jnp.where(jnp.isfinite(values), NEVER, iteration))
 
 
+def merged(earlier: Health, later: Health) -> Health:
+    metrics, state = jax.tree.map(jnp.minimum, earlier[:2], later[:2])
+    return Health(metrics, state, earlier.apart | later.apart)
+
+
 def examine(agent: Agent, state: Any, first: dict[str, Any], iteration: jax.Array) -> Health:
     """Weights must be finite. The rest of an agent's state may hold infinity, but not NaN."""
-    floats = {n: x for n, x in leaves.named(state).items() if jnp.issubdtype(x.dtype, jnp.floating)}
+    floats = _floats(state)
     weights = leaves.under(floats, agent.weights)
     parts: dict[str, list[jax.Array]] = {}
     for name, leaf in floats.items():
         values = leaf if name in weights else jnp.clip(leaf, -1, 1)  # which keeps a NaN
-        parts.setdefault(name.partition("/")[0] or "state", []).append(values.ravel())
+        parts.setdefault(_part(name), []).append(values.ravel())
     # Tested after joining, or XLA compiles a reduction for each array.
-    sound = {name: jnp.isfinite(jnp.concatenate(x)).all() for name, x in parts.items()}
-    seen = {name: jnp.where(is_sound, NEVER, iteration) for name, is_sound in sound.items()}
+    finite = {name: jnp.isfinite(jnp.concatenate(x)).all() for name, x in parts.items()}
+    seen = {name: jnp.where(is_finite, NEVER, iteration) for name, is_finite in finite.items()}
     apart = jnp.bool_(False)
     if replicas.count() > 1 and weights:
         flat = jnp.concatenate([leaf.ravel() for leaf in weights.values()])

@@ -1,12 +1,13 @@
 """The one training loop: pure `init`, `advance` and `score`, for a single member."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._core import platforms
 from jaxrl._core.agent import Agent, Clock
 from jaxrl._core.env import NoEnv
 from jaxrl._core.host_env import HostEnv
@@ -14,7 +15,8 @@ from jaxrl._core.policy import Policy
 from jaxrl._core.source import Source
 from jaxrl._core.spaces import Spec
 from jaxrl._core.struct import Struct, field
-from jaxrl._training import health, warm_start
+from jaxrl._training import warm_start
+from jaxrl._training.blocks import Block, Blocks
 from jaxrl._training.evaluation import play
 from jaxrl._training.metrics import Totals, as_totals
 from jaxrl._training.task import Task
@@ -59,8 +61,9 @@ def init(
     if replica is not None:
         key = jax.random.fold_in(jax.random.fold_in(key, _REPLICA), replica)
     state = _around(task, agent_state, key, horizon)
-    # `advance` reuses this trace.
-    totals = _iterate.eval_shape(task, agent_state, state.source, key, state.clock)[2]
+    blocks = blocks_of(task)
+    phase = blocks and blocks.kinds[0].cycle[0]  # `advance` reuses this trace
+    totals = _iterate.eval_shape(phase, task, agent_state, state.source, key, state.clock)[2]
     return state.replace(totals=_cleared(totals))
 
 
@@ -86,14 +89,15 @@ def _cleared(names: Iterable[str]) -> Totals:
     return {name: jnp.zeros(2, jnp.float32) for name in names}
 
 
-@jax.jit
+@jax.jit(static_argnums=0)
 def _iterate(
-    task: Task, agent_state: Any, source_state: Any, key: jax.Array, clock: Clock
+    phase: Hashable, task: Task, agent_state: Any, source_state: Any, key: jax.Array, clock: Clock
 ) -> tuple[Any, Any, Totals]:
     key = jax.random.fold_in(jax.random.fold_in(key, _TRAIN), clock.iteration)
-    agent = _learner(task)
+    agent, source = _learner(task), _source(task)
+    source = source if phase is None else source._in_phase(phase)
     with _cpu.fast_layers():
-        agent_state, source_state, metrics = _source(task).iterate(
+        agent_state, source_state, metrics = source.iterate(
             agent, agent_state, source_state, task.env, task.data, key, clock
         )
     return agent_state, source_state, as_totals(metrics)
@@ -109,30 +113,45 @@ def _source(task: Task) -> Source:
     return _learner(task).source().for_env(task.env)
 
 
-def advance(
-    task: Task, state: TrainState, iterations: Any, new_log: Any
-) -> tuple[TrainState, dict[str, jax.Array]]:
-    """Train for `iterations`, which may be traced. `new_log` first clears the metric totals.
+def blocks_of(task: Task, stops: Sequence[int] = ()) -> Blocks | None:
+    """None where one loop with branches is better: on CPU, or if each step calls Python anyway."""
+    if platforms.default() == "cpu" or task.acts_on_host:
+        return None
+    agent = task.share_of_agent
+    source = agent.source().for_env(task.env)
+    phases = source._phases(agent, task.env)
+    return None if phases is None else Blocks.of(phases, source.idle_iterations, stops)
 
-    Also returns when each loss was first not finite, as in `Health`.
+
+def advance(
+    task: Task,
+    state: TrainState,
+    iterations: jax.Array | Block,
+    record: Callable[[Any, jax.Array, Totals], Any],
+    records: Any,
+    blocks: Blocks | None = None,
+) -> tuple[TrainState, Any]:
+    """Train for one `Block`, or for a traced number of iterations, in `blocks` if there are any.
+
+    Each iteration's metrics go through `records = record(records, iteration, totals)`.
     """
 
-    def step(_: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        agent_state, source_state, clock, totals, first = carry
-        agent_state, source_state, more = _iterate(
-            task, agent_state, source_state, state.key, clock
-        )
-        clock = clock._replace(iteration=clock.iteration + 1)
-        first = health.note(first, more, clock.iteration)
-        return agent_state, source_state, clock, jax.tree.map(jnp.add, totals, more), first
+    def step(phase: Hashable, iteration: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        clock = state.clock._replace(iteration=iteration)
+        *states, totals = _iterate(phase, task, carry[0], carry[1], state.key, clock)
+        return *states, record(carry[2], iteration, totals)
 
-    totals = jax.tree.map(lambda total: jnp.where(new_log, 0, total), state.totals)
-    watched = health.watched(totals)
-    never = jnp.full(len(watched), health.NEVER, jnp.int32)
-    start = state.agent, state.source, state.clock, totals, never
-    agent_state, source_state, clock, totals, first = jax.lax.fori_loop(0, iterations, step, start)
-    state = state.replace(agent=agent_state, source=source_state, clock=clock, totals=totals)
-    return state, dict(zip(watched, first, strict=True))
+    start, carry = state.clock.iteration, (state.agent, state.source, records)
+    if isinstance(iterations, Block):
+        end, carry = start + iterations.length, iterations.run(step, start, carry)
+    else:
+        end = start + jnp.maximum(jnp.asarray(iterations, jnp.int32), 0)
+        if blocks is None:
+            carry = jax.lax.fori_loop(start, end, lambda i, carry: step(None, i, carry), carry)
+        else:
+            carry = blocks.advance(step, start, end, carry)
+    clock = state.clock._replace(iteration=end)
+    return state.replace(agent=carry[0], source=carry[1], clock=clock), carry[2]
 
 
 def policy(task: Task, state: TrainState) -> Policy:

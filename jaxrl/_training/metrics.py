@@ -1,5 +1,6 @@
 """Reduces metrics inside the loop, so that memory does not grow with the length of a run."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -28,6 +29,16 @@ def as_totals(metrics: dict[str, Any]) -> Totals:
             )
         totals[name] = jnp.stack([total, weight])
     return totals
+
+
+def stacked(totals: Totals) -> jax.Array:
+    """As one array, shaped (metric, 2), to which a loop adds with one kernel."""
+    return jnp.array([totals[name] for name in sorted(totals)], jnp.float32).reshape(-1, 2)
+
+
+def unstacked(names: Iterable[str], sums: Any) -> dict[str, Any]:
+    """The inverse, with any leading axes."""
+    return {name: sums[..., i, :] for i, name in enumerate(sorted(names))}
 
 
 def curves(totals: Totals) -> dict[str, jax.Array]:

@@ -87,6 +87,12 @@ class Population(Struct):
     def devices(self) -> list[Any]:
         return jax.local_devices()[:1] if self.mesh is None else list(self.mesh.devices.flat)
 
+    @property
+    def first_task(self) -> Task:
+        values = [b if a is None else a[0] for a, b in zip(self.own, self.shared, strict=True)]
+        task: Task = self.structure.unflatten(values)
+        return task
+
     def put(self, own: Any, shared: Any) -> tuple[Any, Any]:
         """Place per-member and shared arrays, or `ShapeDtypeStruct`s, on the devices."""
         mesh = self.mesh

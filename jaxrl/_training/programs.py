@@ -1,17 +1,21 @@
-"""Traces and compiles the loop's three programs for a population."""
+"""Traces and compiles the loop's programs for a population."""
 
 import functools
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import leaves
-from jaxrl._training import compiler, health, loop
+from jaxrl._core import leaves, platforms
+from jaxrl._training import compiler, health, loop, metrics
+from jaxrl._training.blocks import Block
 from jaxrl._training.health import Health
 from jaxrl._training.loop import TrainState
+from jaxrl._training.metrics import Totals
 from jaxrl._training.population import Population, join, split
 from jaxrl._training.task import Task
 from jaxrl._training.warm_start import Weights
@@ -20,7 +24,11 @@ _THREADS = "jaxrl-compiler"
 
 
 class Programs:
-    """Seeds, leaves and the horizon are arguments, so JAX's caches serve any other values."""
+    """Seeds, leaves and the horizon are arguments, so JAX's caches serve any other values.
+
+    On CPU one program advances by any number of iterations. An accelerator gets one for each kind
+    of `Block`, and the host starts those in turn without waiting for any.
+    """
 
     def __init__(
         self, population: Population, horizon: int, weights: Weights | None, episodes: int
@@ -28,13 +36,33 @@ class Programs:
         """Traces, which raises what is wrong with a task."""
         self.population, self._episodes = population.on_devices(), episodes
         _, self._start = population.put(None, (np.int32(horizon), jax.device_get(weights)))
-        self._traced_init = _init.trace(self.population, self._start)
+        self._chunks: dict[tuple[int, bool], Any] = {}
+        self._platform = platforms.default()
+        with platforms.tracing_for(self._platform):
+            self._traced_init = _init.trace(self.population, self._start)
+            self._blocks = loop.blocks_of(population.first_task)
         self._shapes = join(*population.put(*split(self._traced_init.out_info)))
         self.metric_names = list(self._shapes.totals)
         self.size, self.state_bytes = np.size(population.seeds), leaves.size_in_bytes(self._shapes)
 
+    def traced_advances(self) -> Iterator[tuple[Block | None, Any]]:
+        """Each program that trains, under its block, or under None if it takes a count."""
+        shapes, chunk = self._shapes, self._chunk(0, False)
+        for block in self._blocks.kinds if self._blocks else [None]:
+            with platforms.tracing_for(self._platform):
+                traced = _advance.trace(self.population, shapes, self._sound, chunk, block)
+            yield block, traced
+
+    def traced_others(self) -> Iterator[Any]:
+        """The programs that initialise and evaluate."""
+        yield self._traced_init
+        with platforms.tracing_for(self._platform):
+            traced = _score.trace(self.population, self._shapes, self._episodes)
+        yield traced
+
     def compile(self) -> None:
-        population, shapes = self.population, self._shapes
+        devices = self.population.devices
+        here = sum(each.process_index == jax.process_index() for each in devices)
         # XLA releases the GIL, so each program compiles while the next is traced.
         pool = ThreadPoolExecutor(thread_name_prefix=_THREADS)
 
@@ -42,22 +70,31 @@ class Programs:
             return pool.submit(compiler.build, compiler.lower(traced), options)
 
         try:
-            advance = _advance.trace(population, shapes, self._chunk(0, False))
-            here = sum(each.process_index == jax.process_index() for each in population.devices)
-            options = compiler.options(advance, here, self.size // len(population.devices))
-            jobs = [
-                start(advance, options),
-                start(self._traced_init, None),  # which may add up a whole data set
-                start(_score.trace(population, shapes, self._episodes), options),
-            ]
-            self._advance, self._init, self._score = (job.result() for job in jobs)
+            advances, options = {}, None
+            for block, traced in self.traced_advances():
+                options = options or compiler.options(traced, here, self.size // len(devices))
+                advances[block] = start(traced, options)
+            # The first may add up a whole data set, which other threads should share.
+            others = list(map(start, self.traced_others(), (None, options)))
+            self._advances = {block: job.result() for block, job in advances.items()}
+            self._init, self._score = (job.result() for job in others)
         finally:
             pool.shutdown(wait=False)  # Ctrl-C is not to wait for the compiler
+
+    @functools.cached_property
+    def _sound(self) -> Health:
+        """The health of members in which nothing has gone wrong."""
+        found = health.sound(
+            self._shapes.agent, self._shapes.totals, np.shape(self.population.seeds)
+        )
+        sound: Health = self.population.put(found, None)[0]
+        return sound
 
     @property
     def working_bytes(self) -> int:
         """What the most demanding of the compiled programs needs beside the state."""
-        found = [each.memory_analysis() for each in (self._advance, self._init, self._score)]
+        programs = *self._advances.values(), self._init, self._score
+        found = [each.memory_analysis() for each in programs]
         on_a_device = max(each.temp_size_in_bytes if each else 0 for each in found)
         return int(on_a_device) * len(self.population.devices)
 
@@ -75,17 +112,34 @@ class Programs:
         state = leaves.fill(self._shapes, arrays, "the checkpoint")
         return join(*self.population.put(*split(state)))
 
-    def advance(self, state: TrainState, count: int, new_log: bool) -> tuple[TrainState, Health]:
-        """Donates the state."""
-        state, found = self._advance(self.population, state, self._chunk(count, new_log))
-        return state, found
+    def advance(
+        self, state: TrainState, count: int, new_log: bool, done: int
+    ) -> tuple[TrainState, Health, jax.Array]:
+        """`count` iterations after the `done` that the state has had. It does not wait for them.
+
+        The state is donated, so its metric totals are also returned apart, stacked.
+        """
+        found = self._sound
+        for block in self._blocks.split(done, done + count) if self._blocks else [None]:
+            chunk = self._chunk(0 if block else count, new_log)
+            state, found, sums = self._advances[block](self.population, state, found, chunk)
+            new_log = False
+        return state, found, sums
+
+    def in_blocks(self, iterations: float) -> int:
+        """About so many, and at least one: in whole blocks, if there is room for any."""
+        length = self._blocks.kinds[0].length if self._blocks else 1
+        return max(1, int(iterations // length * length or iterations))
 
     def score(self, state: TrainState) -> jax.Array:
         scores: jax.Array = self._score(self.population, state)
         return scores
 
     def _chunk(self, count: int, new_log: bool) -> Any:
-        return self.population.put(None, (np.int32(count), np.bool_(new_log)))[1]
+        if (count, new_log) not in self._chunks:  # Most legs are alike, and a transfer is slow.
+            arguments = np.int32(count), np.bool_(new_log)
+            self._chunks[count, new_log] = self.population.put(None, arguments)[1]
+        return self._chunks[count, new_log]
 
 
 def is_compiling() -> bool:
@@ -103,17 +157,29 @@ def _init(population: Population, start: tuple[jax.Array, Any]) -> TrainState:
     return join(*population.map(member, own, start, together=False))
 
 
-@functools.partial(jax.jit, donate_argnums=1)
-def _advance(population: Population, state: TrainState, chunk: Any) -> tuple[TrainState, Health]:
-    def member(task: Task, own: TrainState, shared: Any) -> Any:
-        clock, chunk = shared
-        state, first = loop.advance(task, join(own, clock), *chunk)
-        own, clock = split(state)
-        return (own, health.examine(task.agent, state.agent, first, clock.iteration)), clock
+@functools.partial(jax.jit, donate_argnums=1, static_argnums=4)
+def _advance(
+    population: Population, state: TrainState, found: Health, chunk: Any, block: Block | None
+) -> tuple[TrainState, Health, jax.Array]:
+    def record(records: tuple[Any, Any], iteration: jax.Array, totals: Totals) -> tuple[Any, Any]:
+        return records[0] + metrics.stacked(totals), health.note(records[1], totals, iteration + 1)
+
+    def member(task: Task, own: tuple[TrainState, Health], shared: Any) -> Any:
+        (state, found), (clock, (count, new_log)) = own, shared
+        names = health.watched(state.totals)
+        sums = jnp.where(new_log, 0, metrics.stacked(state.totals))
+        records = sums, jnp.full(len(names), health.NEVER, jnp.int32)
+        state, (sums, first) = loop.advance(
+            task, join(state, clock), block or count, record, records
+        )
+        state, clock = split(state.replace(totals=metrics.unstacked(state.totals, sums)))
+        first = dict(zip(names, first, strict=True))
+        now = health.examine(task.agent, state.agent, first, clock.iteration)
+        return (state, health.merged(found, now), sums), clock
 
     own, clock = split(state)
-    (own, found), clock = population.map(member, own, (clock, chunk))
-    return join(own, clock), found
+    (own, found, sums), clock = population.map(member, (own, found), (clock, chunk))
+    return join(own, clock), found, sums
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -1,12 +1,15 @@
 """Training as one pure function, for a user's own `jit`, `vmap` and `scan`."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._core import platforms
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, whole
@@ -16,8 +19,10 @@ from jaxrl._core.struct import Struct, field
 from jaxrl._data.dataset import Dataset
 from jaxrl._training import inputs, loop, metrics, warm_start
 from jaxrl._training.loop import TrainState
+from jaxrl._training.metrics import Totals
 from jaxrl._training.plan import Plan
 from jaxrl._training.task import Task
+from jaxrl.parts import _rows
 
 
 class TrainResult(Struct):
@@ -127,35 +132,61 @@ def make_train(
     )
 
 
-_init = jax.jit(loop.init)
+def _for_the_platform(function: Callable[..., Any], *args: Any) -> Any:
+    """Which one that is, the caller's own `jit` decides. So both forms are traced."""
+    form = functools.partial(function, *args)
+    return platforms.choose(cpu=form, accelerator=form)
+
+
+@jax.jit
+def _init(task: Task, key: jax.Array, horizon: Any, weights: Any) -> TrainState:
+    return _for_the_platform(loop.init, task, key, horizon, weights)
 
 
 @jax.jit
 def _advance(task: Task, state: TrainState, iterations: Any) -> tuple[TrainState, dict[str, Any]]:
-    state, _ = loop.advance(task, state, iterations, new_log=True)
-    curves = metrics.curves({name: total[None] for name, total in state.totals.items()})
+    def add(sums: jax.Array, _: jax.Array, totals: Totals) -> jax.Array:
+        return sums + metrics.stacked(totals)
+
+    def advance() -> Any:
+        zeros = jnp.zeros_like(metrics.stacked(state.totals))
+        return loop.advance(task, state, iterations, add, zeros, loop.blocks_of(task))
+
+    state, sums = _for_the_platform(advance)
+    curves = metrics.curves(metrics.unstacked(state.totals, sums[None]))
+    state = state.replace(totals=metrics.unstacked(state.totals, sums))
     return state, {name: curve[0] for name, curve in curves.items()}
 
 
 @jax.jit(static_argnames=("plan", "episodes"))
 def _train(task: Task, key: jax.Array, weights: Any, plan: Plan, episodes: int) -> TrainResult:
-    def to_next_stop(state: TrainState, leg: tuple[Any, ...]) -> tuple[TrainState, Any]:
-        iterations, new_log, evaluate = leg
-        state, _ = loop.advance(task, state, iterations, new_log)
-        # `evaluate` is a constant of the plan, so this stays a branch under vmap.
-        score = jax.lax.cond(
-            evaluate, lambda: loop.score(task, state, episodes), lambda: jnp.float32(0)
-        )
-        return state, (state.totals, score)
-
-    ends, logged, evaluated = map(np.array, zip(*plan.stops, strict=True))
-    legs = np.diff(ends, prepend=0).astype(np.int32), np.roll(logged, 1), evaluated
-    state = loop.init(task, key, plan.horizon, weights)
-    state, (totals, scores) = jax.lax.scan(to_next_stop, state, legs)
+    state, logs, returns = _for_the_platform(_follow, task, key, weights, plan, episodes)
     return TrainResult(
-        returns=scores[evaluated],
-        metrics=metrics.curves({name: total[logged] for name, total in totals.items()}),
+        returns=returns,
+        metrics=metrics.curves(metrics.unstacked(state.totals, logs)),
         policy=loop.policy(task, state),
-        state=state,
+        state=state.replace(totals=metrics.unstacked(state.totals, logs[-1])),
         _plan=plan,
     )
+
+
+def _follow(task: Task, key: jax.Array, weights: Any, plan: Plan, episodes: int) -> Any:
+    """Stops only to evaluate. Each iteration adds its metrics to the log that it falls in."""
+    log_ends = np.array([stop.iteration for stop in plan.stops if stop.log], np.int32)
+    eval_ends = [stop.iteration for stop in plan.stops if stop.evaluate]
+    blocks = loop.blocks_of(task, eval_ends)
+
+    def log(logs: jax.Array, iteration: jax.Array, totals: Totals) -> jax.Array:
+        row = jnp.searchsorted(log_ends, iteration, side="right", method="scan_unrolled")
+        sums = jax.lax.dynamic_index_in_dim(logs, row) + metrics.stacked(totals)[None]
+        return _rows.write(logs, sums, row)
+
+    def to_next_evaluation(carry: Any, iterations: Any) -> Any:
+        state, logs = loop.advance(task, carry[0], iterations, log, carry[1], blocks)
+        return (state, logs), loop.score(task, state, episodes)
+
+    state = loop.init(task, key, plan.horizon, weights)
+    logs = jnp.zeros((len(log_ends), len(state.totals), 2), jnp.float32)
+    legs = np.diff(eval_ends, prepend=0).astype(np.int32)
+    (state, logs), returns = jax.lax.scan(to_next_evaluation, (state, logs), legs)
+    return state, logs, returns

@@ -9,7 +9,7 @@ from jaxrl._core.errors import ConfigError
 from jaxrl._plots.traces import RETURN
 from jaxrl._training.history import History
 from jaxrl._training.job import Job, Member
-from jaxrl.loggers import Logger, Report
+from jaxrl.loggers import Logger, Report, TensorBoard, WandB
 
 Callback = Callable[[Report], object]
 _FLUSH_SECONDS = 1
@@ -26,6 +26,8 @@ class Reporter:
     def __init__(self, job: Job, callbacks: Sequence[Callback]) -> None:
         self._job, self._callbacks, self._flushed = job, callbacks, time.monotonic()
         self._loggers = [each for each in callbacks if isinstance(each, Logger)]
+        #: Whether a callback may end the run at its report, which must then find the state there.
+        self.may_interrupt = any(type(each) not in (TensorBoard, WandB) for each in callbacks)
 
     def report(self, members: list[Member], history: History, step: int) -> None:
         for callback in self._callbacks:

@@ -10,6 +10,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxrl._core import platforms
+
 _FEW = 8  # an axis this short, or shorter, does not fill a vector register
 
 
@@ -58,7 +60,7 @@ def convolve(
     factors = *options["lhs_dilation"], *options["rhs_dilation"], options["feature_group_count"]
     if x.ndim != 4 or set(factors) != {1}:
         return native(x, kernel)
-    return jax.lax.platform_dependent(x, kernel, cpu=over_patches, default=native)
+    return platforms.choose(x, kernel, cpu=over_patches, accelerator=native)
 
 
 def categorical(logits: jax.Array) -> distrax.Categorical:
@@ -101,9 +103,9 @@ def dense_dot(x: jax.Array, kernel: jax.Array, axes: Any, precision: Any = None)
     The kernel's gradient is `x.T @ g`, for which XLA has only a slow CPU routine if `x` or `g` is
     narrow. Writing the narrow one out transposed is nearly free, and gets the fast routine.
     """
-    if x.ndim != 2 or precision is not None or jax.default_backend() != "cpu":
+    if x.ndim != 2 or precision is not None:
         return jax.lax.dot_general(x, kernel, axes, precision)
-    return _matmul(x, kernel)
+    return platforms.choose(x, kernel, cpu=_matmul, accelerator=jnp.matmul)
 
 
 @jax.custom_jvp

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl._core import platforms
 from jaxrl._core.errors import ConfigError
 
-__all__ = ["check_minibatches", "flatten", "mean_in_pieces", "minibatch_indices", "take"]
+__all__ = ["check_minibatches", "epochs", "flatten", "mean_in_pieces", "minibatch_indices", "take"]
 
 _CACHED = 1024  # inputs whose activations, in a wide network, stay in a CPU's cache
 
@@ -49,6 +50,35 @@ def minibatch_indices(key: jax.Array, size: int, num_minibatches: int, epochs: i
     return order.reshape(epochs * num_minibatches, size // num_minibatches)
 
 
+def epochs(
+    key: jax.Array,
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    state: Any,
+    samples: Any,
+    num_minibatches: int,
+    epochs: int,
+) -> tuple[Any, Any]:
+    """`state, metrics = step(state, minibatch)` over shuffled rows. Returns each metric's mean.
+
+    >>> def step(total, rows):
+    ...     return total + rows.sum(), {"size": len(rows)}
+    >>> total, metrics = batches.epochs(key, step, 0.0, jnp.ones(8), num_minibatches=4, epochs=3)
+    >>> print(total, metrics["size"])
+    24.0 2.0
+    """
+    structure = []
+
+    def turn(state: Any, rows: jax.Array) -> tuple[Any, jax.Array]:
+        state, metrics = step(state, take(samples, rows))
+        structure.append(jax.tree.structure(metrics))
+        # As one array, since each that a loop writes takes a kernel.
+        return state, jnp.array([jnp.mean(x) for x in jax.tree.leaves(metrics)], jnp.float32)
+
+    rows = minibatch_indices(key, len(jax.tree.leaves(samples)[0]), num_minibatches, epochs)
+    state, metrics = jax.lax.scan(turn, state, rows)
+    return state, jax.tree.unflatten(structure[-1], jnp.unstack(metrics.mean(axis=0)))
+
+
 def mean_in_pieces(
     mean: Callable[[Any, Any], jax.Array], params: Any, batch: Any, inputs_per_row: int = 1
 ) -> jax.Array:
@@ -66,7 +96,7 @@ def mean_in_pieces(
     size = len(jax.tree.leaves(batch)[0])
     most = max(1, _CACHED // inputs_per_row)
     rows = next((n for n in range(most, most // 4, -1) if size % n == 0), size)
-    if size <= rows or jax.default_backend() != "cpu":
+    if size <= rows:
         return mean(params, batch)
 
     @jax.custom_jvp
@@ -86,7 +116,7 @@ def mean_in_pieces(
         slopes = jax.tree.map(lambda a, b: (a * b).sum(), grads, tangents[0])
         return total * (rows / size), sum(jax.tree.leaves(slopes)) * (rows / size)
 
-    return whole(params, batch)
+    return platforms.choose(params, batch, cpu=whole, accelerator=mean)
 
 
 def check_minibatches(num_minibatches: int, num_envs: int, rollout_length: int) -> None:

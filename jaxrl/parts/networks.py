@@ -12,6 +12,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxrl._core import platforms
 from jaxrl._core.errors import ConfigError, unknown
 from jaxrl._core.spaces import (
     Discrete,
@@ -55,7 +56,8 @@ _DTYPES = ("float32", "bfloat16")
 def orthogonal(scale: float = math.sqrt(2)) -> nn.initializers.Initializer:
     """An orthogonal initialiser that is safe under `vmap`.
 
-    Batched QR can deadlock on CPU in jax 0.10.2, so members take their turns.
+    Batched QR can deadlock on CPU in jax 0.10.2, so there members take their turns. On an
+    accelerator it is a loop over the members, so there they share one Gram-Schmidt process.
 
     >>> layer = nn.Dense(64, kernel_init=networks.orthogonal(1.0))
     """
@@ -64,9 +66,29 @@ def orthogonal(scale: float = math.sqrt(2)) -> nn.initializers.Initializer:
         def draw(key: jax.Array) -> jax.Array:
             return nn.initializers.orthogonal(scale)(key, shape, jnp.float32)
 
-        return jax.custom_batching.sequential_vmap(draw)(key).astype(dtype)
+        def in_one_batch(key: jax.Array) -> jax.Array:
+            rows, columns = math.prod(shape[:-1]), shape[-1]
+            tall = jax.random.normal(key, (max(rows, columns), min(rows, columns)), jnp.float32)
+            basis = _gram_schmidt(tall.T)
+            return scale * (basis if rows < columns else basis.T).reshape(shape)
+
+        in_turn = jax.custom_batching.sequential_vmap(draw)
+        return platforms.choose(key, cpu=in_turn, accelerator=in_one_batch).astype(dtype)
 
     return init
+
+
+def _gram_schmidt(vectors: jax.Array) -> jax.Array:
+    """Orthonormal rows: the transposed Q of a QR factorisation whose R has a positive diagonal."""
+
+    def add(i: jax.Array, basis: jax.Array) -> jax.Array:
+        vector = vectors[i]
+        for _ in range(2):  # The second pass removes what rounding left.
+            overlap = jnp.matmul(basis, vector, precision="highest")
+            vector -= jnp.matmul(overlap, basis, precision="highest")
+        return basis.at[i].set(vector / jnp.linalg.norm(vector))
+
+    return jax.lax.fori_loop(0, len(vectors), add, jnp.zeros_like(vectors))
 
 
 def dense(size: int, scale: float = math.sqrt(2), **options: Any) -> nn.Dense:

@@ -3,9 +3,11 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from jaxrl._core import platforms
 from jaxrl._core.agent import Clock
 
 __all__ = ["follow"]
@@ -23,4 +25,11 @@ def follow(target: Any, online: Any, tau: ArrayLike, clock: Clock, period: int =
     def moved() -> Any:
         return optax.incremental_update(online, target, tau)
 
-    return moved() if period == 1 else jax.lax.cond(clock.every(period), moved, lambda: target)
+    if period == 1:
+        return moved()
+    return platforms.choose(
+        clock.every(period),
+        cpu=lambda due: jax.lax.cond(due, moved, lambda: target),
+        # A select fuses with the optimiser's step, where a branch would wait for the host.
+        accelerator=lambda due: jax.tree.map(lambda *x: jnp.where(due, *x), moved(), target),
+    )

@@ -1,5 +1,7 @@
 """A ring of transitions on the device, written in place and sampled in O(batch)."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxrl._core.errors import ConfigError, whole
 from jaxrl._core.spaces import Spec
 from jaxrl._core.struct import Struct, field
-from jaxrl.parts import batches
+from jaxrl.parts import _rows, batches
 from jaxrl.sources._priorities import SumTree
 from jaxrl.sources._rollout import Rollout
 
@@ -85,22 +87,29 @@ class ReplayBuffer(Struct):
             )
 
         def add_row(buffer: ReplayBuffer, row: Rollout) -> tuple[ReplayBuffer, None]:
-            first, tree = buffer.cursor * self.num_envs, buffer.priorities
-
-            def write(old: jax.Array, new: jax.Array) -> jax.Array:
-                return jax.lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), first, 0)
-
-            if tree is not None:
-                slots = first + jnp.arange(self.num_envs, dtype=jnp.int32)
-                tree = tree.set(slots, jnp.full(self.num_envs, tree.highest))
-            return buffer.replace(
-                stored=jax.tree.map(write, buffer.stored, row),
-                priorities=tree,
-                cursor=(buffer.cursor + 1) % self._rows,
-                filled=jnp.minimum(buffer.filled + 1, self._rows),
-            ), None
+            write = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0)
+            return buffer._with_row(row, write), None
 
         return jax.lax.scan(add_row, self, rollout.replace(extras=(), memory=()))[0]
+
+    def _with_step(self, rollout: Rollout) -> "ReplayBuffer":
+        """`add` for one step, in fewer kernels."""
+        row = jax.tree.map(lambda x: x[0], rollout.replace(extras=(), memory=()))
+        return self._with_row(row, _rows.write)
+
+    def _with_row(self, row: Rollout, write: Callable[..., jax.Array]) -> "ReplayBuffer":
+        first, tree = self.cursor * self.num_envs, self.priorities
+        if tree is not None:
+            slots = first + jnp.arange(self.num_envs, dtype=jnp.int32)
+            tree = tree.set(slots, jnp.full(self.num_envs, tree.highest))
+        return self.replace(
+            stored=jax.tree.map(
+                lambda xs, x: write(xs, x.astype(xs.dtype), first), self.stored, row
+            ),
+            priorities=tree,
+            cursor=(self.cursor + 1) % self._rows,
+            filled=jnp.minimum(self.filled + 1, self._rows),
+        )
 
     def sample(
         self,

@@ -10,9 +10,10 @@ from jaxrl._core.agent import Agent, Clock, Mean
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.host_env import HostEnv
-from jaxrl._core.source import Source
+from jaxrl._core.source import Phases, Source
 from jaxrl._core.struct import Struct, field
 from jaxrl.parts import batches
+from jaxrl.sources import _resets
 from jaxrl.sources._collector import Collector, check_online
 from jaxrl.sources._rollout import where_rows
 
@@ -92,6 +93,9 @@ class Groups(Source):
                 f"Groups are made of whole episodes, but {env.name} has no episode limit. Give it "
                 "max_episode_steps."
             )
+
+    def _phases(self, agent: Agent, env: Env) -> Phases:
+        return Phases(cycle=(None,), wait=_resets.is_costly(env))
 
     def init(self, agent: Agent, agent_state: Any, env: Env, data: Any, key: jax.Array) -> Any:
         return env._first_lesson(key)

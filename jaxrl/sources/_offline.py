@@ -1,16 +1,17 @@
 """The source that draws from a data set."""
 
+import math
 import os
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.agent import Agent, Clock, Mean
-from jaxrl._core.env import Env
+from jaxrl._core.agent import Agent, Clock, Mean, deciding, policy_delay
+from jaxrl._core.env import Env, NoEnv
 from jaxrl._core.errors import ConfigError
-from jaxrl._core.source import Source
+from jaxrl._core.source import Phases, Source
 from jaxrl._core.spaces import to_agent_action
 from jaxrl._core.struct import Struct, field
 from jaxrl._data.arrays import copy_rows
@@ -27,6 +28,11 @@ class _Split(Struct):
     trained: Any = None  # how many are
 
 
+class _Phase(NamedTuple):
+    due: bool  # whether the update is a delayed one
+    measures: bool  # on a held-out batch
+
+
 class Offline(Source):
     """Each iteration calls `update` once, on `Transitions` drawn uniformly from a `Dataset`.
 
@@ -39,6 +45,7 @@ class Offline(Source):
     batch_size: int = field(static=True, min=1)
     gamma: float = field(default=0.99, min=0, max=1)
     held_out: float = field(default=0.1, static=True, min=0, max=0.5)
+    _phase: _Phase | None = field(default=None, static=True)
 
     acts = False
 
@@ -68,6 +75,19 @@ class Offline(Source):
         order = copy_rows(order, np.int32) if xp is np else order
         return _Split(data=data, order=order, trained=(~held).sum(dtype=np.int32))
 
+    def _phases(self, agent: Agent, env: Env) -> Phases | None:
+        if type(self).iterate is not Offline.iterate or type(self).prepare is not Offline.prepare:
+            return None
+        delay, holds_out = policy_delay(agent), isinstance(env, NoEnv) and self.held_out > 0
+        cycle = tuple(
+            _Phase((i + 1) % delay == 0, holds_out and i % _HELD_OUT_PERIOD == 0)
+            for i in range(math.lcm(delay, _HELD_OUT_PERIOD if holds_out else 1))
+        )
+        return Phases(cycle, are_short=True)
+
+    def _in_phase(self, phase: Any) -> Self:
+        return self.replace(_phase=phase)
+
     def introduce(self, agent: Agent, agent_state: Any, data: _Split) -> Any:
         return agent.observe_data(agent_state, data.data)
 
@@ -86,29 +106,38 @@ class Offline(Source):
         key: jax.Array,
         clock: Clock,
     ) -> tuple[Any, Any, dict[str, Any]]:
-        @jax.jit  # so that both uses share one trace
-        def update(key: jax.Array, low: Any, high: Any, clock: Clock) -> tuple[Any, Any]:
+        @jax.jit(static_argnums=0)  # so that both uses share one trace
+        def update(due: bool | None, key: jax.Array, span: Any, clock: Clock) -> tuple[Any, Any]:
             sample_key, update_key = jax.random.split(key)
-            rows = jax.random.randint(sample_key, (self.batch_size,), low, high, jnp.int32)
+            rows = jax.random.randint(sample_key, (self.batch_size,), span[0], span[1], jnp.int32)
             rows = rows if data.order is None else batches.take(data.order, rows)
             batch = transitions(data.data, rows, env, self.gamma)
-            state, metrics = agent.update(agent_state, batch, update_key, clock)
+            with deciding(clock, policy_delay(agent), due):
+                state, metrics = agent.update(agent_state, batch, update_key, clock)
             return state, {n: Mean.of(m) for n, m in metrics.items() if n != "td_error"}
 
-        size, (train_key, held_key) = jnp.int32(len(data.data)), jax.random.split(key)
-        trained = size if data.order is None else data.trained
-        state, metrics = update(
-            train_key, jnp.int32(0), trained, clock._replace(update=clock.iteration)
-        )
-        if data.order is not None:
+        def measure(key: jax.Array) -> dict[str, Mean]:
             # The state that this returns is dropped, so its gradients are never computed. An
             # `update` of -1 makes `clock.every` true, so that delayed losses are measured too.
-            held = jax.lax.cond(
-                (clock.iteration % _HELD_OUT_PERIOD == 0) | (clock.iteration == clock.horizon - 1),
-                lambda key: update(key, trained, size, clock._replace(update=jnp.int32(-1)))[1],
-                lambda key: jax.tree.map(jnp.zeros_like, metrics),
-                held_key,
-            )
+            now = clock._replace(update=jnp.int32(-1))
+            return update(True if phase else None, key, (trained, size), now)[1]
+
+        def skip(_: jax.Array) -> dict[str, Mean]:
+            return jax.tree.map(jnp.zeros_like, metrics)
+
+        size, (train_key, held_key) = jnp.int32(len(data.data)), jax.random.split(key)
+        trained, phase = size if data.order is None else data.trained, self._phase
+        now = clock._replace(update=clock.iteration)
+        state, metrics = update(
+            phase.due if phase else None, train_key, (jnp.int32(0), trained), now
+        )
+        if data.order is not None:
+            if phase:
+                held = (measure if phase.measures else skip)(held_key)
+            else:
+                held = jax.lax.cond(
+                    clock.iteration % _HELD_OUT_PERIOD == 0, measure, skip, held_key
+                )
             metrics |= {f"held_out_{name}": value for name, value in held.items()}
         return state, source_state, metrics
 

@@ -1,20 +1,23 @@
 """The off-policy source."""
 
 import functools
+import math
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.agent import Agent, Clock, Mean
+from jaxrl._core.agent import Agent, Clock, Mean, deciding, policy_delay
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.leaves import size_in_bytes
-from jaxrl._core.source import Source
+from jaxrl._core.source import Phases, Source
 from jaxrl._core.spaces import Space, Spec, random_actions
 from jaxrl._core.struct import Struct, field
+from jaxrl.parts import _draws, _scans
+from jaxrl.sources import _resets
 from jaxrl.sources._buffer import LARGEST_SIZE, ReplayBuffer, Transitions
 from jaxrl.sources._collector import Collector, check_online
 from jaxrl.sources._hosted import HostCollector
@@ -23,6 +26,12 @@ from jaxrl.sources._hosted import HostCollector
 class ReplayState(Struct):
     collector: Collector | HostCollector
     buffer: ReplayBuffer
+
+
+class _Phase(NamedTuple):
+    warming: bool
+    updates: int
+    due: tuple[bool, ...] = ()  # whether each update is a delayed one, over and over
 
 
 class Replay(Source):
@@ -46,6 +55,7 @@ class Replay(Source):
     prioritized: bool = field(default=False, static=True)
     priority_exponent: float = field(default=0.6, min=0, max=1)
     importance_exponent: float = field(default=0.4, min=0, max=1)  # rises to 1 by the horizon
+    _phase: _Phase | None = field(default=None, static=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,7 +119,7 @@ class Replay(Source):
         clock: Clock,
     ) -> tuple[Any, ReplayState, dict[str, Any]]:
         collect_key, update_key = jax.random.split(key)
-        warming = clock.iteration < self.idle_iterations
+        warming = self._phase.warming if self._phase else clock.iteration < self.idle_iterations
         actor = _WarmUp(agent=agent, warming=warming, space=Spec.of(env).action)
         collector, rollout, episodes = source_state.collector.collect(
             env, actor if self.random_warmup else agent, agent_state, collect_key, length=1
@@ -121,16 +131,36 @@ class Replay(Source):
         agent_state = agent.observe(agent_state, rollout, clock)
         draw = functools.partial(self._draw, env, data, clock)
         agent_state, buffer, metrics = self._learn(
-            agent, agent_state, buffer.add(rollout), draw, update_key, clock
+            agent, agent_state, buffer._with_step(rollout), draw, update_key, clock
         )
         return agent_state, ReplayState(collector=collector, buffer=buffer), episodes | metrics
 
     def _empty(self, env: Env, size: int) -> ReplayBuffer:
         return ReplayBuffer.empty(Spec.of(env), size, self.num_envs, self.prioritized)
 
+    @property
+    def _ratio(self) -> Fraction:
+        return Fraction(float(self.updates_per_step)).limit_denominator(1000)
+
+    def _phases(self, agent: Agent, env: Env) -> Phases | None:
+        ratio, delay = self._ratio, policy_delay(agent)
+        period = (ratio / delay).denominator
+        if type(self).iterate is not Replay.iterate or period > 1000:
+            return None
+
+        def phase(iteration: int) -> _Phase:
+            updates = range(math.floor(iteration * ratio), math.floor((iteration + 1) * ratio))
+            return _Phase(False, len(updates), tuple((i + 1) % delay == 0 for i in updates[:delay]))
+
+        cycle = tuple(map(phase, range(period)))
+        return Phases(cycle, _Phase(True, 0), are_short=True, wait=_resets.is_costly(env))
+
+    def _in_phase(self, phase: Any) -> Self:
+        return self.replace(_phase=phase)
+
     def _updates_before(self, iteration: jax.Array) -> jax.Array:
         """floor(iterations since warm-up x updates_per_step), in integers. It may wrap."""
-        whole, part = divmod(Fraction(float(self.updates_per_step)).limit_denominator(1000), 1)
+        whole, part = divmod(self._ratio, 1)
         since = jnp.maximum(iteration - self.idle_iterations, 0)
         cycles, rest = jnp.divmod(since, part.denominator)
         return since * whole + cycles * part.numerator + rest * part.numerator // part.denominator
@@ -157,14 +187,13 @@ class Replay(Source):
     ) -> tuple[Any, ReplayBuffer, dict[str, Mean]]:
         first = self._updates_before(clock.iteration)
 
-        @jax.jit  # so that `eval_shape` and the loop share one trace
-        def update(i: jax.Array, state: Any, tree: Any) -> tuple[Any, Any, dict[str, Mean]]:
+        @jax.jit(static_argnums=0)  # so that `eval_shape` and the loop share one trace
+        def update(due: bool | None, i: jax.Array, state: Any, tree: Any) -> tuple[Any, Any, Any]:
             sample_key, update_key = jax.random.split(jax.random.fold_in(key, i))
-            now = buffer.replace(priorities=tree)
+            now, counted = buffer.replace(priorities=tree), clock._replace(update=first + i)
             batch, slots = draw(now, sample_key)
-            state, metrics = agent.update(
-                state, batch, update_key, clock._replace(update=first + i)
-            )
+            with deciding(counted, policy_delay(agent), due):
+                state, metrics = agent.update(state, batch, update_key, counted)
             if self.prioritized:
                 if "td_error" not in metrics:
                     raise ConfigError("For priorities, update must return the metric 'td_error'.")
@@ -172,14 +201,21 @@ class Replay(Source):
                 tree = now.prioritize(slots, error, self.priority_exponent).priorities
             return state, tree, {n: Mean.of(m) for n, m in metrics.items() if n != "td_error"}
 
-        def step(i: jax.Array, carry: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
-            state, tree, metrics = update(i, *carry[:2])
+        def step(due: bool | None, i: jax.Array, carry: tuple[Any, Any, Any]) -> tuple[Any, ...]:
+            state, tree, metrics = update(due, i, *carry[:2])
             return state, tree, jax.tree.map(jnp.add, carry[2], metrics)
 
-        shapes = update.eval_shape(jnp.int32(0), agent_state, buffer.priorities)[2]
-        start = agent_state, buffer.priorities, jax.tree.map(jnp.zeros_like, shapes)
-        count = self._updates_before(clock.iteration + 1) - first  # none during warm-up
-        agent_state, tree, totals = jax.lax.fori_loop(jnp.int32(0), count, step, start)
+        phase, zero = self._phase, jnp.int32(0)
+        due = phase.due[0] if phase and phase.due else None
+        shapes = update.eval_shape(due, zero, agent_state, buffer.priorities)[2]
+        carry = agent_state, buffer.priorities, jax.tree.map(jnp.zeros_like, shapes)
+        if phase:
+            pattern = _scans.pattern(phase.due, phase.updates)
+            carry = _scans.follow(pattern, step, carry, zero, _draws.scan)
+        else:
+            count = self._updates_before(clock.iteration + 1) - first  # none during warm-up
+            carry = jax.lax.fori_loop(zero, count, functools.partial(step, None), carry)
+        agent_state, tree, totals = carry
         return agent_state, buffer.replace(priorities=tree), totals
 
 
@@ -187,7 +223,7 @@ class _WarmUp(Agent):
     """Acts at random while `warming`, and as `agent` after."""
 
     agent: Agent
-    warming: jax.Array
+    warming: Any  # a Python bool where that is known ahead
     space: Space = field(static=True)
 
     def act(self, state: Any, memory: Any, obs: Any, key: Any) -> tuple[jax.Array, Any, Any]:
@@ -197,4 +233,6 @@ class _WarmUp(Agent):
         def chosen(key: jax.Array) -> jax.Array:
             return self.agent.act(state, memory, obs, key)[0].astype(self.space.dtype)
 
+        if isinstance(self.warming, bool):
+            return (at_random if self.warming else chosen)(key), memory, ()
         return jax.lax.cond(self.warming, at_random, chosen, key), memory, ()

@@ -6,7 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl._core import platforms
 from jaxrl._core.struct import Struct
+
+_PIECES = 4  # so that these activations take less memory than a usual gradient step
 
 
 class Rollout(Struct):
@@ -32,12 +35,40 @@ class Rollout(Struct):
         """Where an episode ended, for either reason."""
         return self.terminated | self.truncated
 
+    def values(self, critic: Callable[[Any], jax.Array]) -> jax.Array:
+        """The value of each `obs`. `critic` maps a batch of observations to their values.
+
+        It sees a piece of the rollout at a time, to bound the memory of its activations.
+        """
+        size = self.reward.size
+        pieces = next(count for count in range(_PIECES, 0, -1) if size % count == 0)
+        obs = jax.tree.map(lambda x: x.reshape(pieces, size // pieces, *x.shape[2:]), self.obs)
+        return jax.lax.map(critic, obs).reshape(self.reward.shape)
+
     def next_values(self, values: jax.Array, critic: Callable[[Any], jax.Array]) -> jax.Array:
         """The value of each `next_obs`, given `values`, that of each `obs`. Zero where terminated.
 
-        Most are already in `values`, a step later. `critic`, which maps a batch of observations to
-        their values, is asked only about the last step and about truncations.
+        Most are already in `values`, a step later, so on CPU `critic` is asked only about the last
+        step and about truncations. An accelerator would wait to learn how many those are, so there
+        it sees them all.
         """
+
+        def from_all() -> jax.Array:
+            found = self.replace(obs=self.next_obs).values(critic)
+            return jnp.where(self._missing, found, self._known(values))
+
+        return platforms.choose(
+            cpu=lambda: self._missing_values(values, critic), accelerator=from_all
+        )
+
+    @property
+    def _missing(self) -> jax.Array:
+        return jnp.asarray(self.truncated).at[-1].set(True) & ~self.terminated
+
+    def _known(self, values: jax.Array) -> jax.Array:
+        return jnp.where(self.terminated, 0, jnp.roll(values, -1, axis=0))
+
+    def _missing_values(self, values: jax.Array, critic: Callable[[Any], jax.Array]) -> jax.Array:
         length, num_envs = self.reward.shape
         time, envs = jnp.arange(length)[:, None], jnp.arange(num_envs)
 
@@ -48,9 +79,8 @@ class Rollout(Struct):
             here = missing & (time == first[None])
             return jnp.where(here, found[None], result), missing & ~here
 
-        known = jnp.where(self.terminated, 0, jnp.roll(values, -1, axis=0))
-        missing = (self.truncated | (time == length - 1)) & ~self.terminated
-        return jax.lax.while_loop(lambda c: c[1].any(), fill_one_per_env, (known, missing))[0]
+        start = self._known(values), self._missing
+        return jax.lax.while_loop(lambda carry: carry[1].any(), fill_one_per_env, start)[0]
 
 
 def where_rows(chosen: jax.Array, these: Any, others: Any) -> Any:

@@ -6,8 +6,9 @@ import jax
 
 from jaxrl._core.agent import Agent, Clock
 from jaxrl._core.env import Env
-from jaxrl._core.source import Source
+from jaxrl._core.source import Phases, Source
 from jaxrl._core.struct import field
+from jaxrl.sources import _resets
 from jaxrl.sources._collector import Collector, check_online
 
 
@@ -30,6 +31,9 @@ class Rollouts(Source):
 
     def check(self, env: Env | None, data: Any) -> None:
         check_online(env, data)
+
+    def _phases(self, agent: Agent, env: Env) -> Phases:
+        return Phases(cycle=(None,), wait=_resets.is_costly(env))
 
     def init(
         self, agent: Agent, agent_state: Any, env: Env, data: Any, key: jax.Array

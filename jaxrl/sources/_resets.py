@@ -1,0 +1,78 @@
+"""Start states for an env whose `reset` costs too much to compute at every step."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
+
+from jaxrl._core.env import Env, reset_batch
+from jaxrl._core.struct import Struct
+
+_CHEAP = 50_000  # numbers that a reset computes
+_PER_OPERATION = 32  # the least that an operation counts for
+_SHORT_EPISODE = 16  # steps. A rollout's pool lasts unless its episodes are shorter on average.
+
+
+def is_costly(env: Env) -> bool:
+    """As the env says, or else by the work in its `reset`."""
+    if (env.max_episode_steps or math.inf) <= 2:  # nearly every step needs one
+        return False
+    if env.costly_reset is not None:
+        return env.costly_reset
+    return _work(jax.make_jaxpr(lambda: env.reset(jax.random.key(0)))().jaxpr) > _CHEAP
+
+
+def _work(jaxpr: Any) -> float:
+    total = 0.0
+    for each in jaxpr.eqns:
+        if each.effects or each.primitive is jax.lax.while_p:
+            return math.inf
+        is_matmul = each.primitive in (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p)
+        sizes = [var.aval.size for var in (each.invars if is_matmul else []) + each.outvars]
+        inner = sum(map(_work, jaxprs_in_params(each.params)))
+        turns = each.params["length"] if each.primitive is jax.lax.scan_p else 1
+        total += turns * inner if inner else max([_PER_OPERATION, *sizes])
+    return total
+
+
+def pool_size(env: Env, num_envs: int, length: int) -> int:
+    """For a rollout of `length` steps."""
+    return num_envs * (1 + length // min(_SHORT_EPISODE, env.max_episode_steps or length))
+
+
+class Starts(Struct):
+    """Start states drawn ahead of need. Each is handed out at most once."""
+
+    pool: Any  # (obs, env state), at least as many as there are envs
+    used: jax.Array
+
+    @classmethod
+    def draw(cls, env: Env, key: jax.Array, size: int) -> "Starts":
+        return cls(pool=reset_batch(env, jax.random.split(key, size)), used=jnp.int32(0))
+
+    @property
+    def size(self) -> int:
+        return len(jax.tree.leaves(self.pool)[0])
+
+    def suffice(self, done: jax.Array) -> jax.Array:
+        return self.used + done.sum(dtype=jnp.int32) <= self.size
+
+    def take(self, done: jax.Array) -> tuple["Starts", Any]:
+        """A batch that holds an unused start wherever `done` is set, if they `suffice`."""
+        rank = jnp.cumsum(done, dtype=jnp.int32)
+        index = self.used + rank - 1
+        taken = jax.tree.map(lambda x: jnp.take(x, index, axis=0, mode="clip"), self.pool)
+        return self.replace(used=self.used + rank[-1]), taken
+
+    def refilled(self, env: Env, done: jax.Array, key: jax.Array) -> "Starts":
+        """These if they suffice, or else new ones."""
+
+        def refill(starts: Starts) -> Starts:
+            # Tying the keys to the carry stops XLA from hoisting the resets out of the loop.
+            return Starts.draw(env, jax.random.fold_in(key, starts.used), self.size)
+
+        # Runs once or never. Under vmap a `cond` would pay for the resets at every step, while a
+        # loop is skipped unless some member needs it.
+        return jax.lax.while_loop(lambda starts: ~starts.suffice(done), refill, self)

@@ -1,0 +1,168 @@
+"""Steps a batch of envs: the one place that resets them and counts their episodes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl._core import platforms
+from jaxrl._core.agent import Agent
+from jaxrl._core.env import Env, reset_batch, step_batch
+from jaxrl._core.spaces import to_env_action
+from jaxrl.parts import _draws, _rows
+from jaxrl.sources import _resets
+from jaxrl.sources._resets import Starts
+from jaxrl.sources._rollout import Rollout, where_rows
+
+Collector = Any
+#: The collector after some steps, and of each the transition and the episodes' sums so far.
+Stepped = tuple[Collector, tuple[Rollout, Any]]
+
+
+class _Keys(NamedTuple):
+    act: jax.Array
+    reset: jax.Array
+    step: jax.Array  # one for each env
+
+
+class Actor(NamedTuple):
+    """An agent in an env. Its three loops differ only in where new episodes' starts come from."""
+
+    env: Env
+    agent: Agent
+    agent_state: Any
+
+    def run(self, start: Collector, key: jax.Array, length: int) -> Stepped:
+        split = jax.random.split(key, (length, 2 + len(start.episode_length)))
+        keys = _Keys(act=split[:, 0], reset=split[:, 1], step=split[:, 2:])
+        loop: Callable[..., Stepped]
+        accelerator: Callable[..., Stepped]
+        if not _resets.is_costly(self.env):
+            loop = self._with_cheap_resets
+            accelerator = functools.partial(loop, packs=True)
+        elif length == 1 or jax.tree.leaves(start.lesson):  # a guide's resets are dearer still
+            return self._with_resets_on_demand(start, keys)
+        else:
+            loop, accelerator = self._with_resets_on_demand, self._with_a_pool
+        stepped: Stepped = platforms.choose(start, keys, cpu=loop, accelerator=accelerator)
+        return stepped
+
+    def _step(self, now: Collector, keys: _Keys, packs: bool = False) -> Stepped:
+        action, memory, extras = self.agent.act(self.agent_state, now.memory, now.obs, keys.act)
+        env_action = to_env_action(self.env.action_space, action)
+        results = step_batch(self.env, keys.step, now.env_state, env_action, now.episode_length)
+        so_far = now.episode_return + results[2], now.episode_length + 1
+        # Without a barrier XLA repeats the step in each kernel that reads a result, and copies the
+        # old state for them. Packed, the results come from one kernel.
+        outputs = action, extras, results, so_far
+        if packs:
+            packed, unpack = _rows.pack(outputs, len(keys.step))
+            action, extras, results, so_far = unpack(jax.lax.optimization_barrier(packed))
+        else:
+            action, extras, results, so_far = jax.lax.optimization_barrier(outputs)
+        next_obs, env_state, reward, terminated, truncated = results
+        transition = Rollout(
+            obs=now.obs,
+            action=action,
+            reward=reward,
+            next_obs=next_obs,
+            terminated=terminated,
+            truncated=truncated,
+            extras=extras,
+        )
+        after = now.replace(
+            obs=next_obs,
+            env_state=env_state,
+            memory=memory,
+            episode_return=so_far[0],
+            episode_length=so_far[1],
+        )
+        return after, (transition, so_far)
+
+    def _restart(self, now: Collector, done: jax.Array, fresh: Any) -> Collector:
+        obs, env_state = where_rows(done, fresh, (now.obs, now.env_state))
+        earned, elapsed = self.env._head_start(env_state)
+        blank_memory = self.agent.init_memory(self.agent_state, len(done))
+        return now.replace(
+            obs=obs,
+            env_state=env_state,
+            memory=where_rows(done, blank_memory, now.memory),
+            episode_return=jnp.where(done, earned, now.episode_return),
+            episode_length=jnp.where(done, elapsed, now.episode_length),
+        )
+
+    def _with_cheap_resets(self, start: Collector, keys: _Keys, packs: bool = False) -> Stepped:
+        """A start for every env at every step, whether it is needed or not."""
+
+        def step(now: Collector, keys: _Keys) -> Stepped:
+            now, row = self._step(now, keys, packs)
+            fresh = reset_batch(self.env, jax.random.split(keys.reset, len(keys.step)))
+            return self._restart(now, row[0].done, fresh), row
+
+        return _scan(step, start, keys, packs)
+
+    def _with_resets_on_demand(self, start: Collector, keys: _Keys) -> Stepped:
+        """The fewest resets, but each step asks whether to draw some, and an accelerator waits."""
+
+        def step(now: Collector, keys: _Keys) -> Stepped:
+            now, row = self._step(now, keys)
+            starts, fresh = now.starts.refilled(self.env, row[0].done, keys.reset).take(row[0].done)
+            return self._restart(now.replace(starts=starts), row[0].done, fresh), row
+
+        return _scan(step, start, keys, packs=False)
+
+    def _with_a_pool(self, start: Collector, keys: _Keys) -> Stepped:
+        """One pool of starts for the rollout, which asks only at its end whether that has lasted.
+
+        If it runs dry, the envs stand still from that step on. Another pass, with a new pool, takes
+        up where they stood. So no start is used twice, however short the episodes are.
+        """
+        length, num_envs = keys.step.shape
+        size = _resets.pool_size(self.env, num_envs, length)
+
+        def keys_at(time: jax.Array) -> _Keys:
+            return jax.tree.map(lambda each: each[jnp.minimum(time, length - 1)], keys)
+
+        @jax.jit  # so that `eval_shape` and the loop share one trace
+        def attempt(now: Collector, starts: Starts, time: jax.Array) -> tuple[Any, ...]:
+            after, row = self._step(now, keys_at(time))
+            goes_on = (time < length) & starts.suffice(row[0].done)
+            starts, fresh = starts.take(row[0].done)  # once overdrawn, they never suffice again
+            after = self._restart(after, row[0].done, fresh)
+            return jax.tree.map(lambda *x: jnp.where(goes_on, *x), after, now), starts, row, goes_on
+
+        def step(_: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            now, starts, time, rows = carry
+            now, starts, row, goes_on = attempt(now, starts, time)
+            rows = jax.tree.map(lambda xs, x: xs.at[time].set(x, mode="drop"), rows, row)
+            return now, starts, time + goes_on, rows
+
+        def one_pass(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            now, time, rows = carry
+            starts = Starts.draw(self.env, keys_at(time).reset, size)
+            now, _, time, rows = jax.lax.fori_loop(0, length, step, (now, starts, time, rows))
+            return now, time, rows
+
+        now, time = start.replace(starts=None), jnp.int32(0)
+        pool = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), start.starts.pool)
+        row = attempt.eval_shape(now, start.starts.replace(pool=pool), time)[2]
+        rows = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), row)
+        now, _, rows = jax.lax.while_loop(lambda c: c[1] < length, one_pass, (now, time, rows))
+        return now.replace(starts=start.starts), rows
+
+
+def _scan(step: Callable[..., Stepped], start: Collector, keys: _Keys, packs: bool) -> Stepped:
+    if not packs or len(keys.act) == 1:
+        return _draws.scan(step, start, keys)
+    inverses = []
+
+    def packing(now: Collector, keys: _Keys) -> tuple[Collector, _rows.Packed]:
+        now, row = step(now, keys)
+        packed, unpack = _rows.pack(row, len(keys.step))
+        inverses.append(unpack)
+        return now, packed
+
+    after, rows = _draws.scan(packing, start, keys)
+    return after, inverses[-1](rows)
