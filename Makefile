@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: demo setup lint test test-install test-full docs bench reproduce
+.PHONY: demo setup lint test test-install test-full docs bench bench-compile wheelhouse reproduce
 
 demo: setup
 	$(BIN)/jaxrl train ppo CartPole-v1 --seeds 8 --plot demo.png
@@ -31,9 +31,31 @@ test-install:
 test-full: lint
 	$(PYTEST)
 
-bench: setup
-	$(BIN)/python scripts/benchmarks/race.py
-	$(BIN)/python scripts/benchmarks/scaling.py
+# .venv's JAX has no GPU. Where $(PYTHON)'s has an accelerator, that runs, with the wheelhouse.
+bench:
+ifdef MERGE
+	$(MAKE) setup
+	$(BIN)/python scripts/benchmarks/race.py --merge "$(MERGE)"
+else
+	set -e; \
+	if $(PYTHON) -c 'import jax; assert jax.default_backend() != "cpu"' 2>/dev/null; \
+	then run="$(PYTHON) scripts/benchmarks/wheelhouse.py run"; \
+	else $(MAKE) setup; run=$(BIN)/python; fi; \
+	$$run scripts/benchmarks/race.py; \
+	$$run scripts/benchmarks/scaling.py
+endif
+
+bench-compile: .venv-h100/.installed
+	.venv-h100/bin/python scripts/benchmarks/counts.py $(if $(ROWS),--only $(ROWS))
+
+.venv-h100/.installed: pyproject.toml constraints.txt
+	test -x .venv-h100/bin/pip || $(PYTHON) -m venv .venv-h100
+	@echo "Installing JAX's CUDA plugin into .venv-h100. This takes about 5 GB, once."
+	.venv-h100/bin/pip install --quiet -c constraints.txt -e '.[cuda]'
+	touch $@
+
+wheelhouse: setup
+	$(BIN)/python scripts/benchmarks/wheelhouse.py gather $(if $(NODE_PYTHON),--python-version $(NODE_PYTHON))
 
 reproduce: setup
 	set -f; $(BIN)/python scripts/benchmarks/reproduce.py $(ROWS) $(if $(DATA),--data "$(DATA)")

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl._core import platforms
 from jaxrl._core.env import Env
 from jaxrl._core.quiet import quiet_logs, quiet_mujoco
 from jaxrl._core.spaces import Box
@@ -44,15 +45,14 @@ class PhysicsEnv(Env):
         return Box(-1, 1, (self.unwrapped.action_size,))
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
-        with precise():
-            state = self._simulator().reset(key)
+        with precise(), platforms.tracing_for(None):
+            state = _reset(self, key)
         return state.obs, (state, jnp.int32(0))
 
     def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any, Any, Any, Any]:
         before, elapsed = state
-        with precise():
-            # The simulator writes into the dicts of the state that it is given.
-            after = self._simulator().step(jax.tree.map(lambda x: x, before), action)
+        with precise(), platforms.tracing_for(None):
+            after = _step(self, before, action)
         # Some envs add metrics in `step`, but a loop needs one structure.
         after = after.replace(metrics={name: after.metrics[name] for name in before.metrics})
         truncated = self.max_episode_steps is not None and elapsed + 1 >= self.max_episode_steps
@@ -84,6 +84,19 @@ class PhysicsEnv(Env):
         if self.gravity is not None:
             changes |= dict.fromkeys(("opt.gravity", *pulled), jnp.array([0, 0, -self.gravity]))
         return model.tree_replace(changes)
+
+
+# Physics takes seconds to trace. Under `jit` that is done once, for all loops and platforms.
+
+
+@jax.jit
+def _reset(env: PhysicsEnv, key: jax.Array) -> Any:
+    return env._simulator().reset(key)
+
+
+@jax.jit
+def _step(env: PhysicsEnv, state: Any, action: jax.Array) -> Any:
+    return env._simulator().step(state, action)
 
 
 # The arrays of an MJX model that follow each parameter, and the power in which they do.

@@ -104,8 +104,9 @@ class Blocks:
                 legs = np.diff(np.clip([start, *stops], start, end))
                 choices = range(1, max(_LONGEST // len(cycle), 1) + 1)
                 times = min(choices, key=lambda n: np.sum(np.divmod(legs, n * len(cycle))))
-            singles = tuple(Block((phase,), 1, phases.are_short) for phase in cycle)
-            block = Block(cycle, times, phases.are_short)
+            draws_ahead = phases.are_short and not phases.wait
+            singles = tuple(Block((phase,), 1, draws_ahead) for phase in cycle)
+            block = Block(cycle, times, draws_ahead)
             return _Stage(start, end, singles, None if phases.wait or block.length == 1 else block)
 
         idle = 0 if phases.warm_up is None else idle

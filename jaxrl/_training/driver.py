@@ -76,6 +76,7 @@ class Driver:
         self._idle = members[0].task.source.idle_iterations
         self._chunk, self._pace = 1, 1.0  # iterations, and iterations a second
         self._error: BaseException | None = None  # a callback's, held back until the run is saved
+        (self._waits_at_logs,) = around.hosts.highest(around.reporter.may_interrupt)
         every = None if around.keeper is None else around.keeper.every
         self._cadence = Cadence(every, self._plan.steps_per_iteration)
 
@@ -157,7 +158,7 @@ class Driver:
             self._state, found, sums = self._programs.advance(self._state, count, new_log, done)
             done, new_log = done + count, stop.log
             legs.append(_Leg(count, stop if done == stop.iteration else None, found, sums))
-            if done == end or stop.evaluate or self._around.reporter.may_interrupt:
+            if done == end or stop.evaluate or self._waits_at_logs:
                 break
         return legs
 
@@ -208,7 +209,7 @@ class Driver:
         history, step, by_member = self._history, self._step, self._population.by_member
         log = stop.log and step not in history.logs
         evaluate = stop.evaluate and step not in history.returns
-        if log and sums is not None:  # The state may be some legs further on.
+        if log and sums is not None and history.names:  # The state may be some legs further on.
             history.log(step, metrics.unstacked(self._state.totals, by_member(sums, np.sum)))
         elif log:
             history.log(step, {n: by_member(x, np.sum) for n, x in self._state.totals.items()})

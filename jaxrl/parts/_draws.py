@@ -84,7 +84,7 @@ class _Split:
 
     def __init__(self, step: Step, start: Any, xs: Any, may_keep: Callable[[Any], bool]) -> None:
         self.length, self._may_keep = len(jax.tree.leaves(xs)[0]), may_keep
-        x = jax.tree.map(lambda rows: rows[0], xs)
+        x = jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype), xs)
         traced, self._shapes = jax.make_jaxpr(step, return_shape=True)(start, x)
         self.is_a_loop = _types(self._shapes[0]) == _types(start)
 

@@ -101,7 +101,7 @@ class Actor(NamedTuple):
             fresh = reset_batch(self.env, jax.random.split(keys.reset, len(keys.step)))
             return self._restart(now, row[0].done, fresh), row
 
-        return _scan(step, start, keys, packs)
+        return (_packing_scan if packs and len(keys.act) > 1 else _draws.scan)(step, start, keys)
 
     def _with_resets_on_demand(self, start: Collector, keys: _Keys) -> Stepped:
         """The fewest resets, but each step asks whether to draw some, and an accelerator waits."""
@@ -111,7 +111,7 @@ class Actor(NamedTuple):
             starts, fresh = now.starts.refilled(self.env, row[0].done, keys.reset).take(row[0].done)
             return self._restart(now.replace(starts=starts), row[0].done, fresh), row
 
-        return _scan(step, start, keys, packs=False)
+        return jax.lax.scan(step, start, keys)
 
     def _with_a_pool(self, start: Collector, keys: _Keys) -> Stepped:
         """One pool of starts for the rollout, which asks only at its end whether that has lasted.
@@ -153,9 +153,8 @@ class Actor(NamedTuple):
         return now.replace(starts=start.starts), rows
 
 
-def _scan(step: Callable[..., Stepped], start: Collector, keys: _Keys, packs: bool) -> Stepped:
-    if not packs or len(keys.act) == 1:
-        return _draws.scan(step, start, keys)
+def _packing_scan(step: Callable[..., Stepped], start: Collector, keys: _Keys) -> Stepped:
+    """Writes each step's small outputs as one row."""
     inverses = []
 
     def packing(now: Collector, keys: _Keys) -> tuple[Collector, _rows.Packed]:

@@ -1,104 +1,125 @@
-"""Races jaxrl against its peers on the same work and the same jax. Run it on an idle machine.
+"""Races jaxrl against its peers on the same work, jax and device. Run it on an idle machine.
 
 The sides alternate, each in a fresh process with an empty compilation cache. Each finished row
-replaces that of the same hardware and jax in docs/performance.json, and in the page's tables.
+replaces that of the same hardware and jax in docs/performance.json, and in the pages' tables.
 """
 
 import argparse
 import json
 import os
 import platform
-import subprocess
+import shutil
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import peers
+import sides
 import tables
 from workloads import LARGE, WORKLOADS, flops_per_step
 
-HERE = Path(__file__).resolve().parent
 Results = dict[str, list[dict[str, float]]]  # by side, an entry for each repeat
 
 
-def measure(side: str, *arguments: Any, cache: str | None = None) -> dict[str, Any]:
-    """What `run_<side>.py` prints, and the peak memory of its process."""
-    python = peers.python_of(side) if side in peers.PEERS else sys.executable
-    with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryFile("w+") as errors:
-        with subprocess.Popen(
-            [python, HERE / f"run_{side}.py", *map(str, arguments)],
-            env={**os.environ, "JAX_COMPILATION_CACHE_DIR": cache or empty},
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            text=True,
-        ) as process:
-            printed = process.stdout.read()
-            _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            errors.seek(0)
-            sys.exit(f"{side} failed on {arguments}:\n{errors.read()}")
-    peak_mb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-    return json.loads(printed.splitlines()[-1]) | {"peak_mb": peak_mb}
-
-
-def race(name: str, seeds: list[int], machine: dict[str, Any]) -> Results:
+def race(
+    name: str, seeds: list[int], machine: dict[str, Any], deadline: float | None = None
+) -> Iterator[Results]:
+    """The results so far, after each run. A peer that cannot be installed is left out."""
     work = WORKLOADS[name]
-    sides = {side: (side, name) for side in ("jaxrl", *work.peers)}
+    entrants = {side: (side, name) for side in ("jaxrl", *filter(_is_available, work.peers))}
     if work.beside:
-        sides[f"jaxrl on `{work.beside}`"] = ("jaxrl", work.beside)
-    results: Results = {side: [] for side in sides}
+        entrants[f"jaxrl on `{work.beside}`"] = ("jaxrl", work.beside)
+    results: Results = {}
     for seed in seeds:
-        for side, script in sides.items():
-            found = measure(*script, seed)
+        for side, (script, workload) in entrants.items():
+            peer = script if script in peers.PEERS else None
+            seconds = None if deadline is None else deadline - time.monotonic()
+            found = sides.run(script, workload, seed, peer=peer, seconds=seconds)
+            if (backend := found.pop("backend")) != machine["backend"]:
+                raise sides.Failed(f"{side} ran on the {backend}, not on {machine['hardware']}.")
             speed = work.steps * work.seeds / found["train_s"]
             flops = machine["flops"] * (machine["devices"] if work.seeds > 1 else 1)
             share = speed * flops_per_step(work) / flops
-            results[side].append(found | {"speed": speed, "share": share})
-    return results
+            results.setdefault(side, []).append(found | {"speed": speed, "share": share})
+            yield results
+
+
+def _is_available(peer: str) -> bool:
+    try:
+        peers.setting_of(peer)
+    except peers.Unavailable as reason:
+        print(f"{reason} It is left out.", file=sys.stderr)
+        return False
+    return True
 
 
 def second_process(seeds: list[int]) -> Results:
-    with tempfile.TemporaryDirectory() as cache:
-        measure("again", "ppo", 0, cache=cache)
-        return {"jaxrl": [measure("again", "ppo", seed, cache=cache) for seed in seeds]}
+    with tempfile.TemporaryDirectory() as folder:
+        cache = {"JAX_COMPILATION_CACHE_DIR": folder}
+        sides.run("again", "ppo", 0, variables=cache)
+        return {"jaxrl": [sides.run("again", "ppo", seed, variables=cache) for seed in seeds]}
 
 
 def time_to_goal(seeds: list[int]) -> Results:
-    return {"jaxrl": [measure("until", "sac", seed) for seed in seeds]}
+    return {"jaxrl": [sides.run("until", "sac", seed) for seed in seeds]}
 
 
 OTHERS = {"second-process": second_process, "sac-to-goal": time_to_goal}
 
 
 def describe_machine() -> dict[str, Any]:
-    machine = measure("limit", "all-cores")
+    machine = sides.run("limit", "all-cores")
     if machine["backend"] == "cpu":  # Separate shares of a population need no hand-offs.
         cores = int(machine["hardware"].split()[0])
-        machine["flops"] = max(machine["flops"], cores * measure("limit", "one-core")["flops"])
+        machine["flops"] = max(machine["flops"], cores * sides.run("limit", "one-core")["flops"])
     return machine
+
+
+def title_and_about(machine: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    versions = {name: version(name) for name in ("jax", "flax", "optax", "gymnax", "brax")}
+    versions |= dict(package.split("==") for _, package in peers.PEERS.values())
+    about = {"gflops": machine["flops"] / 1e9, "python": platform.python_version(), **versions}
+    return f"{machine['hardware']}, jax {version('jax')}", about
+
+
+def merge(file: Path, docs: Path) -> None:
+    stored = json.loads(file.read_text())
+    if stored.get("rehearsal"):
+        sys.exit(f"{file} is from a rehearsal, so it is not merged.")
+    for machine in stored["machines"].values():
+        for name, reason in machine.pop("unfinished", {}).items():
+            print(f"{name} is unfinished: {reason}", file=sys.stderr)
+    tables.record(docs, {"machines": stored["machines"]})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, *OTHERS], metavar="ROW")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument(
-        "--docs", type=Path, default=HERE.parents[1] / "docs", help="Where to write."
-    )
+    parser.add_argument("--merge", type=Path, help="Race nothing, but take in a file of node.py.")
+    parser.add_argument("--docs", type=Path, default=tables.DOCS, help="Where to write.")
     options = parser.parse_args()
+    if options.merge:
+        return merge(options.merge, options.docs)
     machine = describe_machine()
-    usual = [name for name in WORKLOADS if name not in LARGE or machine["backend"] != "cpu"]
+    is_cpu = machine["backend"] == "cpu"
+    if is_cpu and shutil.which("nvidia-smi") and os.environ.get("JAX_PLATFORMS") != "cpu":
+        sys.exit(
+            "This machine has a GPU, but this Python's JAX runs on the CPU. Choose one with "
+            "jax[cuda] (make bench PYTHON=...), or set JAX_PLATFORMS=cpu to measure the CPU."
+        )
+    usual = [name for name in WORKLOADS if name not in LARGE or not is_cpu]
     seeds = [1000 + 100 * repeat for repeat in range(options.repeats)]
-    title = f"{machine['hardware']}, jax {version('jax')}"
-    versions = {name: version(name) for name in ("jax", "flax", "optax", "gymnax", "brax")}
-    versions |= dict(package.split("==") for _, package in peers.PEERS.values())
-    about = {"gflops": machine["flops"] / 1e9, "python": platform.python_version(), **versions}
+    title, about = title_and_about(machine)
     for name in options.only or [*usual, *OTHERS]:
-        results = OTHERS[name](seeds) if name in OTHERS else race(name, seeds, machine)
-        tables.record(options.docs, title, about, name, results)
-        print(tables.section(title, {"about": about, "rows": {name: results}}), flush=True)
+        *_, results = [OTHERS[name](seeds)] if name in OTHERS else race(name, seeds, machine)
+        found = {"about": about, "rows": {name: results}}
+        tables.record(options.docs, {"machines": {title: found}})
+        print(tables.section(title, found), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from brax import envs
 from brax.training.agents.ppo import networks, train
+from machine import usage
 from workloads import WORKLOADS
 
 UNROLL, PARTS = 10, 7  # The trainer reports after each of the equal parts of its budget.
@@ -57,4 +58,5 @@ total = time.perf_counter() - began
 train_s = PARTS * statistics.mean(np.diff([each["training/walltime"] for each in reports[1:]]))
 eval_s = len(reports) * statistics.mean(each["eval/epoch_eval_time"] for each in reports[1:])
 score = float(reports[-1]["eval/episode_reward"])
-print(json.dumps({"compile_s": total - train_s - eval_s, "train_s": train_s, "return": score}))
+timing = {"compile_s": total - train_s - eval_s, "train_s": train_s}
+print(json.dumps({**timing, "return": score, **usage()}))

@@ -8,6 +8,7 @@ import sys
 import time
 from typing import Any
 
+from machine import usage
 from workloads import WORKLOADS, Workload, random_pendulum
 
 import jaxrl
@@ -19,6 +20,7 @@ ONLINE = {"hidden_sizes": (64, 64), "learning_rate_decay": 0}
 PLAIN = {
     "ppo": ONLINE | {"normalize_reward": False, "network": "mlp"},
     "sac": ONLINE | {"temperature": 1.0},
+    "td3": ONLINE,
     "dqn": ONLINE | {"n_step": 1},
     "iql": {"reward_unit": "raw", "actor_rate_decay": 0},
     "cql": {"reward_unit": "raw", "temperature": 1.0, "learning_rate_decay": 0},
@@ -32,10 +34,15 @@ def agent_of(work: Workload) -> jaxrl.Agent:
     return getattr(agents, work.agent.upper())(**fields)
 
 
-def measure(work: Workload, seed: int) -> dict[str, float]:
+def env_and_data(work: Workload) -> tuple[jaxrl.Env, Any]:
     offline = work.agent in ("iql", "cql")
     data = jaxrl.data.Dataset.from_arrays(**random_pendulum()) if offline else None
-    env = envs.make(work.env, **({"backend": "spring"} if work.env.startswith("brax/") else {}))
+    params = {"backend": "spring"} if work.env.startswith("brax/") else {}
+    return envs.make(work.env, **params), data
+
+
+def measure(work: Workload, seed: int) -> dict[str, Any]:
+    env, data = env_and_data(work)
     began = time.perf_counter()  # on every side, once the env's library is imported
     result: Any
     if work.seeds == 1:
@@ -49,6 +56,7 @@ def measure(work: Workload, seed: int) -> dict[str, float]:
         "train_s": timing.train_s,
         "eval_s": timing.eval_s,
         "return": float(result.returns[..., -1].mean()),
+        **usage(),
     }
 
 

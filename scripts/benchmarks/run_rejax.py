@@ -1,14 +1,16 @@
-"""Rejax's side of a race, run in its own venv. It is one jit, with a vmap over seeds."""
+"""Rejax's side of a race, with a gymnax of its own. It is one jit, with a vmap over seeds."""
 
 import json
 import sys
 import time
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import rejax
+from machine import usage
 from rejax.evaluate import evaluate
-from workloads import WORKLOADS
+from workloads import WORKLOADS, Workload
 
 RENAMED = {
     "rollout_length": "num_steps",
@@ -18,50 +20,65 @@ RENAMED = {
     "warmup_steps": "fill_buffer",
     "double": "ddqn",
     "epsilon_fraction": "exploration_fraction",
+    "normalize_obs": "normalize_observations",
 }
 
-work, seed = WORKLOADS[sys.argv[1]], int(sys.argv[2])
-config = {RENAMED.get(name, name): value for name, value in work.fields.items()}
-if "tau" in config:
-    config["polyak"] = 1 - config.pop("tau")
-    config["target_update_freq"] = config.pop("target_period", 1) * config["num_envs"]
-algorithm = getattr(rejax, work.agent.upper()).create(
-    env=work.env,
-    agent_kwargs={"activation": config.pop("activation")},  # its networks are 2x64 by default
-    total_timesteps=work.steps,
-    eval_freq=work.steps,
-    skip_initial_evaluation=True,
-    **config,
-)
-algorithm = algorithm.replace(eval_callback=lambda *_: ())  # evaluation is timed on neither side
+
+def algorithm_of(work: Workload) -> Any:
+    config = {RENAMED.get(name, name): value for name, value in work.fields.items()}
+    if "tau" in config:
+        config["polyak"] = 1 - config.pop("tau")
+        config["target_update_freq"] = config.pop("target_period", 1) * config["num_envs"]
+    sizes = config.pop("hidden_sizes", None), config.pop("critic_sizes", None)
+    algorithm = getattr(rejax, work.agent.upper()).create(
+        env=work.env,
+        env_params={"backend": "spring"} if work.env.startswith("brax/") else {},
+        agent_kwargs={"activation": config.pop("activation")},  # its networks are 2x64 by default
+        total_timesteps=work.steps,
+        eval_freq=work.steps,
+        skip_initial_evaluation=True,
+        **config,
+    )
+    if sizes[0]:
+        algorithm = algorithm.replace(
+            actor=algorithm.actor.clone(hidden_layer_sizes=sizes[0]),
+            critic=algorithm.critic.clone(hidden_layer_sizes=sizes[1]),
+        )
+    return algorithm.replace(eval_callback=lambda *_: ())  # evaluation is timed on neither side
 
 
-def train(key):
-    state = algorithm.train(key)[0]
-    return (state.q_ts if work.agent == "dqn" else state.actor_ts).params
+def measure(work: Workload, seed: int) -> dict[str, Any]:
+    algorithm = algorithm_of(work)
+
+    def train(key):
+        state = algorithm.train(key)[0]
+        return (state.q_ts if work.agent == "dqn" else state.actor_ts).params
+
+    def greedy_return(params):
+        def act(obs, key):
+            if work.agent == "dqn":
+                return algorithm.agent.apply(params, obs[None])[0].argmax()
+            policy = algorithm.actor.apply(params, obs[None], method="_action_dist")
+            if work.agent == "sac":
+                return jnp.tanh(policy.mode()[0]) * algorithm.action_space.high
+            return policy.mode()[0]
+
+        key = jax.random.PRNGKey(0)
+        return evaluate(act, key, algorithm.env, algorithm.env_params, 32)[1].mean()
+
+    keys = jnp.stack([jax.random.PRNGKey(seed + i) for i in range(work.seeds)])
+    if work.seeds == 1:
+        keys = keys[0]
+    else:
+        train, greedy_return = jax.vmap(train), jax.vmap(greedy_return)
+
+    began = time.perf_counter()
+    compiled = jax.jit(train).lower(keys).compile()
+    ready = time.perf_counter()
+    params = jax.block_until_ready(compiled(keys))
+    timing = {"compile_s": ready - began, "train_s": time.perf_counter() - ready}
+    return {**timing, "return": float(jax.jit(greedy_return)(params).mean()), **usage()}
 
 
-def greedy_return(params):
-    def act(obs, key):
-        if work.agent == "dqn":
-            return algorithm.agent.apply(params, obs[None])[0].argmax()
-        policy = algorithm.actor.apply(params, obs[None], method="_action_dist")
-        if work.agent == "sac":
-            return jnp.tanh(policy.mode()[0]) * algorithm.action_space.high
-        return policy.mode()[0]
-
-    return evaluate(act, jax.random.PRNGKey(0), algorithm.env, algorithm.env_params, 32)[1].mean()
-
-
-keys = jnp.stack([jax.random.PRNGKey(seed + i) for i in range(work.seeds)])
-if work.seeds == 1:
-    keys = keys[0]
-else:
-    train, greedy_return = jax.vmap(train), jax.vmap(greedy_return)
-
-began = time.perf_counter()
-compiled = jax.jit(train).lower(keys).compile()
-ready = time.perf_counter()
-params = jax.block_until_ready(compiled(keys))
-timing = {"compile_s": ready - began, "train_s": time.perf_counter() - ready}
-print(json.dumps({**timing, "return": float(jax.jit(greedy_return)(params).mean())}))
+if __name__ == "__main__":
+    print(json.dumps(measure(WORKLOADS[sys.argv[1]], int(sys.argv[2]))))

@@ -5,6 +5,7 @@ import sys
 import time
 
 import sbx
+from machine import usage
 from stable_baselines3.common.evaluation import evaluate_policy
 from workloads import WORKLOADS
 
@@ -24,4 +25,5 @@ model.learn(first)
 ready = time.perf_counter()
 model.learn(work.steps - first, reset_num_timesteps=False)
 timing = {"compile_s": ready - began, "train_s": time.perf_counter() - ready}
-print(json.dumps({**timing, "return": float(evaluate_policy(model, model.get_env(), 32)[0])}))
+score = float(evaluate_policy(model, model.get_env(), 32)[0])
+print(json.dumps({**timing, "return": score, **usage()}))

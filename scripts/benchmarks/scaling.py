@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import sides
 from matplotlib.figure import Figure
-from race import HERE, measure
+from tables import DOCS
 from workloads import PPO
 
 SEEDS, ENVS = (1, 2, 4, 16, 64, 256), (4, 16, 64, 256, 1024)
@@ -21,7 +22,7 @@ STEPS = 2**20  # over all seeds
 def point(seeds: int, envs: int) -> dict[str, float]:
     steps = max(STEPS // seeds, 8 * envs * PPO["rollout_length"])
     changes = {"seeds": seeds, "steps": steps, "fields": PPO | {"num_envs": envs}}
-    found = measure("jaxrl", "ppo", 1000, json.dumps(changes))
+    found = sides.run("jaxrl", "ppo", 1000, json.dumps(changes))
     return {"speed": round(seeds * steps / found["train_s"]), "peak_mb": round(found["peak_mb"])}
 
 
@@ -45,12 +46,10 @@ def draw(title: str, series: dict[str, dict[int, Any]], file: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--docs", type=Path, default=HERE.parents[1] / "docs", help="Where to write."
-    )
+    parser.add_argument("--docs", type=Path, default=DOCS, help="Where to write.")
     docs = parser.parse_args().docs
     docs.mkdir(parents=True, exist_ok=True)
-    title = f"{measure('limit', 'all-cores')['hardware']}, jax {version('jax')}"
+    title = f"{sides.run('limit', 'all-cores')['hardware']}, jax {version('jax')}"
     series = {
         "Seeds, of 4 envs each": {seeds: point(seeds, 4) for seeds in SEEDS},
         "Envs, of one seed": {envs: point(1, envs) for envs in ENVS},

@@ -1,4 +1,4 @@
-"""Keeps the races' results in performance.json, and writes them into performance.md."""
+"""Keeps the benchmarks' results in performance.json, and writes them into the pages."""
 
 import json
 import re
@@ -7,26 +7,118 @@ from pathlib import Path
 from typing import Any
 
 from peers import PEERS
-from workloads import WORKLOADS
+from workloads import COUNTED, WORKLOADS
 
-START, END = "<!-- written by make bench -->", "<!-- end of what make bench writes -->"
+DOCS = Path(__file__).resolve().parents[2] / "docs"
 HEAD = "| Workload | Library | Steps/s | Ratio | Of the limit | Start-up s | Peak MB | Return |"
+#: The rows that the README shows.
+HEADLINES = {
+    "ppo": "PPO on CartPole",
+    "ppo-32-seeds": "PPO, 32 seeds",
+    "ppo-2048-seeds": "PPO, 2,048 seeds",
+    "sac": "SAC on Pendulum",
+    "sac-16-seeds": "SAC, 16 seeds",
+    "sac-256-seeds": "SAC, 256 seeds",
+    "sac-1m-buffer": "SAC, buffer of a million",
+    "dqn-16-seeds": "DQN on CartPole, 16 seeds",
+    "ppo-breakout": "PPO on MinAtar Breakout",
+    "ppo-hopper": "PPO on Brax hopper",
+    "iql": "IQL, 2x256 networks",
+    "cql": "CQL, 2x256 networks",
+}
 
 
-def record(docs: Path, title: str, about: dict[str, Any], row: str, results: Any) -> None:
+def record(docs: Path, news: dict[str, Any]) -> None:
+    """`news` is shaped like the file. Each of its rows replaces that of the same name."""
     docs.mkdir(parents=True, exist_ok=True)
     file, page = docs / "performance.json", docs / "performance.md"
     stored = json.loads(file.read_text()) if file.exists() else {"version": 1, "machines": {}}
-    rows = stored["machines"].get(title, {}).get("rows", {})
-    stored["machines"][title] = {"about": about, "rows": rows | {row: results}}
-    rounded = json.loads(json.dumps(stored), parse_float=lambda text: float(f"{float(text):.4g}"))
-    text = json.dumps(rounded, indent=1)
-    # A line for each run.
-    file.write_text(re.sub(r"\{[^{}]*\}", lambda run: " ".join(run[0].split()), text) + "\n")
+    for title, machine in news.get("machines", {}).items():
+        stored["machines"][title] = _updated(stored["machines"].get(title, {}), machine)
+    if "counts" in news:
+        earlier = stored.get("counts", {})
+        is_alike = earlier.get("jax") == news["counts"]["jax"]
+        stored["counts"] = _updated(earlier if is_alike else {}, news["counts"])
+    write(file, stored)
+    parts = written(json.loads(file.read_text()))
+    if not page.exists():
+        page.write_text("".join(f"<!-- written by {name} --><!-- end -->\n" for name in parts))
+    for each in [page, docs.parent / "README.md"] if docs == DOCS else [page]:
+        each.write_text(filled(each.read_text(), parts))
 
-    text = page.read_text() if page.exists() else f"{START}{END}\n"
-    sections = "\n".join(section(*each) for each in rounded["machines"].items())
-    page.write_text(f"{text[: text.index(START)]}{START}\n\n{sections}\n{text[text.index(END) :]}")
+
+def _updated(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    return old | new | {n: old.get(n, {}) | new[n] for n in ("rows", "checks") if n in new}
+
+
+def write(file: Path, stored: dict[str, Any]) -> None:
+    """Rounded, with a line for each run. It is never found half written."""
+    rounded = json.loads(json.dumps(stored), parse_float=lambda text: float(f"{float(text):.4g}"))
+    text = re.sub(
+        r"\{[^{}]*\}", lambda run: " ".join(run[0].split()), json.dumps(rounded, indent=1)
+    )
+    partial = file.with_name(f".{file.name}.partial")
+    partial.write_text(text + "\n")
+    partial.replace(file)
+
+
+def written(stored: dict[str, Any]) -> dict[str, str]:
+    """The parts of the pages, by the names in their markers."""
+    return {
+        "make bench": "\n".join(section(*each) for each in stored["machines"].items()),
+        "make bench, in short": _headlines(stored["machines"]),
+        "make bench-compile": _counts(stored["counts"]) if "counts" in stored else "",
+    }
+
+
+def filled(page: str, parts: dict[str, str]) -> str:
+    def part(found: re.Match[str]) -> str:
+        return f"<!-- written by {found[1]} -->\n\n{parts[found[1]]}\n<!-- end -->"
+
+    return re.sub(r"<!-- written by (.*?) -->.*?<!-- end -->", part, page, flags=re.S)
+
+
+def _table(head: list[str], rows: list[list[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (head, *rows)]
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]]) + "\n"
+
+
+def _headlines(machines: dict[str, Any]) -> str:
+    def cell(results: dict[str, Any]) -> str:
+        ours = _median(results["jaxrl"], "speed")
+        ratios = [
+            f"{ours / _median(runs, 'speed'):.1f}x {PEERS[side][0]}"
+            for side, runs in results.items()
+            if side in PEERS
+        ]
+        return f"{_short(ours)}: {', '.join(ratios)}" if ratios else _short(ours)
+
+    rows = [
+        [label, *(cell(m["rows"][name]) if name in m["rows"] else "" for m in machines.values())]
+        for name, label in HEADLINES.items()
+    ]
+    titles = [
+        f"{t} (Python {m['about']['python'].rpartition('.')[0]})" for t, m in machines.items()
+    ]
+    return _table(["Steps/s", *titles], [row for row in rows if any(row[1:])])
+
+
+def _counts(counts: dict[str, Any]) -> str:
+    head = ["Workload", "Program", "Kernels", "Waits", "MB moved", "Temporary MB", "Peak MB"]
+    rows = [
+        [
+            f"`{name}`" if side == "sweep" else "",
+            PEERS[side][0] if side in PEERS else f"`{side}`",
+            f"{found['kernels']:,.0f}",
+            f"{found['waits']:.2g}",
+            *(f"{found[key]:,.0f}" for key in ("moved_mb", "temporary_mb", "peak_mb")),
+            f"{found['start_kernels']:,.0f}" if "start_kernels" in found else "",
+        ]
+        for name in COUNTED
+        for side, found in counts["rows"].get(name, {}).items()
+    ]
+    table = _table([*head, "Kernels to initialise"], rows)
+    return f"Counts, not timings: compiled for an H100 by jax {counts['jax']}.\n\n{table}"
 
 
 def section(title: str, machine: dict[str, Any]) -> str:
@@ -48,6 +140,10 @@ def section(title: str, machine: dict[str, Any]) -> str:
             f"{_spread(runs, 'steps')} steps, to a return of -200 on Pendulum. "
             f"{sum(run['return'] >= -200 for run in runs)} of {len(runs)} seeds get there."
         )
+    if checks := machine.get("checks"):
+        verdicts = {True: "passes", False: "**fails**"}
+        lines = (f"- `{n}` {verdicts[x['passed']]}. {x['found']}" for n, x in checks.items())
+        parts.append("\n".join(" ".join(line.split()) for line in lines))
     return "\n\n".join(parts) + "\n"
 
 

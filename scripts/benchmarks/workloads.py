@@ -70,9 +70,9 @@ BRAX = PPO | {
 }
 
 WORKLOADS = {
-    "ppo": Workload("ppo", "CartPole-v1", 976 * 512, PPO),
-    "ppo-32-seeds": Workload("ppo", "CartPole-v1", 195 * 512, PPO, seeds=32),
-    "sac": Workload("sac", "Pendulum-v1", 10_000, SAC, peers=("rejax", "sbx")),
+    "ppo": Workload("ppo", "CartPole-v1", 976 * 512, PPO, peers=("rejax", "ajax")),
+    "ppo-32-seeds": Workload("ppo", "CartPole-v1", 195 * 512, PPO, 32, ("rejax", "ajax")),
+    "sac": Workload("sac", "Pendulum-v1", 10_000, SAC, peers=("rejax", "ajax", "sbx")),
     "sac-16-seeds": Workload("sac", "Pendulum-v1", 10_000, SAC, seeds=16),
     "dqn-16-seeds": Workload("dqn", "CartPole-v1", 100_000, DQN, seeds=16),
     "sac-1m-buffer": Workload(
@@ -86,12 +86,24 @@ WORKLOADS = {
 ANT = BRAX | {"num_envs": 4096, "rollout_length": 20}
 #: Left out on CPU, unless asked for by name.
 LARGE = {
-    "ppo-2048-seeds": WORKLOADS["ppo"]._replace(seeds=2048),
+    "ppo-2048-seeds": WORKLOADS["ppo"]._replace(seeds=2048, peers=("rejax",)),
     "ppo-ant": Workload("ppo", "brax/ant", 245 * 81_920, ANT, peers=("brax",)),
     "sac-256-seeds": WORKLOADS["sac-16-seeds"]._replace(seeds=256),
+    "dqn-256-seeds": WORKLOADS["dqn-16-seeds"]._replace(seeds=256),
+    "td3-256-seeds": Workload("td3", "Pendulum-v1", 10_000, SAC, seeds=256, peers=()),
     "iql-1m-updates": WORKLOADS["iql"]._replace(steps=1_000_000, peers=()),
 }
 WORKLOADS |= LARGE
+_OURS = "sweep", "make_train"
+#: The programs of which `make bench-compile` counts the kernels.
+COUNTED = {
+    "ppo-2048-seeds": (*_OURS, "rejax"),
+    "sac-256-seeds": (*_OURS, "rejax"),
+    "dqn-256-seeds": (*_OURS, "rejax"),
+    "td3-256-seeds": _OURS,
+    "iql-1m-updates": _OURS,
+    "ppo-ant": (*_OURS, "rejax"),
+}
 
 _INPUTS_AND_ACTIONS = {
     "CartPole-v1": (4, 2),
@@ -117,6 +129,7 @@ def flops_per_step(work: Workload) -> float:
     per_sample = {
         "dqn": 5 * actor,
         "sac": 4 * actor + 12 * q,
+        "td3": 2.5 * actor + 9 * q,
         "iql": 3 * actor + 4 * value + 8 * q,
         "cql": 4 * actor + (12 + 18 * fields.get("num_actions", 0)) * q,
     }[work.agent]

@@ -1,0 +1,77 @@
+"""Compiles one side's program for an H100: `run_counts.py SIDE WORKLOAD` prints a line of JSON."""
+
+import json
+import sys
+from typing import Any
+
+import h100
+import jax
+import numpy as np
+from workloads import WORKLOADS, Workload
+
+
+def of_sweep(work: Workload) -> dict[str, float]:
+    """The program that most of a `sweep` is spent in, and the one that starts it."""
+    from jaxrl._core import platforms
+    from jaxrl._training.population import Population
+    from jaxrl._training.programs import Programs
+
+    class OnTheCard(Population):
+        def put(self, own: Any, shared: Any) -> tuple[Any, Any]:  # where nothing can be put
+            def shape(x: Any) -> jax.ShapeDtypeStruct:
+                return jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype)
+
+            return super().put(*jax.tree.map(shape, (own, shared)))
+
+    task = _task(work)[0]
+    with platforms.tracing_for("gpu"):
+        population = OnTheCard.of([task] * work.seeds, range(work.seeds), [h100.card()])
+        programs = Programs(population, 1000, None, 32)
+    block, traced = next(programs.traced_advances())
+    advance, init = traced.lower().compile(), next(programs.traced_others()).lower().compile()
+    found = h100.per_iteration(h100.Program(advance.as_text()).count(), block.length)
+    start = h100.Program(init.as_text()).count().kernels
+    return found | h100.memory(advance) | {"start_kernels": start}
+
+
+def of_make_train(work: Workload) -> dict[str, float]:
+    """A turn of the loop that most of the run is spent in. Like Rejax's, it returns its state."""
+    import jaxrl
+    from jaxrl._core import platforms
+    from jaxrl._training import loop
+    from jaxrl._training.plan import Plan
+
+    task, data = _task(work)
+    train = jaxrl.make_train(task.env, steps=work.steps)
+    keys = jax.random.split(jax.random.key(0), work.seeds)
+    program = h100.compiled(jax.vmap(lambda key: train(task.agent, key, data).state), keys)
+    plan = Plan.make(task.source, [work.steps], num_evals=10, num_logs=100)
+    with platforms.tracing_for("gpu"):
+        blocks = loop.blocks_of(task, [stop.iteration for stop in plan.stops if stop.evaluate])
+    turn = max(h100.Program(program.as_text()).turns_of_unknown_loops())
+    return h100.per_iteration(turn, blocks.kinds[0].length) | h100.memory(program)
+
+
+def of_rejax(work: Workload) -> dict[str, float]:
+    """The whole run, over its number of iterations."""
+    from run_rejax import algorithm_of
+
+    algorithm, keys = algorithm_of(work), jax.random.split(jax.random.PRNGKey(0), work.seeds)
+    program = h100.compiled(jax.vmap(lambda key: algorithm.train(key)[0]), keys)
+    size = work.fields["num_envs"] * work.fields.get("rollout_length", 1)
+    count = h100.Program(program.as_text()).count()
+    return h100.per_iteration(count, work.steps // size) | h100.memory(program)
+
+
+def _task(work: Workload) -> tuple[Any, Any]:
+    from run_jaxrl import agent_of, env_and_data
+
+    from jaxrl._training.task import Task
+
+    env, data = env_and_data(work)
+    return Task.unprepared(agent_of(work), env, None, data).prepared(data), data
+
+
+if __name__ == "__main__":
+    count = {"sweep": of_sweep, "make_train": of_make_train, "rejax": of_rejax}[sys.argv[1]]
+    print(json.dumps(count(WORKLOADS[sys.argv[2]])))

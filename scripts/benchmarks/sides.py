@@ -1,0 +1,41 @@
+"""Runs one side of a benchmark in a fresh process, with an empty compilation cache."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import peers
+
+HERE = Path(__file__).resolve().parent
+
+
+class Failed(Exception):
+    pass
+
+
+def run(
+    script: str,
+    *arguments: Any,
+    peer: str | None = None,
+    variables: dict[str, str] | None = None,
+    seconds: float | None = None,
+) -> dict[str, Any]:
+    """The last line that `run_<script>.py` prints. It sees one accelerator, if there are any."""
+    python, folders = peers.setting_of(peer) if peer else (sys.executable, [])
+    path = os.pathsep.join([*map(str, folders), *filter(None, [os.environ.get("PYTHONPATH")])])
+    first_card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    command = [python, HERE / f"run_{script}.py", *map(str, arguments)]
+    with tempfile.TemporaryDirectory() as empty:
+        env = {**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": first_card}
+        env |= {"JAX_COMPILATION_CACHE_DIR": empty} | (variables or {})
+        try:
+            done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=seconds)
+        except subprocess.TimeoutExpired:
+            raise Failed(f"{script} ran out of time on {arguments}.") from None
+    if done.returncode:
+        raise Failed(f"{script} failed on {arguments}:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.splitlines()[-1])

@@ -1,0 +1,99 @@
+"""Gathers the wheels that a GPU node with no network lacks, and runs scripts with them there.
+
+wheelhouse.py gather [--python-version 3.12]    on a machine with an index and jaxrl installed
+wheelhouse.py run SCRIPT ...                    on the node, whose own packages are left alone
+"""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+FOLDER = ROOT / "wheelhouse"
+#: What the node is expected to have, with all that these need, and with jax built for its GPU.
+EXPECTED = "jax flax optax chex orbax-checkpoint numpy scipy pandas h5py matplotlib pillow tqdm"
+EXPECTED += " flatbuffers"
+_PLATFORMS = "manylinux_2_28", "manylinux_2_27", "manylinux_2_17", "manylinux2014"
+
+
+def needs(requirements: Iterable[str]) -> set[str]:
+    """The names of these installed packages, and of all that they need."""
+    from packaging.requirements import Requirement
+
+    seen, waiting = set(), [Requirement(each) for each in requirements]
+    while waiting:
+        wanted = waiting.pop()
+        for extra in {"", *wanted.extras}:
+            if (_normal(wanted.name), extra) not in seen:
+                seen.add((_normal(wanted.name), extra))
+                inner = map(Requirement, metadata.requires(wanted.name) or [])
+                waiting += [r for r in inner if not r.marker or r.marker.evaluate({"extra": extra})]
+    return {name for name, _ in seen}
+
+
+def gather(python_version: str, machine: str) -> None:
+    import peers
+
+    missing = needs(["jaxrl"]) - needs(EXPECTED.split()) - {"jaxrl"}
+    target = ["--python-version", python_version, "--only-binary", ":all:"]
+    target += [f"--platform={name}_{machine}" for name in _PLATFORMS]
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    for folder, packages in {
+        FOLDER: [f"{name}=={metadata.version(name)}" for name in sorted(missing)],
+        FOLDER / "rejax": [peers.PEERS["rejax"][1], *peers.BESIDE["rejax"]],
+    }.items():
+        download = "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder
+        subprocess.run([sys.executable, *download, *target, *packages], check=True)
+    wheels = list(FOLDER.rglob("*.whl"))
+    size = sum(wheel.stat().st_size for wheel in wheels) / 2**20
+    print(f"{FOLDER.name}/ holds {len(wheels)} wheels, of {size:.1f} MiB.")
+
+
+def unpack(wheels: Iterable[Path], folder: Path) -> None:
+    for wheel in wheels:
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(folder)
+
+
+def provide() -> None:
+    """Puts this checkout, and the wheels that are not installed, on the path, for children too."""
+    folder = ROOT / f".venv-wheels-{sys.implementation.cache_tag}"
+    sys.path[:0] = str(ROOT), str(folder)
+    installed = {_normal(each.name) for each in metadata.distributions()}
+    wheels = FOLDER.glob("*.whl")
+    unpack((each for each in wheels if _normal(each.name.split("-")[0]) not in installed), folder)
+    earlier = filter(None, [os.environ.get("PYTHONPATH")])
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(folder), *earlier])
+    sys.path_importer_cache.clear()
+
+
+def _normal(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    gathering = commands.add_parser("gather")
+    gathering.add_argument("--python-version", default="3.12", help="The node's.")
+    gathering.add_argument("--machine", default="x86_64", help="The node's: or aarch64.")
+    commands.add_parser("run").add_argument("script", nargs=argparse.REMAINDER)
+    options = parser.parse_args()
+    if options.command == "gather":
+        gather(options.python_version, options.machine)
+    else:
+        provide()
+        os.execv(sys.executable, [sys.executable, *options.script])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""The benchmarks' own logic: what they count, what they refuse, and what they write."""
+
+import importlib
+import json
+import shutil
+import sys
+import zipfile
+
+import pytest
+from helpers import ROOT
+
+BENCHMARKS = ROOT / "scripts" / "benchmarks"
+HLO = """
+%fused (a: f32[1000,4], b: f32[1,4], i: s32[]) -> f32[1000,4] {
+  %a = f32[1000,4]{1,0} parameter(0)
+  %b = f32[1,4]{1,0} parameter(1)
+  %i = s32[] parameter(2)
+  ROOT %write = f32[1000,4]{1,0} dynamic-update-slice(%a, %b, %i, %i)
+}
+
+%inner (p: (f32[1000,4], f32[1,4], s32[])) -> (f32[1000,4], f32[1,4], s32[]) {
+  %p = (f32[1000,4]{1,0}, f32[1,4]{1,0}, s32[]) parameter(0)
+  %a = f32[1000,4]{1,0} get-tuple-element(%p), index=0
+  %b = f32[1,4]{1,0} get-tuple-element(%p), index=1
+  %i = s32[] get-tuple-element(%p), index=2
+  %c = f32[1,4]{1,0} copy(%b)
+  %f = f32[1000,4]{1,0} fusion(%a, %c, %i), kind=kLoop, calls=%fused
+}
+
+%outer (p: (s32[])) -> (s32[]) {
+  %p = (s32[]) parameter(0)
+  %w = (s32[]) while(%p), condition=%c, body=%inner, backend_config={"known_trip_count":{"n":"5"}}
+}
+
+ENTRY %main (p: (s32[])) -> (s32[]) {
+  %p = (s32[]) parameter(0)
+  %w = (s32[]) while(%p), condition=%c, body=%outer
+  %k = (s32[]) conditional(%p, %p, %p), branch_computations={%inner, %outer}
+}
+"""
+
+
+@pytest.fixture
+def module(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return importlib.import_module
+
+
+def test_kernels_waits_and_bytes_are_counted(module):
+    program = module("h100").Program(HLO)
+    turn = 2 * 16 + (16 + 16 + 4)  # the copy, and the write of a row
+    assert program.count() == (20, 2, 10 * turn)
+    assert list(program.turns_of_unknown_loops()) == [(10, 1, 5 * turn)]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/performance.md"])
+def test_the_pages_show_what_was_measured(module, page):
+    tables, text = module("tables"), (ROOT / page).read_text()
+    parts = tables.written(json.loads((ROOT / "docs" / "performance.json").read_text()))
+    assert "<!-- written by make bench" in text
+    assert text == tables.filled(text, parts)
+
+
+def test_a_nodes_file_is_merged_unless_it_is_a_rehearsal(module, tmp_path):
+    docs, file = shutil.copytree(ROOT / "docs", tmp_path / "docs"), tmp_path / "node.json"
+    before = json.loads((docs / "performance.json").read_text())
+    some = next(iter(before["machines"].values()))
+    found = {
+        "about": some["about"],
+        "rows": {"ppo-2048-seeds": some["rows"]["ppo"]},
+        "checks": {"resume": {"passed": False, "found": "They differ."}},
+        "unfinished": {"ppo-ant": "It ran out of time."},
+    }
+    file.write_text(json.dumps({"rehearsal": True, "machines": {"1 x Card": found}}))
+    with pytest.raises(SystemExit, match="rehearsal"):
+        module("race").merge(file, docs)
+
+    file.write_text(json.dumps({"rehearsal": False, "machines": {"1 x Card": found}}))
+    module("race").merge(file, docs)
+    after = json.loads((docs / "performance.json").read_text())
+    assert after["machines"].pop("1 x Card")["rows"] == found["rows"]
+    assert after == before
+    assert "- `resume` **fails**. They differ." in (docs / "performance.md").read_text()
+
+
+def test_the_node_script_refuses_a_cpu(module, monkeypatch, tmp_path):
+    cpu = {"backend": "cpu", "hardware": "2 cores"}
+    monkeypatch.setattr(module("race"), "describe_machine", lambda: cpu)
+    monkeypatch.setattr(module("wheelhouse"), "provide", lambda: None)
+    monkeypatch.setattr(sys, "argv", ["node.py", "--out", str(tmp_path / "node.json")])
+    with pytest.raises(SystemExit, match="2 cores, which is no GPU"):
+        module("node").main()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_race_refuses_a_side_that_ran_elsewhere(module, monkeypatch):
+    monkeypatch.setattr(module("sides"), "run", lambda *_, **__: {"backend": "cpu"})
+    card = {"backend": "gpu", "hardware": "1 x Card"}
+    with pytest.raises(module("sides").Failed, match="ran on the cpu, not on 1 x Card"):
+        list(module("race").race("iql-1m-updates", [0], card))
+
+
+def test_only_missing_wheels_are_unpacked(module, monkeypatch, tmp_path):
+    wheelhouse = module("wheelhouse")
+    monkeypatch.setattr(wheelhouse, "ROOT", tmp_path)
+    monkeypatch.setattr(wheelhouse, "FOLDER", tmp_path)
+    monkeypatch.setenv("PYTHONPATH", "")
+    for name in "numpy", "not_here":
+        with zipfile.ZipFile(tmp_path / f"{name}-1.0-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}/marker.txt", "")
+    wheelhouse.provide()
+    assert [path.parent.name for path in tmp_path.rglob("marker.txt")] == ["not_here"]
