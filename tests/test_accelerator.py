@@ -239,6 +239,15 @@ def test_draws_leave_the_loop_and_keep_their_values(scan):
     assert "random_" not in str(loop.params["jaxpr"])
 
 
+def test_draws_of_another_generator_do_not_depend_on_the_block():
+    def step(total, number):
+        key = jax.random.fold_in(jax.random.key(0, impl="rbg"), number)
+        return total, jax.random.bits(key, (2,))
+
+    whole, last = (_draws.exact_scan(step, (), jnp.arange(first, 4))[1] for first in (0, 3))
+    assert identical(whole[3:], last)
+
+
 def test_a_draw_that_needs_the_carry_or_is_large_stays_in_the_loop():
     def step(key, number):
         large = jax.random.uniform(jax.random.fold_in(KEY, number), (5000,))
@@ -309,6 +318,15 @@ def test_a_costly_reset_is_drawn_for_few_steps_and_asked_about_once(accelerator)
     jax.effects_barrier()
     assert len(resets) == 2 + 2 * (1 + 100 // 16)
     assert waits(jax.make_jaxpr(lambda: collect(env, 100, num_envs=2))().jaxpr) == 1
+
+
+@pytest.mark.full
+def test_brax_trains_from_a_pool_with_one_wait_per_iteration(accelerator):
+    env = envs.make("brax/inverted_pendulum", backend="spring")
+    assert list(waits_of_sweep(agents.PPO(), env).values()) == [1]
+    assert (
+        jaxrl.train(agents.PPO(entropy_coef=0), env, steps=100_000, num_evals=1).returns[-1] > 100
+    )
 
 
 def test_which_resets_count_as_costly():

@@ -76,7 +76,8 @@ class Driver:
         self._idle = members[0].task.source.idle_iterations
         self._chunk, self._pace = 1, 1.0  # iterations, and iterations a second
         self._error: BaseException | None = None  # a callback's, held back until the run is saved
-        (self._waits_at_logs,) = around.hosts.highest(around.reporter.may_interrupt)
+        # Only the first of several hosts has the callbacks, and all must cut their chunks alike.
+        self._waits_at_logs = around.reporter.may_interrupt or around.hosts.several
         every = None if around.keeper is None else around.keeper.every
         self._cadence = Cadence(every, self._plan.steps_per_iteration)
 
@@ -118,12 +119,11 @@ class Driver:
             start, legs = time.perf_counter(), self._start_chunk(stops, new_log)
             new_log = legs[-1].stop is not None and legs[-1].stop.log
             del stops[: sum(leg.stop is not None for leg in legs)]
+            iterations = sum(leg.iterations for leg in legs)
             for leg in legs:
                 self._finish(leg)
                 if leg is legs[-1]:  # before an evaluation, which is no part of the pace
-                    self._set_pace(
-                        sum(each.iterations for each in legs) / (time.perf_counter() - start)
-                    )
+                    self._set_pace(iterations / (time.perf_counter() - start))
                 if leg.stop is not None:
                     self._reach(leg.stop, leg.sums)
 

@@ -66,7 +66,8 @@ def kept_scan(step: Step, start: Any, xs: Any) -> tuple[Any, Any]:
 
 
 def _fits_a_word(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or dtype in ("int32", "uint32", "bool")
+    # Of JAX's generators, only threefry gives the same numbers in a batch as one by one.
+    return str(dtype) in ("key<fry>", "int32", "uint32", "bool")
 
 
 def _as_words(x: jax.Array) -> jax.Array:
@@ -91,11 +92,8 @@ class _Split:
         self._jaxpr, carried = traced.jaxpr, len(jax.tree.leaves(start))
         self._consts = dict(zip(self._jaxpr.constvars, traced.consts, strict=True))
         self._carry, self._x = self._jaxpr.invars[:carried], self._jaxpr.invars[carried:]
-        self._of_carry, self._of_x, self._of_consts = (
-            set(self._carry),
-            set(self._x),
-            {*self._consts},
-        )
+        self._of_carry, self._of_x = set(self._carry), set(self._x)
+        self._of_consts = {v for v, x in self._consts.items() if isinstance(x, jax.core.Tracer)}
         self._constant: list[JaxprEqn] = []
         self._ahead: list[JaxprEqn] = []
         self._rest: list[JaxprEqn] = []
@@ -116,7 +114,7 @@ class _Split:
 
     @property
     def shared(self) -> list[bool]:
-        """For each result of `ahead`, whether it is free of all that the step closes over."""
+        """For each result of `ahead`, whether it is free of the tracers that the step closes over."""
         return [var not in self._of_consts for var in self._drawn]
 
     def _sort(self, jaxpr: Any, names: dict[Var, Any]) -> list[Any]:
