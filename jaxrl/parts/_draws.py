@@ -114,7 +114,7 @@ class _Split:
 
     @property
     def shared(self) -> list[bool]:
-        """For each result of `ahead`, whether it is free of the tracers that the step closes over."""
+        """For each result of `ahead`, whether it is free of the step's closed-over tracers."""
         return [var not in self._of_consts for var in self._drawn]
 
     def _sort(self, jaxpr: Any, names: dict[Var, Any]) -> list[Any]:
