@@ -16,7 +16,7 @@ import wheelhouse
 CHECKS = "ppo-learns", "sac-learns", "resume", "physics"
 #: In order of importance, as the last may find no time left.
 RACES = "ppo-2048-seeds", "sac-256-seeds", "dqn-256-seeds", "ppo-ant", "iql-1m-updates"
-REHEARSED = "ppo-32-seeds", "dqn-16-seeds"
+REHEARSED = "dqn-16-seeds", "sac-16-seeds"
 
 
 def main() -> None:
