@@ -32,18 +32,14 @@ test-full: lint
 	$(PYTEST)
 
 # .venv's JAX has no GPU. Where $(PYTHON)'s has an accelerator, that runs, with the wheelhouse.
-bench:
-ifdef MERGE
-	$(MAKE) setup
-	$(BIN)/python scripts/benchmarks/race.py --merge "$(MERGE)"
-else
-	set -e; \
-	if $(PYTHON) -c 'import jax; assert jax.default_backend() != "cpu"' 2>/dev/null; \
-	then run="$(PYTHON) scripts/benchmarks/wheelhouse.py run"; \
-	else $(MAKE) setup; run=$(BIN)/python; fi; \
-	$$run scripts/benchmarks/race.py; \
-	$$run scripts/benchmarks/scaling.py
+ifeq ($(filter bench,$(MAKECMDGOALS))$(MERGE),bench)
+ACCELERATOR := $(shell $(PYTHON) -c 'import jax; assert jax.default_backend() != "cpu"' 2>/dev/null && echo yes)
 endif
+BENCH := $(if $(ACCELERATOR),$(PYTHON) scripts/benchmarks/wheelhouse.py run,$(BIN)/python)
+
+bench: $(if $(ACCELERATOR),,setup)
+	$(BENCH) scripts/benchmarks/race.py $(if $(MERGE),--merge "$(MERGE)")
+	$(if $(MERGE),,$(BENCH) scripts/benchmarks/scaling.py)
 
 bench-compile: .venv-h100/.installed
 	.venv-h100/bin/python scripts/benchmarks/counts.py $(if $(ROWS),--only $(ROWS))
