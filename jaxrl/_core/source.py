@@ -85,8 +85,9 @@ class Source(Struct):
         """None if they are not known, and each iteration must decide by the clock."""
         return None
 
-    def _in_phase(self, phase: Any) -> Self:
-        return self
+    def _in_phase(self, phase: Hashable) -> Self:
+        """A source with phases other than None has the static field `_phase`."""
+        return self.replace(_phase=phase)
 
     def check_memory(self, env: Env, available: int) -> None:
         """Raise a `ConfigError` if the source's state exceeds `available` bytes."""

@@ -2,7 +2,7 @@
 
 import math
 import os
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -84,9 +84,6 @@ class Offline(Source):
             for i in range(math.lcm(delay, _HELD_OUT_PERIOD if holds_out else 1))
         )
         return Phases(cycle, are_short=True)
-
-    def _in_phase(self, phase: Any) -> Self:
-        return self.replace(_phase=phase)
 
     def introduce(self, agent: Agent, agent_state: Any, data: _Split) -> Any:
         return agent.observe_data(agent_state, data.data)

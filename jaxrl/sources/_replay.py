@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -154,9 +154,6 @@ class Replay(Source):
 
         cycle = tuple(map(phase, range(period)))
         return Phases(cycle, _Phase(True, 0), are_short=True, wait=_resets.is_costly(env))
-
-    def _in_phase(self, phase: Any) -> Self:
-        return self.replace(_phase=phase)
 
     def _updates_before(self, iteration: jax.Array) -> jax.Array:
         """floor(iterations since warm-up x updates_per_step), in integers. It may wrap."""
