@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core import platforms
+from jaxrl._core import platforms, tracing
 from jaxrl._core.env import Env
 from jaxrl._core.quiet import quiet_logs, quiet_mujoco
 from jaxrl._core.spaces import Box
@@ -38,7 +38,9 @@ class PhysicsEnv(Env):
 
     @property
     def observation_space(self) -> Any:
-        return jax.tree.map(lambda x: Box(shape=x.shape), _start_shape(self.unwrapped).obs)
+        with tracing.current(), precise(), platforms.tracing_for(None):
+            start = _reset.eval_shape(self, jax.eval_shape(jax.random.key, 0))
+        return jax.tree.map(lambda x: Box(shape=x.shape), start.obs)
 
     @property
     def action_space(self) -> Box:
@@ -86,7 +88,7 @@ class PhysicsEnv(Env):
         return model.tree_replace(changes)
 
 
-# Physics takes seconds to trace. Under `jit` that is done once, for all loops and platforms.
+# Physics takes seconds to trace. Under `jit` that is done once a call, for all loops and platforms.
 
 
 @jax.jit
@@ -112,12 +114,6 @@ _SCALED = {
     "friction_scale": {"geom_friction": 1, "pair_friction": 1},
     "motor_scale": {"actuator_gainprm": 1, "actuator_biasprm": 1},
 }
-
-
-@functools.lru_cache(maxsize=32)
-def _start_shape(simulator: Any) -> Any:
-    with precise():
-        return jax.eval_shape(lambda: simulator.reset(jax.random.key(0)))
 
 
 @contextlib.contextmanager

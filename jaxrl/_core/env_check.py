@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl._core import tracing
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.host_env import HostEnv
@@ -19,6 +20,12 @@ def check(env: Env) -> None:
 
     >>> envs.check(envs.make("Pendulum-v1"))
     """
+    tracing.afresh()
+    check_traced(env)
+
+
+def check_traced(env: Env) -> None:
+    """`check`, by the traces of the call under way."""
     _check_spaces(check_is_env(env))
     if isinstance(env, HostEnv):
         return
@@ -51,7 +58,7 @@ def check_is_env(env: Any) -> Env:
     return env
 
 
-# Module-level functions, so that JAX remembers the trace of an env that it has seen.
+# Module-level functions, so that a sweep's equal envs share a trace.
 def _reset(env: Env, *args: Any) -> Any:
     return env.reset(*args)
 
@@ -64,7 +71,8 @@ def _trace(
     env: Env, call: Callable[..., Any], method: str, names: tuple[str, ...], *args: Any
 ) -> Any:
     try:
-        result = jax.eval_shape(call, env, *args)
+        with tracing.current():
+            result = jax.eval_shape(call, env, *args)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise ConfigError(

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import policy_file
+from jaxrl._core import policy_file, tracing
 from jaxrl._core.agent import Agent
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.files import PathLike, as_path
@@ -75,7 +75,7 @@ class Policy(Struct):
         return f"Policy({type(self.agent).__name__}, {self.action_space})"
 
 
-@jax.jit
+@tracing.jit
 def _step(policy: Policy, memory: Any, obs: Any, key: jax.Array | None) -> tuple[jax.Array, Any]:
     spaces = policy.spec.observation
     given = {name: spaces[name] for name in obs} if isinstance(spaces, dict) else spaces

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxrl._core import tracing
 from jaxrl._core.agent import Agent
 from jaxrl._core.description import describe
 from jaxrl._core.env import Env
@@ -48,6 +49,7 @@ def load(
     The other arguments pass back what is your own code, such as an agent, a network, an env or a
     function on an axis. Their traced values are replaced by the stored ones. No data is needed.
     """
+    tracing.afresh()
     opened = Folder(as_path("folder", folder))
     record = opened.read()
     with objects.naming_damage(opened.record_file):
@@ -100,6 +102,7 @@ def resume(
         data: The same data. If it came from `data.load`, the file is otherwise read again.
         devices: The most to use. A data-parallel run keeps its number of replicas on any.
     """
+    tracing.afresh()
     opened, callbacks = Folder(as_path("folder", folder)), reporting.checked(callback)
     every, record = cadence.checked(checkpoint_every), opened.read()
     with objects.naming_damage(opened.record_file):

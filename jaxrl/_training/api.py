@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxrl._core import tracing
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
 from jaxrl._core.files import PathLike
@@ -62,6 +63,7 @@ def train(
         devices: How many, or "all", are to share the envs and batches of this one run.
         progress: Whether to show a bar. By default, in terminals and notebooks.
     """
+    tracing.afresh()
     job = Job(
         agent=agent,
         env=env,
@@ -120,6 +122,7 @@ def sweep(
     A member that stops being finite is marked in `.failed`, and the others go on.
     The other arguments are those of `train`, and each member uses the keys of its solo run.
     """
+    tracing.afresh()
     job = Job(
         agent=agent,
         env=env,

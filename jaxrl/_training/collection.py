@@ -1,5 +1,6 @@
 """Records a policy's episodes as a data set."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Iterator
@@ -9,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import spaces
+from jaxrl._core import spaces, tracing
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import STEPS_WITHOUT_LIMIT, Env
-from jaxrl._core.env_check import check
+from jaxrl._core.env_check import check_traced
 from jaxrl._core.errors import ConfigError, whole
 from jaxrl._core.host_env import HostEnv
 from jaxrl._core.memory import free_on_host
@@ -40,7 +41,8 @@ def collect(
         greedy: Whether a `Policy` takes its best action, or samples as it did in training.
         epsilon: The share of actions that are uniformly random.
     """
-    check(env)
+    tracing.afresh()
+    check_traced(env)
     steps, key = whole("steps", steps), jax.random.key(inputs.check_seed(seed))
     if isinstance(policy, str) and policy == "random":
         policy = None
@@ -107,25 +109,27 @@ class _Behaviour(Agent):
         return jnp.where(explore, at_random, spaces.to_agent_action(self.space, action)), memory, ()
 
     def _call(self, obs: Any, key: jax.Array) -> jax.Array:
-        shape, dtype = self.space.shape, self.space.dtype
         arguments = (obs, key) if _takes_a_key(self.policy) else (obs,)
-
-        def shaped(action: Any) -> Any:
-            if action.size != np.prod(shape):
-                raise ConfigError(
-                    f"The policy returned shape {action.shape} for one observation, but the env "
-                    f"takes {shape}."
-                )
-            return action.reshape(shape).astype(dtype)
-
-        def in_python(*arguments: Any) -> np.ndarray:
-            return shaped(np.asarray(self.policy(jax.device_get(arguments[0]), *arguments[1:])))
-
         try:
-            return shaped(jnp.asarray(self.policy(*arguments)))
+            return _shaped(self.space, jnp.asarray(self.policy(*arguments)))
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-            result = jax.ShapeDtypeStruct(shape, dtype)
-            return jax.pure_callback(in_python, result, *arguments, vmap_method="sequential")
+            result = jax.ShapeDtypeStruct(self.space.shape, self.space.dtype)
+            return jax.pure_callback(
+                _in_python, result, self.policy, self.space, *arguments, vmap_method="sequential"
+            )
+
+
+def _in_python(policy: Any, space: Space, obs: Any, *key: jax.Array) -> Any:
+    return _shaped(space, np.asarray(policy(jax.device_get(obs), *key)))
+
+
+def _shaped(space: Space, action: Any) -> Any:
+    if action.size != np.prod(space.shape):
+        raise ConfigError(
+            f"The policy returned shape {action.shape} for one observation, but the env takes "
+            f"{space.shape}."
+        )
+    return action.reshape(space.shape).astype(space.dtype)
 
 
 def _takes_a_key(function: Any) -> bool:
@@ -144,7 +148,7 @@ def _compiled(
     """Each env's steps up to the first ending past its share, which favours no short episodes."""
     share, ends = -(-steps // lanes), np.zeros(lanes, int)
     chunks: list[dict[str, Any]] = []
-    collector = _start(env, jax.random.fold_in(key, 0), lanes, behaviour.init_memory((), lanes))
+    collector = _start(env, behaviour, jax.random.fold_in(key, 0), lanes=lanes)
     while not ends.all():
         taken = _CHUNK * len(chunks) + np.arange(1, _CHUNK + 1)[:, None]
         collector, chunk = _advance(
@@ -159,10 +163,12 @@ def _compiled(
         )
 
 
-_start = jax.jit(Collector.start, static_argnums=2)
+@functools.partial(tracing.jit, static=["lanes"])
+def _start(env: Env, behaviour: _Behaviour, key: jax.Array, lanes: int) -> Any:
+    return Collector.start(env, key, lanes, behaviour.init_memory((), lanes))
 
 
-@jax.jit
+@tracing.jit
 def _advance(collector: Collector, env: Env, behaviour: _Behaviour, key: jax.Array) -> Any:
     collector, rollout, _ = collector.collect(env, behaviour, (), key, _CHUNK)
     rollout = rollout.replace(action=spaces.to_env_action(env.action_space, rollout.action))
@@ -187,7 +193,7 @@ def _on_host(
         steps -= whole_run.running.sum()
 
 
-@jax.jit
+@tracing.jit
 def _act(behaviour: _Behaviour, memory: Any, obs: Any, key: jax.Array, count: int) -> Any:
     action, memory, _ = behaviour.act((), memory, obs, jax.random.fold_in(key, count))
     return spaces.to_env_action(behaviour.space, action), memory

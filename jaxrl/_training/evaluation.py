@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core import platforms
+from jaxrl._core import platforms, tracing
 from jaxrl._core.env import STEPS_WITHOUT_LIMIT, Env, reset_batch, step_batch
-from jaxrl._core.env_check import check
+from jaxrl._core.env_check import check_traced
 from jaxrl._core.errors import whole
 from jaxrl._core.host_env import HostEnv
 from jaxrl._core.policy import Policy
@@ -26,7 +26,8 @@ def evaluate(policy: Policy, env: Env, *, episodes: int = 32, seed: Any = 0) -> 
     >>> jaxrl.evaluate(run.policy, env, episodes=100).shape
     (100,)
     """
-    check(env)
+    tracing.afresh()
+    check_traced(env)
     episodes = whole("episodes", episodes)
     is_key = isinstance(seed, jax.Array) and (
         seed.ndim or not jnp.issubdtype(seed.dtype, jnp.integer)
@@ -36,7 +37,7 @@ def evaluate(policy: Policy, env: Env, *, episodes: int = 32, seed: Any = 0) -> 
     policy = check_policy(policy, env)
     if isinstance(env, HostEnv):
         return jnp.asarray(hosted.play(policy, env, seed, episodes))
-    return _compiled_play(policy, env, seed, episodes)
+    return _compiled_play(policy, env, seed, episodes=episodes)
 
 
 def first_memory(policy: Any, batch_size: int) -> Any:
@@ -83,4 +84,4 @@ def play(policy: Any, env: Env, key: jax.Array, episodes: int) -> jax.Array:
     return platforms.choose(cpu=lambda: until_over(step), accelerator=lambda: until_over(block))
 
 
-_compiled_play = jax.jit(play, static_argnums=3)
+_compiled_play = tracing.jit(play, static=["episodes"])

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
-from jaxrl._core.env_check import check
+from jaxrl._core.env_check import check_traced
 from jaxrl._core.errors import ConfigError, whole
 from jaxrl._core.policy import Policy
 from jaxrl._core.spaces import Spec
@@ -17,7 +17,7 @@ from jaxrl._core.struct import fields, type_names
 def check_envs(env: Env | None, eval_env: Env | None) -> None:
     for each in env, eval_env:
         if each is not None:
-            check(each)
+            check_traced(each)
     if env is not None and eval_env is not None:
         check_same_spec(Spec.of(env), Spec.of(eval_env), env.name, "eval_env")
 

@@ -1,16 +1,17 @@
 """Traces and compiles the loop's programs for a population."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import leaves, platforms
+from jaxrl._core import jaxprs, leaves, platforms, tracing
 from jaxrl._training import compiler, health, loop, metrics
 from jaxrl._training.blocks import Block
 from jaxrl._training.health import Health
@@ -21,10 +22,11 @@ from jaxrl._training.task import Task
 from jaxrl._training.warm_start import Weights
 
 _THREADS = "jaxrl-compiler"
+_compiled = tracing.Cache(36)  # On CPU a training has three.
 
 
 class Programs:
-    """Seeds, leaves and the horizon are arguments, so JAX's caches serve any other values.
+    """Seeds, leaves and the horizon are arguments, so one program serves any other values.
 
     On CPU one program advances by any number of iterations. An accelerator gets one for each kind
     of `Block`, and the host starts those in turn without waiting for any.
@@ -38,25 +40,34 @@ class Programs:
         _, self._start = population.put(None, (np.int32(horizon), jax.device_get(weights)))
         self._chunks: dict[tuple[int, bool], Any] = {}
         self._platform = platforms.default()
-        with platforms.tracing_for(self._platform):
+        with self._tracing():
             self._traced_init = _init.trace(self.population, self._start)
             self._blocks = loop.blocks_of(population.first_task)
         self._shapes = join(*population.put(*split(self._traced_init.out_info)))
         self.metric_names = list(self._shapes.totals)
         self.size, self.state_bytes = np.size(population.seeds), leaves.size_in_bytes(self._shapes)
 
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        with tracing.current(), platforms.tracing_for(self._platform):
+            yield
+
     def traced_advances(self) -> Iterator[tuple[Block | None, Any]]:
         """Each program that trains, under its block, or under None if it takes a count."""
-        shapes, chunk = self._shapes, self._chunk(0, False)
+        arguments = self._arguments_of_advance
         for block in self._blocks.kinds if self._blocks else [None]:
-            with platforms.tracing_for(self._platform):
-                traced = _advance.trace(self.population, shapes, self._sound, chunk, block)
+            with self._tracing():
+                traced = _advance.trace(*arguments, block)
             yield block, traced
+
+    @property
+    def _arguments_of_advance(self) -> tuple[Any, ...]:
+        return self.population, self._shapes, self._sound, self._chunk(0, False)
 
     def traced_others(self) -> Iterator[Any]:
         """The programs that initialise and evaluate."""
         yield self._traced_init
-        with platforms.tracing_for(self._platform):
+        with self._tracing():
             traced = _score.trace(self.population, self._shapes, self._episodes)
         yield traced
 
@@ -66,18 +77,32 @@ class Programs:
         # XLA releases the GIL, so each program compiles while the next is traced.
         pool = ThreadPoolExecutor(thread_name_prefix=_THREADS)
 
-        def start(traced: Any, options: dict[str, Any] | None) -> Any:
-            return pool.submit(compiler.build, compiler.lower(traced), options)
+        def start(traced: Any, options: dict[str, Any] | None, *args: Any) -> tuple[Any, Any]:
+            given = jax.tree.leaves(args)
+            places = tuple(getattr(leaf, "sharding", None) for leaf in given)
+            key = jaxprs.key(traced.jaxpr), places, repr(options)
+            if (found := _compiled.get(key)) is not None:
+                return traced, pool.submit(lambda: found)
+            donated = [i for i, x in enumerate(jax.tree.leaves(traced.args_info)) if x.donated]
+            lowered = compiler.lower(tracing.of_leaves(traced, donated).trace(*given))
+            return traced, pool.submit(lambda: _compiled.put(key, compiler.build(lowered, options)))
 
+        def finish(traced: Any, job: Future[Any]) -> Any:
+            self._executables.append(job.result())
+            return tracing.on_trees(job.result(), traced)
+
+        self._executables: list[Any] = []
         try:
             advances, options = {}, None
             for block, traced in self.traced_advances():
                 options = options or compiler.options(traced, here, self.size // len(devices))
-                advances[block] = start(traced, options)
+                advances[block] = start(traced, options, self._arguments_of_advance)
             # The first may add up a whole data set, which other threads should share.
-            others = list(map(start, self.traced_others(), (None, options)))
-            self._advances = {block: job.result() for block, job in advances.items()}
-            self._init, self._score = (job.result() for job in others)
+            others = self.traced_others()
+            init = start(next(others), None, self.population, self._start)
+            score = start(next(others), options, self.population, self._shapes)
+            self._advances = {block: finish(*each) for block, each in advances.items()}
+            self._init, self._score = finish(*init), finish(*score)
         finally:
             pool.shutdown(wait=False)  # Ctrl-C is not to wait for the compiler
 
@@ -93,8 +118,7 @@ class Programs:
     @property
     def working_bytes(self) -> int:
         """What the most demanding of the compiled programs needs beside the state."""
-        programs = *self._advances.values(), self._init, self._score
-        found = [each.memory_analysis() for each in programs]
+        found = [each.memory_analysis() for each in self._executables]
         on_a_device = max(each.temp_size_in_bytes if each else 0 for each in found)
         return int(on_a_device) * len(self.population.devices)
 

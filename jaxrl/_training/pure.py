@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import platforms
+from jaxrl._core import platforms, tracing
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, whole
@@ -55,6 +55,7 @@ class TrainFunction:
     _num_evals: int
     _num_logs: int
     _eval_episodes: int
+    _version: int  # of the code, which is traced once, as by `jax.jit`
     _last: list[Any] = dataclasses.field(default_factory=list)  # see `_with_data`
 
     def __call__(
@@ -63,13 +64,15 @@ class TrainFunction:
         """Train from `key`. `jax.random.key(s)` gives the run of `train(seed=s)`."""
         task, plan = self._prepare(agent, data)
         task.check_memory(jax.local_devices()[:1])
-        return _train(task, key, warm_start.weights_of(init, agent), plan, self._eval_episodes)
+        weights, episodes = warm_start.weights_of(init, agent), self._eval_episodes
+        return _train(task, key, weights, plan=plan, episodes=episodes, version=self._version)
 
     def init(self, agent: Agent, key: jax.Array, data: Any = None, init: Any = None) -> TrainState:
         """The state before the first iteration. Schedules span the `steps` of `make_train`."""
         task, plan = self._prepare(agent, data)
         task.check_memory(jax.local_devices()[:1])
-        return _init(task, key, plan.horizon, warm_start.weights_of(init, agent))
+        weights = warm_start.weights_of(init, agent)
+        return _init(task, key, plan.horizon, weights, version=self._version)
 
     def advance(
         self, agent: Agent, state: TrainState, iterations: Any, data: Any = None
@@ -78,7 +81,7 @@ class TrainFunction:
         task, _ = self._prepare(agent, data)
         if not isinstance(iterations, jax.core.Tracer):
             iterations = whole("iterations", iterations, minimum=0)
-        return _advance(task, state, iterations)
+        return _advance(task, state, iterations, version=self._version)
 
     def _prepare(self, agent: Agent, data: Any) -> tuple[Task, Plan]:
         task = Task.unprepared(agent, self._env, self._eval_env, data)
@@ -115,7 +118,10 @@ def make_train(
     >>> returns = jax.jit(jax.vmap(lambda key: train(agent, key).returns))
     >>> returns(jax.random.split(key, 2)).shape
     (2, 10)
+
+    Like a jitted function, it keeps the code that it first traced. After an edit, make another.
     """
+    version = tracing.afresh()
     inputs.check_envs(env, eval_env)
     if isinstance(judge := env if eval_env is None else eval_env, HostEnv):
         raise ConfigError(
@@ -129,6 +135,7 @@ def make_train(
         whole("num_evals", num_evals),
         whole("num_logs", num_logs),
         whole("eval_episodes", eval_episodes),
+        version,
     )
 
 
@@ -138,12 +145,12 @@ def _for_the_platform(function: Callable[..., Any], *args: Any) -> Any:
     return platforms.choose(cpu=form, accelerator=form)
 
 
-@jax.jit
+@tracing.jit
 def _init(task: Task, key: jax.Array, horizon: Any, weights: Any) -> TrainState:
     return _for_the_platform(loop.init, task, key, horizon, weights)
 
 
-@jax.jit
+@tracing.jit
 def _advance(task: Task, state: TrainState, iterations: Any) -> tuple[TrainState, dict[str, Any]]:
     def add(sums: jax.Array, _: jax.Array, totals: Totals) -> jax.Array:
         return sums + metrics.stacked(totals)
@@ -158,7 +165,7 @@ def _advance(task: Task, state: TrainState, iterations: Any) -> tuple[TrainState
     return state, {name: curve[0] for name, curve in curves.items()}
 
 
-@jax.jit(static_argnames=("plan", "episodes"))
+@functools.partial(tracing.jit, static=["plan", "episodes"])
 def _train(task: Task, key: jax.Array, weights: Any, plan: Plan, episodes: int) -> TrainResult:
     state, logs, returns = _for_the_platform(_follow, task, key, weights, plan, episodes)
     return TrainResult(

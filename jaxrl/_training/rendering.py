@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import files, leaves
+from jaxrl._core import files, leaves, tracing
 from jaxrl._core.env import Env, reset_batch, step_batch
-from jaxrl._core.env_check import check
+from jaxrl._core.env_check import check_traced
 from jaxrl._core.errors import ConfigError, whole
 from jaxrl._core.files import PathLike
 from jaxrl._core.host_env import HostEnv
@@ -56,7 +56,8 @@ def render(
 
     >>> recording = jaxrl.render(run.policy, env, "cartpole.gif")
     """
-    check(env)
+    tracing.afresh()
+    check_traced(env)
     if isinstance(env, HostEnv):
         raise ConfigError(f"{env.name} is not written in JAX. Use Gymnasium's RecordVideo for it.")
     suffix = suffix_for(env)
@@ -97,10 +98,10 @@ def _episode(policy: Any, env: Env, key: jax.Array, limit: int) -> Iterator[tupl
             return
 
 
-_reset = jax.jit(reset_batch)
+_reset = tracing.jit(reset_batch)
 
 
-@jax.jit
+@tracing.jit
 def _step(policy: Any, env: Env, key: Any, elapsed: Any, memory: Any, obs: Any, state: Any) -> Any:
     action, memory = act(policy, memory, obs)
     keys = jax.random.split(jax.random.fold_in(key, elapsed), 1)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxrl._core import tracing
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
 from jaxrl._core.files import PathLike
@@ -62,6 +63,7 @@ def tune(
 
     The other arguments are those of `sweep`.
     """
+    tracing.afresh()
     tuning_seeds = grid.seed_list(seeds)
     checked = ranges.checked(space)
     if eval_env is None and any(str(name).startswith(grid.ENV) for name in checked):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -58,7 +57,7 @@ class HostCollector(Struct):
         flag, spec = jax.ShapeDtypeStruct((num_envs,), bool), Spec.of(env)
         obs = jax.eval_shape(lambda: spec.zeros(num_envs))
         shapes = HostStep(flag, flag.update(dtype=jnp.float32), obs, flag, flag, obs)
-        callback = functools.partial(_step, env.identity)
+        callback = _Step(env.identity)
 
         @jax.jit  # so that `eval_shape` and the loop share one trace
         def step(now: HostCollector, key: jax.Array) -> tuple[HostCollector, Rollout, Any, Any]:
@@ -147,14 +146,20 @@ def serving(env: Any) -> Iterator[None]:
             session.simulators.close()
 
 
-def _step(identity: Hashable, action: Any, seed: Any) -> HostStep:
-    if (session := _sessions.get(identity)) is None:
-        raise ConfigError("An env that steps in Python trains only through jaxrl.train.")
-    try:
-        if session.simulators is not None:
-            return session.simulators.step(np.asarray(action))
-        session.simulators = session.env.open(len(action), int(seed))
-        return HostStep.of_a_start(session.simulators.obs)
-    except BaseException as error:
-        session.error = error
-        raise
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    """The callback. It is equal for equal envs, so that they share a compiled program."""
+
+    identity: Hashable
+
+    def __call__(self, action: Any, seed: Any) -> HostStep:
+        if (session := _sessions.get(self.identity)) is None:
+            raise ConfigError("An env that steps in Python trains only through jaxrl.train.")
+        try:
+            if session.simulators is not None:
+                return session.simulators.step(np.asarray(action))
+            session.simulators = session.env.open(len(action), int(seed))
+            return HostStep.of_a_start(session.simulators.obs)
+        except BaseException as error:
+            session.error = error
+            raise

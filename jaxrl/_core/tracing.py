@@ -1,0 +1,110 @@
+"""Runs the code as it stands at the call, and compiles it only if what it computes is new.
+
+JAX remembers a trace by the function and the types of its arguments, so it misses an edited global,
+helper or method. Here every public call traces afresh, and looks its programs up by their jaxprs.
+"""
+
+import collections
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.backend import register_backend_cache
+from jax.extend.core import jaxpr_as_fun
+
+from jaxrl._core import jaxprs
+
+# Part of the key of all JAX's traces, also those of a user's own `jit`, `scan` or `cond`.
+_version = jax.make_user_context(None)
+_latest = 0
+
+
+def afresh() -> int:
+    """From here on, `current` uses no earlier trace. Returns this version of the code."""
+    global _latest
+    _latest += 1
+    return _latest
+
+
+def current(version: int | None = None) -> contextlib.AbstractContextManager[Any]:
+    """Trace inside it. Do not compute there: JAX would compile each operation again."""
+    return _version(_version.value or version or _latest)
+
+
+class Cache:
+    """The programs used last. Each holds hundreds of memory maps, and Linux allows 65,530."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._lock = size, threading.Lock()
+        self._programs: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+        register_backend_cache(self, "jaxrl")  # for `jax.clear_caches`
+
+    def get(self, key: Hashable) -> Any:
+        with self._lock:
+            if key in self._programs:
+                self._programs.move_to_end(key)
+            return self._programs.get(key)
+
+    def put(self, key: Hashable, program: Any) -> Any:
+        with self._lock:
+            self._programs[key] = program
+            if len(self._programs) > self._size:
+                self._programs.popitem(last=False)
+        return program
+
+    def cache_clear(self) -> None:
+        with self._lock:
+            self._programs.clear()
+
+
+def of_leaves(traced: Any, donated: Sequence[int] = ()) -> Any:
+    """A new `jit` of what was traced, from leaves to leaves. Its machine code is freed with it."""
+    run = jaxpr_as_fun(traced.jaxpr)
+
+    def program(*leaves: Any) -> Any:
+        return run(*leaves)
+
+    program.__name__ = traced.fun_name
+    return jax.jit(program, donate_argnums=donated)
+
+
+def on_trees(program: Callable[..., Any], traced: Any) -> Callable[..., Any]:
+    """A program `of_leaves`, with the arguments and results of what was traced."""
+    results = traced.out_tree
+    return lambda *args: results.unflatten(program(*jax.tree.leaves(args)))
+
+
+_small = Cache(32)  # programs that act, evaluate or collect, and those of `make_train`
+_nothing = jax.jit(lambda: None)  # whose trace stands for all the settings that bear on tracing
+
+
+def jit(function: Callable[..., Any], static: Sequence[str] = ()) -> Callable[..., Any]:
+    """`jax.jit` for the `current` code. The `static` arguments are given by keyword."""
+    jitted = jax.jit(function, static_argnames=static)
+    traces = Cache(8)  # JAX takes several times as long to find one as a policy takes to act
+
+    @functools.wraps(function)
+    def call(*args: Any, version: int | None = None, **options: Any) -> Any:
+        leaves, tree = jax.tree.flatten(args)
+        with current(version):
+            if _are_transformed(leaves) or getattr(jax.config, "jax_disable_jit"):  # noqa: B009
+                return jitted(*args, **options)
+            types = _nothing.trace().jaxpr, tree, *map(jax.typeof, leaves), *options.items()
+            if (traced := traces.get(types)) is None:
+                traced = jitted.trace(*args, **options)
+                if _are_transformed(traced.jaxpr.consts):
+                    return jitted(*args, **options)
+                traces.put(types, traced)
+        key = jaxprs.key(traced.jaxpr)
+        program = _small.get(key) or _small.put(key, of_leaves(traced))
+        return traced.out_tree.unflatten(program(*leaves))
+
+    return call
+
+
+def _are_transformed(leaves: Sequence[Any]) -> bool:
+    """Whether they belong to a caller's `jit`, `vmap` or `grad`, which then does the compiling."""
+    return any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, leaves)))
