@@ -60,7 +60,7 @@ class BC(Agent):
         networks.check(self.network, self.activation, self.dtype)
 
     def source(self) -> Offline:
-        return Offline.of(self)
+        return Offline.of(self, gamma=getattr(self, "gamma", 0.99))  # Cloning reads no discount.
 
     def actor(self, spec: Spec) -> actors.BoundedActor:
         layers = self.hidden_sizes, self.activation

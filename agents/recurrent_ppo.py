@@ -58,7 +58,9 @@ class RecurrentPPO(PPO):
 
     def init_params(self, key: jax.Array, spec: Spec) -> Any:
         obs = jax.tree.map(lambda x: x[None], networks.encode(spec.observation, spec.zeros()))
-        return self.model(spec).init(key, self.init_memory(None, 1), obs, jnp.ones((1, 1), bool))
+        start = jnp.ones((1, 1), bool)
+        variables = self.model(spec).init(key, self.init_memory(None, 1), obs, start)
+        return networks.check_variables(variables, spec)
 
     def predict(self, params: Any, spec: Spec, obs: History) -> Any:
         """The distribution and the value at each step, in the order (time, env)."""

@@ -8,7 +8,7 @@ import optax
 
 from jaxrl import Agent, Box, Clock, Mean, Spec, Struct, field
 from jaxrl.data import Dataset
-from jaxrl.parts import actors, critics, losses, networks, optimizers, schedules, targets
+from jaxrl.parts import actors, critics, losses, networks, optimizers, replicas, schedules, targets
 from jaxrl.parts.networks import Activation, Torso
 from jaxrl.parts.normalizers import ObsNormalizer, RewardUnit
 from jaxrl.parts.optimizers import Optimizer
@@ -149,7 +149,7 @@ class TD3BC(Agent):
         def improve_actor(state: TD3BCState) -> tuple[TD3BCState, dict[str, Mean]]:
             state, metrics = descend(state, "actor", self.actor_loss)
             moved = targets.follow(state.target_params, state.params, self.tau, clock)
-            least = jnp.minimum(state.least_error, metrics["action_error"].total)
+            least = jnp.minimum(state.least_error, replicas.mean(metrics["action_error"].total))
             return state.replace(target_params=moved, least_error=least), metrics
 
         def wait(state: TD3BCState) -> tuple[TD3BCState, dict[str, Mean]]:
@@ -180,7 +180,7 @@ class TD3BC(Agent):
         action: Any = self.actor(state.spec).apply(params, obs)
         first = jax.tree.map(lambda weights: weights[:1], state.params["critic"])
         q: Any = self.critic(state.spec).clone(size=1).apply(first, obs, action)
-        size = jax.lax.stop_gradient(jnp.abs(q).mean()) + 1e-6
+        size = replicas.mean(jax.lax.stop_gradient(jnp.abs(q).mean())) + 1e-6
         error = losses.action_error(action, batch.action)
         alpha = self.alpha * state.least_error if self.adaptive_alpha else self.alpha
         loss = error - alpha * q.mean() / size

@@ -77,4 +77,4 @@ def _channels_last(space: Any) -> Any:
     shape = space.shape
     if len(shape) != 3 or space.dtype != np.uint8 or shape[0] >= min(shape[1:]):
         return space
-    return Box(0, 255, (*shape[1:], shape[0]), np.uint8)
+    return Box(space.low.min(), space.high.max(), (*shape[1:], shape[0]), np.uint8)

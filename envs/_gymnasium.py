@@ -12,7 +12,7 @@ from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, import_extra
 from jaxrl._core.host_env import HostEnv, Simulators
 from jaxrl._core.quiet import quiet_mujoco
-from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, box_dtype
+from jaxrl._core.spaces import Discrete, MultiDiscrete, Space, outside_box
 from jaxrl._core.struct import field
 from jaxrl.envs._vector import VectorSimulators
 
@@ -126,10 +126,8 @@ def make(name: str, options: dict[str, Any]) -> GymnasiumEnv:
 
 
 def spaces_of(observation: Any, action: Any, name: str) -> dict[str, Any]:
-    if not isinstance(action_space := _space(action, name), Space):
+    if not isinstance(action_space := _space(action, name, acts=True), Space):
         raise ConfigError(f"{name} has actions of {action}, which jaxrl cannot take.")
-    if isinstance(action_space, Box):  # The env gets them rounded, if it takes whole numbers.
-        action_space = Box(action_space.low, action_space.high, action_space.shape)
     return {"observation_space": _space(observation, name), "action_space": action_space}
 
 
@@ -166,21 +164,19 @@ def _open(name: str, options: dict[str, Any]) -> Any:
         raise ConfigError(f"{name} cannot be built with {options}: {error}") from error
 
 
-def _space(space: Any, name: str) -> Any:
+def _space(space: Any, name: str, acts: bool = False) -> Any:
     from gymnasium import spaces
 
-    counts_from_zero = not np.any(getattr(space, "start", 0))
     if isinstance(space, spaces.Dict):
         return {key: _space(each, name) for key, each in space.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(_space(each, name) for each in space)
     if isinstance(space, spaces.Box):
-        with np.errstate(over="ignore"):  # a bound beyond float32 is none
-            return Box(space.low, space.high, space.shape, box_dtype(space.dtype))
-    if isinstance(space, spaces.Discrete) and counts_from_zero:
-        return Discrete(int(space.n))
-    if isinstance(space, spaces.MultiDiscrete) and counts_from_zero:
-        return MultiDiscrete(space.nvec.ravel().tolist())
+        return outside_box(space.low, space.high, space.shape, space.dtype, acts)
+    if isinstance(space, spaces.Discrete):
+        return Discrete(int(space.n), int(space.start), space.dtype)
+    if isinstance(space, spaces.MultiDiscrete):
+        return MultiDiscrete(space.nvec.tolist(), space.start, space.dtype)
     if isinstance(space, spaces.MultiBinary):
-        return MultiDiscrete([2] * int(np.prod(space.shape)))
+        return MultiDiscrete(np.full(space.shape, 2).tolist(), dtype=space.dtype)
     raise ConfigError(f"{name} has the space {space}, which jaxrl lacks. Register a wrapped env.")

@@ -15,10 +15,10 @@ from jaxrl._core.errors import ConfigError, unknown
 from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, map_spaces
 from jaxrl._core.struct import field
 from jaxrl.envs import _drawing, _late
+from jaxrl.envs import _gymnax_limits as limits
 from jaxrl.envs import _gymnax_quirks as quirks
 from jaxrl.envs._cache import build_once, options_of
-
-_LIMIT = "max_steps_in_episode"
+from jaxrl.envs._gymnax_limits import LIMIT
 
 
 class GymnaxEnv(Env):
@@ -36,12 +36,14 @@ class GymnaxEnv(Env):
     @property
     def params(self) -> Any:
         """gymnax's `EnvParams`, with the derived ones up to date."""
-        limit: Any = self.max_episode_steps
-        if isinstance(getattr(self.params_type, _LIMIT, None), float):  # as some envs need it
+        limit: Any = self.max_episode_steps or limits.NEVER
+        if isinstance(getattr(self.params_type, LIMIT, None), float):  # as some envs need it
             limit = float(limit)
         # gymnax indexes its arrays with tracers, which NumPy's cannot take.
         arrays = {n: jnp.asarray(x) for n, x in self.traced.items() if isinstance(x, np.ndarray)}
-        values = {**self.traced, **arrays, **dict(self.constants), _LIMIT: limit}
+        values = {**self.traced, **arrays, **dict(self.constants)}
+        if LIMIT in self.params_type.__dataclass_fields__:  # type: ignore[attr-defined]
+            values[LIMIT] = limit
         derived = {name: rule(values) for name, rule in _derived(self.unwrapped).items()}
         return self.params_type(**values, **derived)
 
@@ -71,8 +73,9 @@ class GymnaxEnv(Env):
         # gymnax's own `step` resets. `step_env` does not.
         params = self.params
         with _lenient():
-            obs, state, reward, terminated, _ = self.unwrapped.step_env(key, state, action, params)
-            truncated = self.unwrapped.is_truncated(state, params)
+            env = limits.completed(self.unwrapped)
+            obs, state, reward, done, _ = env.step_env(key, state, action, params)
+            terminated, truncated = limits.endings(env, state, params, done)
         terminated, truncated = quirks.endings(self.name, state, params, terminated, truncated)
         return self._observed(obs), state, jnp.asarray(reward, jnp.float32), terminated, truncated
 
@@ -83,7 +86,7 @@ class GymnaxEnv(Env):
         """A copy with some of gymnax's parameters, or `max_episode_steps`, changed."""
         traced, constants, limit = dict(self.traced), dict(self.constants), self.max_episode_steps
         for name, value in changes.items():
-            if name in (_LIMIT, "max_episode_steps"):
+            if name in (LIMIT, "max_episode_steps"):
                 if value is None:
                     raise ConfigError(f"{self.name} needs a number for {name}.")
                 limit = value
@@ -99,7 +102,7 @@ class GymnaxEnv(Env):
         changed = {name: after[name] for name in changes if name in after}
         for name, value in changed.items():
             quirks.check_change(self.name, name, before[name], value)
-        usual = getattr(self.params_type, _LIMIT, 0)
+        usual = getattr(self.params_type, LIMIT, 0)
         if len(changed) == len(changes) and limit == quirks.limit(self.name, before, usual):
             limit = max(limit or 1, quirks.limit(self.name, after, usual))  # none was given
         return super().replace(
@@ -151,20 +154,18 @@ def from_gymnax(env: Any, params: Any = None) -> Env:
     constants: dict[str, Any] = {}
     for spec in dataclasses.fields(params):
         value = getattr(params, spec.name)
-        if spec.name == _LIMIT or spec.name in _derived(env):
+        if spec.name == LIMIT or spec.name in _derived(env):
             continue
         if spec.type in (float, "float") and type(value) is int:
             value = float(value)
         is_constant = isinstance(value, int | str) or not spec.metadata.get("pytree_node", True)
         (constants if is_constant else traced)[spec.name] = value
-    if not hasattr(params, _LIMIT):
-        raise ConfigError(f"The parameters of {env.name} need a {_LIMIT}, as in gymnax.EnvParams.")
     return GymnaxEnv(
         traced=traced,
         constants=tuple(constants.items()),
         params_type=type(params),
         unwrapped=env,
-        max_episode_steps=getattr(params, _LIMIT),
+        max_episode_steps=limits.of(env, params),
     )
 
 
@@ -185,7 +186,7 @@ def make(name: str, params: dict[str, Any]) -> Env:
     wrapped: Any = from_gymnax(default)
     known = [*wrapped._parameters(), *keywords]
     for key in params:
-        if key not in (*known, _LIMIT, *_derived(default)):
+        if key not in (*known, LIMIT, *_derived(default)):
             raise unknown(f"{name} parameter", key, known)
     options = {key: value for key, value in params.items() if key in keywords}
     if options:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.policy import Policy
-from jaxrl._core.spaces import Spec
+from jaxrl._core.spec import Spec, fits
 from jaxrl._core.struct import field
 from jaxrl.envs._wrapper import Step, Wrapper
 from jaxrl.envs._wrappers import held
@@ -66,7 +66,7 @@ class JumpStart(Wrapper):
             raise ConfigError(
                 f"guide must be a policy, such as run.policy, but got {type(self.guide).__name__}."
             )
-        if isinstance(self.guide, Policy) and self.guide.spec != Spec.of(self.env):
+        if isinstance(self.guide, Policy) and not fits(self.guide.spec, Spec.of(self.env)):
             raise ConfigError(
                 f"The guide has {self.guide.spec}, but {self.name} has {Spec.of(self.env)}. They "
                 "must match."

@@ -53,7 +53,8 @@ class VectorSimulators:
         self._resetting = np.zeros(self._vector.num_envs, bool)
 
     def _reset(self, seed: int | None) -> Any:
-        return self._vector.reset(seed=seed)[0]
+        # Each env takes the next seed, and ALE's vector env keeps them as int32.
+        return self._vector.reset(seed=None if seed is None else seed % 2**30)[0]
 
     def _reset_some(self, done: np.ndarray) -> Any:
         """All observations after resetting some, or None if that takes the env a step.

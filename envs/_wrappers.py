@@ -10,7 +10,7 @@ import numpy as np
 from jaxrl._core.env import Env, cast
 from jaxrl._core.env_check import check_is_env
 from jaxrl._core.errors import ConfigError, whole
-from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, map_spaces
+from jaxrl._core.spaces import Box, MultiDiscrete, Space, map_spaces, sizes_of
 from jaxrl._core.struct import field
 from jaxrl.envs._wrapper import Step, Wrapper
 
@@ -116,12 +116,19 @@ class FrameStack(Wrapper):
 
     @property
     def observation_space(self) -> Any:
+        def tiled(values: Any, shape: tuple[int, ...]) -> Any:
+            arrays: Any = jnp if isinstance(values, jax.core.Tracer) else np
+            if np.ndim(values) == 0:
+                return values
+            return arrays.tile(arrays.broadcast_to(values, shape), self.frames)
+
         def stacked(space: Space) -> Space:
+            *rest, last = shape = space.shape or (1,)
             if isinstance(space, Box):
-                *rest, last = space.shape or (1,)
-                return Box(shape=(*rest, last * self.frames), dtype=space.dtype)
-            sizes = [space.n] if isinstance(space, Discrete) else list(space.sizes)
-            return MultiDiscrete(sizes * self.frames)
+                low, high = tiled(space.low, shape), tiled(space.high, shape)
+                return Box(low, high, (*rest, last * self.frames), space.dtype)
+            sizes = tiled(sizes_of(space).reshape(shape), shape).tolist()
+            return MultiDiscrete(sizes, tiled(space.start, shape), space.dtype)
 
         return map_spaces(stacked, self.env.observation_space)
 

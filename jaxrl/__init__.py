@@ -11,7 +11,8 @@ from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, NonFiniteError
 from jaxrl._core.policy import Policy
 from jaxrl._core.source import Source
-from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Spec
+from jaxrl._core.spaces import Box, Discrete, MultiDiscrete
+from jaxrl._core.spec import Spec
 from jaxrl._core.struct import Struct, field
 from jaxrl._loading.policies import load_policy
 from jaxrl._loading.runs import load, resume

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._core.errors import ConfigError
-from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, Spec
+from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space
+from jaxrl._core.spec import Spec, is_scaled
 from jaxrl._core.struct import Struct, fields, is_static
 
 if TYPE_CHECKING:
@@ -152,8 +153,8 @@ class Agent(Struct):
                 "Choose another agent."
             )
         if self.needs_bounds and isinstance(action_space, Box):
-            bounds = action_space.low, action_space.high
-            if not all(isinstance(b, jax.core.Tracer) or np.isfinite(b).all() for b in bounds):
+            bounded = is_scaled(action_space)
+            if not (isinstance(bounded, jax.core.Tracer) or np.all(bounded)):
                 raise ConfigError(
                     f"{type(self).__name__} needs bounded actions, but the env has {action_space}. "
                     "Give the Box finite bounds, or use PPO."

@@ -19,7 +19,7 @@ import numpy as np
 
 from jaxrl._core import leaves
 from jaxrl._core.env import Env
-from jaxrl._core.spaces import Box
+from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, arguments
 from jaxrl._core.struct import Struct, is_static
 
 _LONGEST = 4096  # values of an array that are written out. Beyond that, a digest stands for them.
@@ -43,6 +43,8 @@ def describe(node: Any) -> Any:
         bounds = {"low": _array(node.low, math.inf), "high": _array(node.high, math.inf)}
         form = {"shape": [int(size) for size in node.shape], "dtype": node.dtype.name}
         return {"type": "Box", "traced": bounds, "static": form}
+    if isinstance(node, Discrete | MultiDiscrete):
+        return {"type": type(node).__name__, **_fields({}, arguments(node))}
     if isinstance(node, Env) and (recipe := node._recipe()) is not None:
         return {"env": node.name, **_fields(*recipe)}
     return _object(node)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.spaces import Space, map_spaces
@@ -134,6 +135,21 @@ def step_batch(
     if env.max_episode_steps is not None:
         truncated |= elapsed + 1 >= env.max_episode_steps
     return _as_declared(env, obs), new, cast(reward, jnp.float32), terminated, truncated
+
+
+def not_finite(obs: Any, like: Any) -> Any:
+    """Which observations of a batch, whose shape is that of `like`, hold NaN or infinity."""
+    found = np.zeros(like.shape, bool)
+    for x in jax.tree.leaves(obs):
+        if jnp.issubdtype(x.dtype, jnp.floating):
+            found = found | ~(abs(x) < np.inf).all(tuple(range(like.ndim, x.ndim)))
+    return found
+
+
+def last_reward(reward: Any, next_obs: Any, done: Any) -> Any:
+    """`reward`, or 0 where an episode ended by blowing up, and took the reward with it."""
+    arrays: Any = np if isinstance(reward, np.ndarray) else jnp
+    return arrays.where(done & ~arrays.isfinite(reward) & not_finite(next_obs, done), 0, reward)
 
 
 def _as_declared(env: Env, obs: Any) -> Any:

@@ -10,7 +10,7 @@ from jaxrl._core import tracing
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.host_env import HostEnv
-from jaxrl._core.spaces import Box, is_space, unprivileged
+from jaxrl._core.spaces import is_space, unprivileged
 
 
 def check(env: Env) -> None:
@@ -104,11 +104,6 @@ def _check_spaces(env: Env) -> None:
     space = env.action_space
     if not is_space(space):
         raise ConfigError(f"{env.name}.action_space is {space!r}, but must be {kinds}.")
-    if isinstance(space, Box) and not jnp.issubdtype(space.dtype, jnp.floating):
-        raise ConfigError(
-            f"{env.name}.action_space is a Box of {space.dtype}. Use Discrete or MultiDiscrete "
-            "for whole-number actions."
-        )
 
 
 def _check_observation(env: Env, method: str, obs: Any) -> None:

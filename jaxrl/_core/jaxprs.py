@@ -32,7 +32,7 @@ class _Walk:
         self.numbers: dict[Hashable, int] = {}
         self._digests: dict[Any, bytes] = {}
 
-    def digest(self, jaxpr: Jaxpr | ClosedJaxpr) -> bytes:
+    def digest(self, jaxpr: Any) -> bytes:
         if jaxpr not in self._digests:
             constants = list(map(self._constant, getattr(jaxpr, "consts", ())))
             text = repr((constants, self._operations(getattr(jaxpr, "jaxpr", jaxpr))))

@@ -1,16 +1,19 @@
 """A trained agent as a function from observations to actions."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import policy_file, tracing
+from jaxrl._core import first_reading, policy_file, tracing
 from jaxrl._core.agent import Agent
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.files import PathLike, as_path
-from jaxrl._core.spaces import Space, Spec, is_space, map_spaces, to_env_action, unprivileged
+from jaxrl._core.spaces import MultiDiscrete, Space, is_space, like, map_spaces, unprivileged
+from jaxrl._core.spec import Spec, to_env_action
 from jaxrl._core.struct import Struct, field
 
 
@@ -30,7 +33,15 @@ class Policy(Struct):
     @classmethod
     def of(cls, agent: Agent, state: Any, env: Any) -> "Policy":
         """The policy of `agent`, with the agent's `state`, in `env`."""
-        return cls(agent=agent, state=state, action_space=env.action_space, spec=Spec.of(env))
+        spec = getattr(state, "spec", None)  # which knows how the agent has read the spaces
+        if spec is None or first_reading.reading_of(spec) != 1:
+            spec = Spec.of(env)
+        return cls._of(agent, state, env.action_space, spec)
+
+    @classmethod
+    def _of(cls, agent: Agent, state: Any, action_space: Space, spec: Spec) -> "Policy":
+        action_space = first_reading.action_space(action_space, spec)
+        return cls(agent=agent, state=state, action_space=action_space, spec=spec)
 
     def __call__(self, obs: Any, key: jax.Array | None = None) -> jax.Array:
         return self.step(None, obs, key)[0]
@@ -42,10 +53,10 @@ class Policy(Struct):
     def step(self, memory: Any, obs: Any, key: jax.Array | None = None) -> tuple[jax.Array, Any]:
         """Act with explicit memory. Returns `(action, memory)`."""
         spaces = self.spec.observation
-        if isinstance(obs, dict) and isinstance(spaces, dict):
+        if isinstance(obs, Mapping) and isinstance(spaces, dict):
             spaces = spaces if obs.keys() != unprivileged(spaces).keys() else unprivileged(spaces)
         try:
-            obs = map_spaces(lambda space, x: jnp.asarray(x, space.dtype), spaces, obs)
+            obs = map_spaces(_as_array, spaces, like(spaces, obs))
         except (TypeError, ValueError) as error:
             raise ConfigError(f"The observation does not fit {spaces!r}: {error}") from error
         return _step(self, memory, obs, key)
@@ -60,7 +71,8 @@ class Policy(Struct):
         >>> exported = run.policy.export("policy.jax")  # which `jax.export.deserialize` reads
         >>> actions = exported.call(obs)
 
-        A recurrent policy's is `actions, memory = call(memory, obs)`.
+        A recurrent policy's is `actions, memory = call(memory, obs)`. In place of a named tuple,
+        the file takes a plain one.
         """
         return policy_file.export(self, None if path is None else as_path("path", path))
 
@@ -73,6 +85,16 @@ class Policy(Struct):
 
     def __repr__(self) -> str:
         return f"Policy({type(self.agent).__name__}, {self.action_space})"
+
+
+def _as_array(space: Space, x: Any) -> jax.Array:
+    """Choices may come as a grid or as a vector, whichever the space has."""
+    x = jnp.asarray(x, space.dtype)
+    if isinstance(space, MultiDiscrete) and x.shape[-len(space.shape) :] != space.shape:
+        for batch in (x.shape[:axes] for axes in reversed(range(x.ndim))):
+            if math.prod(x.shape[len(batch) :]) == math.prod(space.shape):
+                return x.reshape(*batch, *space.shape)
+    return x
 
 
 @tracing.jit

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxrl._core import files, leaves
+from jaxrl._core import files, first_reading, leaves
 from jaxrl._core.description import describe
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.spaces import map_spaces, unprivileged
 
-VERSION = 1
+VERSION = 2
 _HEADER = "description"
 
 
@@ -24,6 +24,7 @@ def write(policy: Any, path: Path) -> None:
     header = {
         "format": "jaxrl.policy",
         "version": VERSION,
+        "reading": first_reading.reading_of(policy.spec),
         "agent": describe(policy.agent),
         "observation_space": describe(policy.spec.observation),
         "action_space": describe(policy.action_space),
@@ -79,13 +80,24 @@ def export(policy: Any, path: Path | None) -> jax.export.Exported:
         action, memory = policy.step(jax.tree.map(lambda x: x[None], memory), obs)
         return action, jax.tree.map(lambda x: x[0], memory)
 
+    def exported(obs: Any) -> jax.export.Exported:
+        function, inputs = (step, (memory, obs)) if jax.tree.leaves(memory) else (policy, (obs,))
+        # Networks may need a known batch size, so the program is mapped over one observation.
+        program = jax.jit(jax.vmap(function))
+        return jax.export.export(program, platforms=("cpu", "cuda", "tpu"))(*inputs)
+
     obs = map_spaces(lambda s: batched(s, s.shape), unprivileged(policy.spec.observation))
     memory = jax.tree.map(lambda x: batched(x, x.shape[1:]), jax.eval_shape(policy.init_memory))
-    function, inputs = (step, (memory, obs)) if jax.tree.leaves(memory) else (policy, (obs,))
-    # Networks may need a known batch size, so the program is mapped over one observation.
-    program = jax.jit(jax.vmap(function))
-    exported = jax.export.export(program, platforms=("cpu", "cuda", "tpu"))(*inputs)
+    result = exported(obs)
     if path is not None:
+        is_plain = len(set(map(jax.tree.structure, (obs, plain := _unnamed(obs))))) == 1
         with files.replacing(path) as partial:
-            partial.write_bytes(exported.serialize())
-    return exported
+            partial.write_bytes((result if is_plain else exported(plain)).serialize())
+    return result
+
+
+def _unnamed(tree: Any) -> Any:
+    """With plain tuples for named ones, whose classes the reader of a file lacks."""
+    if isinstance(tree, dict):
+        return {name: _unnamed(each) for name, each in tree.items()}
+    return tuple(map(_unnamed, tree)) if isinstance(tree, tuple) else tree

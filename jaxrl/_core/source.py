@@ -7,7 +7,7 @@ import jax
 
 from jaxrl._core.agent import Agent, Clock
 from jaxrl._core.env import Env
-from jaxrl._core.errors import ConfigError
+from jaxrl._core.errors import ConfigError, warn
 from jaxrl._core.struct import Struct, fields
 
 
@@ -48,11 +48,17 @@ class Source(Struct):
     acts: ClassVar[bool] = True
 
     @classmethod
-    def of(cls, agent: Agent) -> Self:
-        """The source set by the agent's fields of the same names."""
-        return cls(
-            **{f.name: getattr(agent, f.name) for f in fields(cls) if hasattr(agent, f.name)}
-        )
+    def of(cls, agent: Agent, **settings: Any) -> Self:
+        """The source set by `settings`, and otherwise by the agent's fields of the same names."""
+        names = [spec.name for spec in fields(cls)]
+        settings = {name: getattr(agent, name) for name in names if hasattr(agent, name)} | settings
+        source: Any = cls(**settings)
+        if "gamma" in names and "gamma" not in settings:
+            warn(
+                f"{type(agent).__name__} has no field gamma, so its batches are discounted by "
+                f"{source.gamma}. Say what it is to be: {cls.__name__}.of(self, gamma=...)."
+            )
+        return source  # type: ignore[no-any-return]
 
     def for_env(self, env: Env) -> Self:
         """This source, with the sizes that follow from the env. The loop calls it first."""
@@ -69,7 +75,7 @@ class Source(Struct):
         return 0
 
     def share(self, replicas: int) -> dict[str, Any]:
-        """The agent's fields that shrink when `replicas` split an iteration, and their values."""
+        """The fields, its own and the agent's, that shrink among `replicas`, and their values."""
         raise ConfigError(f"{type(self).__name__} cannot be split over devices. Leave out devices.")
 
     def _divided(self, replicas: int, *names: str) -> dict[str, Any]:

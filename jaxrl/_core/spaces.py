@@ -1,9 +1,10 @@
 """What observations and actions look like."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,45 +13,97 @@ import numpy as np
 from jaxrl._core.errors import ConfigError, whole
 
 PRIVILEGED = "privileged"
+READING = 2  # the version of the rules by which spaces are read. See `first_reading.py`.
+_INT = np.dtype("int32")
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Discrete:
-    """One of the integers 0 to `n - 1`.
+    """One of the `n` integers from `start` on. An agent's actions always count from 0.
 
     >>> env.action_space == jaxrl.Discrete(2)
     True
     """
 
     n: int
+    start: int = 0
+    dtype: Any = _INT
     shape = ()
-    dtype = np.dtype("int32")
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n", whole("n", self.n))
+        _check_choices(self, self.n)
+
+    def __repr__(self) -> str:
+        return _repr(self)
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class MultiDiscrete:
-    """A vector whose entry `i` is one of the integers 0 to `sizes[i] - 1`.
+    """An array whose entry `i` is one of the `sizes[i]` integers from `start[i]` on.
+
+    An agent's actions are always a vector, and count from 0.
 
     >>> jaxrl.MultiDiscrete([3, 2]).shape
     (2,)
     """
 
-    sizes: Sequence[int]
-    dtype = np.dtype("int32")
+    sizes: Sequence[Any]
+    start: Any = 0
+    dtype: Any = _INT
 
     def __post_init__(self) -> None:
-        if np.ndim(self.sizes) != 1 or len(self.sizes) == 0:
+        sizes = np.array(self.sizes, object)
+        if sizes.ndim == 0 or sizes.size == 0:
             raise ConfigError(f"sizes={self.sizes!r} must be a list such as [3, 2].")
-        object.__setattr__(self, "sizes", tuple(whole("sizes", n) for n in self.sizes))
+        object.__setattr__(self, "sizes", _tuples("sizes", sizes, 1))
+        _check_choices(self, self.sizes)
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
-        return (len(self.sizes),)
+        return np.shape(self.sizes)
+
+    def __repr__(self) -> str:
+        return _repr(self)
+
+
+def _tuples(name: str, values: Any, minimum: int) -> Any:
+    if isinstance(values, np.ndarray) and values.ndim:
+        return tuple(_tuples(name, each, minimum) for each in values)
+    return whole(name, values, minimum)
+
+
+def _check_choices(space: Discrete | MultiDiscrete, sizes: Any) -> None:
+    start, dtype = np.asarray(space.start), np.dtype(space.dtype)
+    if start.shape not in ((), space.shape) or start.dtype.kind not in "iu":
+        raise ConfigError(f"start={space.start!r} must be whole numbers of shape {space.shape}.")
+    limits = np.iinfo(dtype if dtype.kind in "iu" and dtype.itemsize < 4 else _INT)
+    last = start.astype(float) + np.asarray(sizes, float) - 1
+    if dtype.kind not in "iu" or start.min() < limits.min or last.max() > limits.max:
+        raise ConfigError(
+            f"Choices from {start.min()} to {last.max():.0f} need an integer dtype that holds them "
+            f"in 32 bits or fewer, but got {dtype}."
+        )
+    start = start.flat[0] if np.ptp(start) == 0 else start
+    object.__setattr__(space, "start", _tuples("start", start, limits.min))
+    object.__setattr__(space, "dtype", narrow(dtype))
+
+
+def arguments(space: Discrete | MultiDiscrete) -> dict[str, Any]:
+    """Those that make it, without the ones at their defaults."""
+    found = {"n": space.n} if isinstance(space, Discrete) else {"sizes": space.sizes}
+    start = {} if space.start == 0 else {"start": space.start}
+    return {**found, **start, **({} if space.dtype == _INT else {"dtype": space.dtype.name})}
+
+
+def _repr(space: Discrete | MultiDiscrete) -> str:
+    return f"{type(space).__name__}({', '.join(f'{n}={x}' for n, x in arguments(space).items())})"
+
+
+def sizes_of(space: Discrete | MultiDiscrete) -> np.ndarray:
+    return np.asarray(space.n if isinstance(space, Discrete) else space.sizes)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -62,6 +115,8 @@ class Box:
     >>> jaxrl.Box(-2, 2, (1,))
     Box(-2.0, 2.0, (1,), float32)
     """
+
+    _reading: ClassVar[int] = READING
 
     def __init__(
         self,
@@ -99,7 +154,8 @@ class Box:
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Box)
-            and (self.shape, self.dtype) == (other.shape, other.dtype)
+            and (self.shape, self.dtype, self._reading)
+            == (other.shape, other.dtype, other._reading)
             and bool(np.all(self.low == other.low) and np.all(self.high == other.high))
         )
 
@@ -138,73 +194,51 @@ def unprivileged(obs: Any) -> Any:
     return {name: x for name, x in obs.items() if not str(name).startswith(PRIVILEGED)}
 
 
-def to_env_action(space: Space, action: jax.Array) -> jax.Array:
-    """Map agent actions to the env's units: [-1, 1] spans a `Box`, and beyond it is clipped.
-
-    Entries that lack a bound are clipped but not scaled.
-    """
-    if not isinstance(space, Box):
-        return action
-    low, high, centre, radius = _extent(space, action.shape)
-    return jnp.clip(centre + radius * action, low, high).astype(space.dtype)
-
-
-def to_agent_action(space: Space, action: jax.Array) -> jax.Array:
-    """The inverse of `to_env_action`. It too clips to the bounds."""
-    if not isinstance(space, Box):
-        return action
-    low, high, centre, radius = _extent(space, action.shape)
-    return (jnp.clip(action, low, high) - centre) / jnp.where(radius > 0, radius, 1)
+def like(spaces: Any, values: Any) -> Any:
+    """`values` in the containers of `spaces`. Any mapping or named tuple of the same names fits."""
+    if isinstance(spaces, dict) and isinstance(values, Mapping) and set(values) == set(spaces):
+        return type(spaces)((name, like(each, values[name])) for name, each in spaces.items())
+    if isinstance(spaces, tuple):
+        names = getattr(spaces, "_fields", ())
+        if names and all(hasattr(values, name) for name in names):
+            values = [getattr(values, name) for name in names]
+        if isinstance(values, tuple | list) and len(values) == len(spaces):
+            return getattr(spaces, "_make", tuple)(map(like, spaces, values))
+    return values
 
 
-def _extent(space: Box, shape: tuple[int, ...]) -> tuple[jax.Array, ...]:
-    low, high = (jnp.broadcast_to(bound, shape) for bound in (space.low, space.high))
-    bounded = jnp.isfinite(low) & jnp.isfinite(high)
-    bottom, top = jnp.where(bounded, low, -1) / 2, jnp.where(bounded, high, 1) / 2
-    return low, high, top + bottom, top - bottom
+def is_bounded(space: Box) -> Any:
+    """For each entry. The largest number of a type is a common way to write no bound."""
+    largest = 2.0**31 - 128  # the last float32 that an int32 holds
+    if jnp.issubdtype(space.dtype, jnp.floating):
+        largest = min(1e30, float(jnp.finfo(space.dtype).max))
+    low, high = jax.tree.leaves(space)
+    return (abs(low) < largest) & (abs(high) < largest)
 
 
-def random_actions(space: Space, key: jax.Array, count: int) -> jax.Array:
-    """A uniformly random batch, in agent units."""
-    shape = count, *space.shape
-    if isinstance(space, Box):
-        return jax.random.uniform(key, shape, space.dtype, -1, 1)
-    sizes = space.n if isinstance(space, Discrete) else jnp.array([space.sizes])
-    return jax.random.randint(key, shape, 0, sizes, space.dtype)
+def narrow(dtype: Any) -> np.dtype[Any]:
+    """With 32 bits at most."""
+    dtype = np.dtype(dtype)
+    return np.dtype(f"{dtype.kind}{min(dtype.itemsize, 4)}")
+
+
+def outside_box(low: Any, high: Any, shape: Sequence[int], dtype: Any, acts: bool = False) -> Box:
+    """Gymnasium's or Minari's box in 32 bits. If it `acts`, no value of it lies outside theirs."""
+    low, high, dtype = np.asarray(low, np.float64), np.asarray(high, np.float64), narrow(dtype)
+    if dtype.kind in "iu" and not acts:
+        fits = np.all((np.iinfo(dtype).min <= low) & (high <= np.iinfo(dtype).max))
+        dtype = dtype if fits else np.dtype(np.float32)
+    with np.errstate(over="ignore"):  # a bound beyond float32 is none
+        bottom, top = low.astype(np.float32), high.astype(np.float32)
+        above = np.where(bottom < low, np.nextafter(bottom, np.float32(np.inf)), bottom)
+        below = np.where(top > high, np.nextafter(top, np.float32(-np.inf)), top)
+    if acts:
+        inward = above <= below
+        bottom = np.where(inward & np.isfinite(bottom), above, bottom)
+        top = np.where(inward & np.isfinite(top), below, top)
+    return Box(bottom, top, shape, dtype)
 
 
 def box_dtype(dtype: Any) -> np.dtype[Any]:
-    """The type in which outside values are kept: float32, unless they are pixels or flags."""
+    """The type for values that come with no space: float32, unless they are pixels or flags."""
     return np.dtype(dtype if np.dtype(dtype) in (np.uint8, np.bool_) else np.float32)
-
-
-@dataclasses.dataclass(frozen=True)
-class Spec:
-    """An env's spaces as an agent sees them: constant, with box actions in [-1, 1].
-
-    `observation` is a space, or a dict or tuple of spaces. Keep a `Spec` in a static field of
-    the agent's state to have it at hand in `act` and `update`.
-
-    >>> jaxrl.Spec.of(pendulum).action
-    Box(-1.0, 1.0, (1,), float32)
-    """
-
-    observation: Any
-    action: Space
-
-    @classmethod
-    def of(cls, env: Any) -> "Spec":
-        """The spec of anything that has an `observation_space` and an `action_space`."""
-
-        def bounded_by(limit: float) -> Callable[[Space], Space]:
-            return lambda s: Box(-limit, limit, s.shape, s.dtype) if isinstance(s, Box) else s
-
-        observation = map_spaces(bounded_by(math.inf), env.observation_space)
-        return cls(observation, bounded_by(1)(env.action_space))
-
-    def zeros(self, batch_size: int = 1) -> Any:
-        """A batch of blank observations, for initialising networks."""
-        return map_spaces(lambda s: jnp.zeros((batch_size, *s.shape), s.dtype), self.observation)
-
-    def __hash__(self) -> int:
-        return hash((*jax.tree.leaves(self.observation, is_space), self.action))

@@ -20,13 +20,27 @@ from jaxrl._core import jaxprs
 # Part of the key of all JAX's traces, also those of a user's own `jit`, `scan` or `cond`.
 _version = jax.make_user_context(None)
 _latest = 0
+_KEPT = 8  # versions
 
 
 def afresh() -> int:
     """From here on, `current` uses no earlier trace. Returns this version of the code."""
     global _latest
     _latest += 1
+    if _latest % _KEPT == 0:
+        _forget_traces()
     return _latest
+
+
+def _forget_traces() -> None:
+    """This one cache of JAX's has no limit, and would keep some 5 MB for each version.
+
+    The public `jax.clear_caches` would also drop the user's compiled functions.
+    """
+    with contextlib.suppress(ImportError, AttributeError):
+        from jax._src.interpreters.partial_eval import trace_to_jaxpr
+
+        trace_to_jaxpr.cache_clear()
 
 
 def current(version: int | None = None) -> contextlib.AbstractContextManager[Any]:

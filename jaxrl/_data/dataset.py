@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl._core import labels, leaves
 from jaxrl._core.errors import unknown
-from jaxrl._core.spaces import Box, Space, map_spaces
+from jaxrl._core.spaces import Box, Space, like, map_spaces
 from jaxrl._data import episodes, minari, rows, scores, spaces, stored
 from jaxrl._data.origin import Origin
 
@@ -138,8 +138,11 @@ def fitted(data: Dataset, env: Any) -> Dataset:
     changes = {"observation_space": env.observation_space, "action_space": env.action_space}
     for role in "obs", "next_obs", "action":
         space = env.action_space if role == "action" else env.observation_space
-        spaces.check_fit(space, getattr(data, role), role, data._origin, env.name)
-        changes[role] = spaces.cast(space, getattr(data, role))
+        values = like(space, getattr(data, role))
+        if role == "action":
+            space = changes["action_space"] = spaces.for_actions(space, values)
+        spaces.check_fit(space, values, role, data._origin, env.name)
+        changes[role] = spaces.cast(space, values)
     return dataclasses.replace(data, **changes)
 
 

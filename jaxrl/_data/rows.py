@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxrl._core.errors import ConfigError
-from jaxrl._core.spaces import Box, Space, is_space, map_spaces
+from jaxrl._core.spaces import Box, Space, is_bounded, is_space, like, map_spaces
 from jaxrl._data import episodes, spaces
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.origin import Origin
@@ -178,15 +178,17 @@ def _spaces(
     )
     for role in "obs", "next_obs":
         if role in columns:
+            columns[role] = like(observation_space, columns[role])
             spaces.check_fit(observation_space, columns[role], role, origin, whose)
 
     whose = "action_space" if action_space else "its description"
     stated = rows.action_space
-    unbounded = isinstance(stated, Box) and not np.isfinite(stated.high - stated.low).all()
+    unbounded = isinstance(stated, Box) and not np.all(is_bounded(stated))
     action_space = action_space or (None if unbounded else stated)
     if action_space is None:
         discrete = False if unbounded else rows.discrete
         action_space, note = spaces.infer_action(columns["action"], discrete)
         origin = origin.noting(note)
+    action_space = spaces.for_actions(action_space, columns["action"])
     spaces.check_fit(action_space, columns["action"], "action", origin, whose)
     return observation_space, action_space, origin

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, box_dtype
+from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, outside_box, sizes_of
 
 
 def to_json(spaces: Any) -> str:
@@ -14,11 +14,13 @@ def to_json(spaces: Any) -> str:
             return {"type": "Dict", "subspaces": {k: describe(v) for k, v in node.items()}}
         if isinstance(node, tuple | list):
             return {"type": "Tuple", "subspaces": [describe(each) for each in node]}
-        if isinstance(node, Discrete):
-            return {"type": "Discrete", "dtype": "int64", "start": 0, "n": node.n}
-        if isinstance(node, MultiDiscrete):
-            start = [0] * len(node.sizes)
-            return {"type": "MultiDiscrete", "dtype": "int64", "start": start, "nvec": node.sizes}
+        if not isinstance(node, Box):
+            return {
+                "type": type(node).__name__,
+                "dtype": "int64" if node.dtype == np.int32 else node.dtype.name,
+                "start": np.broadcast_to(node.start, node.shape).tolist(),
+                "n" if isinstance(node, Discrete) else "nvec": sizes_of(node).tolist(),
+            }
         low, high = (np.broadcast_to(bound, node.shape) for bound in (node.low, node.high))
         if node.dtype.kind in "bui":  # Gymnasium takes no bounds that the type cannot hold
             limits = (0, 1) if node.dtype == bool else _limits(node.dtype)
@@ -33,7 +35,7 @@ def from_json(text: str, exact: bool = False) -> Any:
     """The spaces that `text` describes, or None for one that jaxrl lacks. Dicts leave those out."""
 
     def build(node: dict[str, Any]) -> Any:
-        kind, counts_from_zero = node["type"], not np.any(node.get("start", 0))
+        kind = node["type"]
         if kind == "Dict":
             built = {key: build(each) for key, each in node["subspaces"].items()}
             return {key: space for key, space in built.items() if space is not None} or None
@@ -41,14 +43,17 @@ def from_json(text: str, exact: bool = False) -> Any:
             spaces = tuple(map(build, node["subspaces"]))
             return None if any(space is None for space in spaces) else spaces
         if kind == "Box":
-            dtype = node["dtype"] if exact else box_dtype(node["dtype"])
+            box = Box if exact else outside_box
             with np.errstate(over="ignore"):  # a bound beyond float32 is none
-                return Box(node["low"], node["high"], tuple(node["shape"]), dtype)
-        if kind == "Discrete" and counts_from_zero:
-            return Discrete(node["n"])
-        if kind == "MultiDiscrete" and counts_from_zero:
-            return MultiDiscrete(np.ravel(node["nvec"]).tolist())
-        return MultiDiscrete([2] * np.prod(node["n"])) if kind == "MultiBinary" else None
+                return box(node["low"], node["high"], tuple(node["shape"]), node["dtype"])
+        form = node.get("start", 0), node.get("dtype", "int32")
+        if kind == "Discrete":
+            return Discrete(node["n"], *form)
+        if kind == "MultiDiscrete":
+            return MultiDiscrete(node["nvec"], *form)
+        if kind == "MultiBinary":
+            return MultiDiscrete(np.full(node["n"], 2).tolist(), dtype=np.int8)
+        return None
 
     return build(json.loads(text))
 

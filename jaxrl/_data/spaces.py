@@ -6,7 +6,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, box_dtype, is_space, map_spaces
+from jaxrl._core.spaces import (
+    Box,
+    Discrete,
+    MultiDiscrete,
+    Space,
+    box_dtype,
+    is_bounded,
+    is_space,
+    map_spaces,
+    sizes_of,
+)
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.origin import Origin
 
@@ -37,6 +47,13 @@ def infer_action(action: np.ndarray, discrete: bool | None) -> tuple[Space, str]
     return space, f"Actions are taken for {seen}. An env, or action_space=, overrides that."
 
 
+def for_actions(space: Space, action: Any) -> Space:
+    """A box of integers is one of floats for actions that were logged before their rounding."""
+    if isinstance(space, Box) and space.dtype.kind in "bui" and action.dtype.kind == "f":
+        return Box(space.low, space.high, space.shape)
+    return space
+
+
 def check_fit(spaces: Any, values: Any, role: str, origin: Origin, whose: str) -> None:
     """Raise unless the rows of `values` belong in `spaces`. Tracers have their shapes checked."""
     shapes = jax.tree.map(lambda x: x.shape[1:], values)
@@ -59,11 +76,13 @@ def check_fit(spaces: Any, values: Any, role: str, origin: Origin, whose: str) -
 
 def _check_values(space: Space, x: np.ndarray, role: str, origin: Origin, whose: str) -> None:
     if not isinstance(space, Box):
-        sizes = np.asarray(space.n if isinstance(space, Discrete) else space.sizes)
-        problem = f"is outside {space}, as {whose} has it. Choices are whole numbers from 0."
-        origin.require(role, x, lambda x: _whole(x) & (x >= 0) & (x < sizes), problem)
+        first, start = np.asarray(space.start), space.start
+        end = first + sizes_of(space)
+        problem = f"is outside {space}, as {whose} has it. Choices are whole numbers from {start}."
+        origin.require(role, x, lambda x: _whole(x) & (x >= first) & (x < end), problem)
     elif role == "action":
-        slack = _SLACK * np.nan_to_num(space.high - space.low, posinf=0)
+        with np.errstate(over="ignore"):
+            slack = _SLACK * np.where(is_bounded(space), space.high - space.low, 0)
         low, high = space.low - slack, space.high + slack
         bounds = f"{np.min(space.low):g} to {np.max(space.high):g}"
         problem = (
@@ -71,7 +90,7 @@ def _check_values(space: Space, x: np.ndarray, role: str, origin: Origin, whose:
             "units: rescale them, or clip them if the env did."
         )
         origin.require(role, x, lambda x: (x >= low) & (x <= high), problem)
-    elif space.dtype.kind != "f" and x.dtype != space.dtype:
+    if isinstance(space, Box) and space.dtype.kind in "bui" and x.dtype != space.dtype:
         problem = f"is no {space.dtype}, as {whose} has them."
         origin.require(role, x, lambda x: x.astype(space.dtype) == x, problem)
 

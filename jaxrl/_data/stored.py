@@ -13,7 +13,7 @@ from jaxrl._data import rows, scores, space_json
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.origin import Origin
 
-FORMAT, VERSION = "jaxrl.dataset", 1
+FORMAT, VERSION = "jaxrl.dataset", 2
 _PLAIN = ("action", "reward", "terminated", "truncated")
 
 
@@ -39,7 +39,7 @@ def write(data: Any, path: Path) -> None:
 def read(file: Any, origin: Origin) -> dict[str, Any]:
     """The fields of a `Dataset`."""
     version = file.attrs["version"]
-    if version != VERSION:
+    if version not in range(1, VERSION + 1):
         raise origin.error(
             f"it has format version {version}, but this jaxrl reads up to {VERSION}. Upgrade jaxrl."
         )

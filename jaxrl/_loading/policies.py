@@ -1,15 +1,16 @@
 """`load_policy`."""
 
+import collections
 import types
 from typing import Any
 
 import jax
 
-from jaxrl._core import policy_file
+from jaxrl._core import first_reading, policy_file
 from jaxrl._core.agent import Agent
 from jaxrl._core.files import PathLike, as_path
 from jaxrl._core.policy import Policy
-from jaxrl._core.spaces import Spec
+from jaxrl._core.spec import Spec
 from jaxrl._loading import objects
 
 _FOR_LEARNING = ("optimizer", "learning_rate", "clip", "surrogate", "step_size", "entropy_coef")
@@ -27,10 +28,24 @@ def load_policy(path: PathLike, *, agent: Agent | None = None) -> Policy:
         described = header["agent"] if agent is not None else _for_acting(header["agent"])
         stored: Agent = objects.reopen("agent", described, agent, str(file))
         names = "observation_space", "action_space"
-        env = types.SimpleNamespace(**{name: objects.build(header[name]) for name in names})
-    shapes = jax.eval_shape(lambda: stored.init(jax.random.key(0), Spec.of(env)))
-    policy: Policy = policy_file.with_unused(Policy.of(stored, shapes, env), arrays, file)
+        env = types.SimpleNamespace(**{name: _spaces(header[name]) for name in names})
+        spec = first_reading.spec_of(env) if header.get("reading", 1) == 1 else Spec.of(env)
+    shapes = jax.eval_shape(lambda: stored.init(jax.random.key(0), spec))
+    blank = Policy._of(stored, shapes, env.action_space, spec)
+    policy: Policy = policy_file.with_unused(blank, arrays, file)
     return policy
+
+
+def _spaces(node: Any) -> Any:
+    """A named tuple of the user's is made anew, with the same names."""
+    if isinstance(node, list):
+        return tuple(map(_spaces, node))
+    if "dict" in node and not node.get("own"):
+        return {name: _spaces(each) for name, each in node["dict"].items()}
+    if node.get("own") and (fields := node.get("traced")):
+        kind: Any = collections.namedtuple(node["type"], fields)  # type: ignore[misc]
+        return kind(*map(_spaces, fields.values()))
+    return objects.build(node)
 
 
 def _for_acting(agent: dict[str, Any]) -> dict[str, Any]:

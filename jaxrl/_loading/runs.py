@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
-from jaxrl._core import tracing
+from jaxrl._core import first_reading, tracing
 from jaxrl._core.agent import Agent
 from jaxrl._core.description import describe
 from jaxrl._core.env import Env
@@ -147,6 +148,9 @@ def _job(
 ) -> Job:
     if given["configs"] is not None and describe(given["configs"]) != record["configs"]:
         raise ConfigError(f"These are not the configs of {folder.name}. Its run.json lists them.")
+    record = {"reading": 1, **record}
+    if record["reading"] == 1:
+        given = given | {name: first_reading.env_of(given[name]) for name in ("env", "eval_env")}
     chosen = {name: choose(name, record[name], given[name], folder.name) for name in OBJECTS}
     return Job(**chosen, **{name: record[name] for name in OPTIONS}, data=None)
 
@@ -204,7 +208,10 @@ def _check_data(folder: Folder, record: dict[str, Any], data: Any) -> None:
         )
 
     bounds = objects.build(stored.get("action_space"))  # which scale the actions if no env does
-    if not (record["env"] or record["eval_env"]) and bounds != getattr(data, "action_space", None):
+    spaces = [getattr(data, "action_space", None)]
+    if spaces[0] is not None and record.get("reading", 1) == 1:
+        spaces.append(first_reading.outside(spaces[0], np.float32))
+    if not (record["env"] or record["eval_env"]) and bounds not in spaces:
         raise ConfigError(
             f"{folder.name} was trained with the action_space {bounds}. Use the same."
         )

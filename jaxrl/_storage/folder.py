@@ -13,7 +13,7 @@ from jaxrl._core import files
 from jaxrl._core.errors import ConfigError, warn
 from jaxrl._storage.checkpoints import Series, check_path
 
-VERSION = 1
+VERSION = 2
 
 
 class Folder:

@@ -12,13 +12,14 @@ import numpy as np
 
 from jaxrl._core import spaces, tracing
 from jaxrl._core.agent import Agent
-from jaxrl._core.env import STEPS_WITHOUT_LIMIT, Env
+from jaxrl._core.env import STEPS_WITHOUT_LIMIT, Env, not_finite
 from jaxrl._core.env_check import check_traced
 from jaxrl._core.errors import ConfigError, whole
 from jaxrl._core.host_env import HostEnv
 from jaxrl._core.memory import free_on_host
 from jaxrl._core.policy import Policy
-from jaxrl._core.spaces import Space, Spec
+from jaxrl._core.spaces import Box, Space
+from jaxrl._core.spec import Spec, random_actions, to_agent_action, to_env_action
 from jaxrl._core.struct import field
 from jaxrl._data.dataset import COLUMNS, Dataset
 from jaxrl._training import hosted, inputs
@@ -98,15 +99,16 @@ class _Behaviour(Agent):
     def act(self, state: Any, memory: Any, obs: Any, key: Any) -> tuple[jax.Array, Any, Any]:
         size = len(jax.tree.leaves(obs)[0])
         policy_key, explore_key, random_key = jax.random.split(key, 3)
-        at_random = spaces.random_actions(self.spec.action, random_key, size)
+        at_random = random_actions(self.spec.action, random_key, size)
         if self.policy is None:
             return at_random, memory, ()
         if isinstance(self.policy, Policy):
             action, memory = self.policy.step(memory, obs, None if self.greedy else policy_key)
         else:
             action = jax.vmap(self._call)(obs, jax.random.split(policy_key, size))
+        action = to_agent_action(self.space, action.reshape(size, *self.space.shape))
         explore = jax.random.uniform(explore_key, (size, *[1] * (action.ndim - 1))) < self.epsilon
-        return jnp.where(explore, at_random, spaces.to_agent_action(self.space, action)), memory, ()
+        return jnp.where(explore, at_random, action), memory, ()
 
     def _call(self, obs: Any, key: jax.Array) -> jax.Array:
         arguments = (obs, key) if _takes_a_key(self.policy) else (obs,)
@@ -129,6 +131,8 @@ def _shaped(space: Space, action: Any) -> Any:
             f"The policy returned shape {action.shape} for one observation, but the env takes "
             f"{space.shape}."
         )
+    is_whole = isinstance(space, Box) and not jnp.issubdtype(space.dtype, jnp.floating)
+    action = action.round() if is_whole and action.dtype != bool else action
     return action.reshape(space.shape).astype(space.dtype)
 
 
@@ -171,7 +175,7 @@ def _start(env: Env, behaviour: _Behaviour, key: jax.Array, lanes: int) -> Any:
 @tracing.jit
 def _advance(collector: Collector, env: Env, behaviour: _Behaviour, key: jax.Array) -> Any:
     collector, rollout, _ = collector.collect(env, behaviour, (), key, _CHUNK)
-    rollout = rollout.replace(action=spaces.to_env_action(env.action_space, rollout.action))
+    rollout = rollout.replace(action=to_env_action(env.action_space, rollout.action))
     return collector, {role: getattr(rollout, role) for role in COLUMNS}
 
 
@@ -189,6 +193,12 @@ def _on_host(
         played = hosted.steps(env, act, behaviour.init_memory((), lanes), lanes, seed)
         whole_run = jax.tree.map(lambda *xs: np.stack(xs, axis=1), *played)
         columns = {role: getattr(whole_run, role) for role in COLUMNS}
+        done = whole_run.terminated | whole_run.truncated
+        blown = done & not_finite(whole_run.next_obs, done)
+        for last, before in zip(
+            *map(jax.tree.leaves, (whole_run.next_obs, whole_run.obs)), strict=True
+        ):
+            last[blown] = before[blown]  # as in training
         yield jax.tree.map(lambda x, running=whole_run.running: x[running], columns)
         steps -= whole_run.running.sum()
 
@@ -196,4 +206,4 @@ def _on_host(
 @tracing.jit
 def _act(behaviour: _Behaviour, memory: Any, obs: Any, key: jax.Array, count: int) -> Any:
     action, memory, _ = behaviour.act((), memory, obs, jax.random.fold_in(key, count))
-    return spaces.to_env_action(behaviour.space, action), memory
+    return to_env_action(behaviour.space, action), memory

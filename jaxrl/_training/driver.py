@@ -28,6 +28,7 @@ from jaxrl._training.progress import Progress
 from jaxrl._training.reporting import Reporter
 from jaxrl._training.signals import Signals
 from jaxrl.sources._hosted import serving
+from jaxrl.sources._non_finite import NON_FINITE
 
 _CHUNK_SECONDS = 0.5
 
@@ -177,13 +178,20 @@ class Driver:
         self._around.progress.advance(leg.iterations * size * len(self._members))
         for index, text in health.failures(found, size).items():
             if index not in self._history.failures:
-                self._fail(index, text)
+                self._fail(index, text + self._about_observations(index, leg))
         if found.apart.any():
             raise ConfigError(
                 f"The replicas of {self._members[0].task.label} have different weights at step "
                 f"{self._step:,}. Step with optimizers.build, or pass the gradients and any other "
                 "statistic of a batch through jaxrl.parts.replicas.mean."
             )
+
+    def _about_observations(self, index: int, leg: _Leg) -> str:
+        sums = metrics.unstacked(self._state.totals, self._population.by_member(leg.sums, np.sum))
+        logged = self._history.curves(index).metrics.get(NON_FINITE, np.zeros(0))
+        if not ((logged > 0).any() or (NON_FINITE in sums and sums[NON_FINITE][index, 0] > 0)):
+            return ""
+        return ", after the env gave an observation with NaN or infinity in it"
 
     def _fail(self, index: int, text: str) -> None:
         job, keeper, member = self._around.job, self._around.keeper, self._members[index]
@@ -198,7 +206,12 @@ class Driver:
                 message += (
                     f" {keeper.folder.name} keeps its last good checkpoint, of step {step:,}."
                 )
-        raise NonFiniteError(f"{message} Check the env's rewards, or lower the learning rate.")
+        advice = "Check the env's rewards, or lower the learning rate."
+        if "observation" in text:
+            advice = (
+                f"Mend those, or end the episode at them. If they all end one: {advice.lower()}"
+            )
+        raise NonFiniteError(f"{message} {advice}")
 
     def _reach(self, stop: Stop, sums: jax.Array | None = None) -> None:
         if self._record(stop, sums):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._core import platforms, tracing
-from jaxrl._core.env import STEPS_WITHOUT_LIMIT, Env, reset_batch, step_batch
+from jaxrl._core.env import STEPS_WITHOUT_LIMIT, Env, last_reward, reset_batch, step_batch
 from jaxrl._core.env_check import check_traced
 from jaxrl._core.errors import whole
 from jaxrl._core.host_env import HostEnv
@@ -59,7 +59,7 @@ def play(policy: Any, env: Env, key: jax.Array, episodes: int) -> jax.Array:
         action, memory = act(policy, memory, obs)
         keys = jax.random.split(jax.random.fold_in(step_key, elapsed), episodes)
         obs, state, reward, terminated, truncated = step_batch(env, keys, state, action, elapsed)
-        total += jnp.where(running, reward, 0)
+        total += jnp.where(running, last_reward(reward, obs, terminated | truncated), 0)
         running &= ~(terminated | truncated) & (elapsed + 1 < limit)
         return elapsed + 1, running, total, obs, state, memory
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxrl._core.agent import Agent
 from jaxrl._core.errors import ConfigError, unknown, whole
-from jaxrl._core.spaces import Spec
+from jaxrl._core.spaces import READING
+from jaxrl._core.spec import Spec
 from jaxrl._core.struct import fields
 from jaxrl._training import inputs
 from jaxrl._training.task import Task
@@ -57,7 +58,13 @@ def listed(name: str, values: Any) -> list[Any]:
 
 
 def tasks(
-    agent: Any, env: Any, eval_env: Any, data: Any, configs: list[Config], replicas: int = 1
+    agent: Any,
+    env: Any,
+    eval_env: Any,
+    data: Any,
+    configs: list[Config],
+    replicas: int = 1,
+    reading: int = READING,
 ) -> list[Task]:
     """One task per config. Those that can share one prepared copy of the data do."""
     pairs = [(_agent(agent, config), config.get("env", env)) for config in configs]
@@ -69,7 +76,7 @@ def tasks(
     result = []
     for config, (learner, base), takes in zip(configs, pairs, takers, strict=True):
         own_data = data if takes or not any(takers) else None
-        task = Task.unprepared(learner, base, eval_env, own_data, replicas)
+        task = Task.unprepared(learner, base, eval_env, own_data, replicas, reading)
         use = (
             jax.tree.structure(learner.source()),
             task.env.observation_space,
@@ -80,7 +87,7 @@ def tasks(
         ):
             ready = [task.prepared(own_data).data]
             prepared.append((use, ready[0]))
-        result.append(_with_env_parameters(task.replace(data=ready[0]), config))
+        result.append(_with_env_parameters(task.replace(data=ready[0]), config, reading))
     return result
 
 
@@ -105,14 +112,14 @@ def _takes(agent: Agent, env: Any, data: Any) -> bool:
     return True
 
 
-def _with_env_parameters(task: Task, config: Config) -> Task:
+def _with_env_parameters(task: Task, config: Config, reading: int) -> Task:
     changes = {name.removeprefix(ENV): v for name, v in config.items() if name.startswith(ENV)}
     if not changes:
         return task
     if task.simulator is None:
         raise ConfigError(f"{ENV}{next(iter(changes))} is an axis, but there is no env.")
     env = task.env.replace(**changes)
-    inputs.check_agent(task.agent, env)
+    env, spec = inputs.checked_spec(task.agent, env, reading)
     if task.eval_env is not None:
         inputs.check_same_spec(Spec.of(env), Spec.of(task.eval_env), env.name, "eval_env")
-    return task.replace(env=env)
+    return task.replace(env=env, spec=spec)

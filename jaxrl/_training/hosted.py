@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl._core.env import STEPS_WITHOUT_LIMIT
+from jaxrl._core.env import STEPS_WITHOUT_LIMIT, last_reward
 from jaxrl._core.host_env import HostEnv
 from jaxrl._core.policy import Policy
 
@@ -41,7 +41,8 @@ def steps(env: HostEnv, act: Act, memory: Any, count: int, seed: int) -> Iterato
             action, memory = act(memory, obs)
             got = simulators.step(action := np.asarray(action))
             ends = got.terminated, got.truncated | (elapsed == limit)
-            yield Step(running, obs, action, np.where(running, got.reward, 0), got.next_obs, *ends)
+            reward = last_reward(got.reward, got.next_obs, ends[0] | ends[1])
+            yield Step(running, obs, action, np.where(running, reward, 0), got.next_obs, *ends)
             running = running & ~(ends[0] | ends[1])
             if not running.any():
                 return

@@ -5,12 +5,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl._core import first_reading
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
 from jaxrl._core.env_check import check_traced
 from jaxrl._core.errors import ConfigError, whole
 from jaxrl._core.policy import Policy
-from jaxrl._core.spaces import Spec
+from jaxrl._core.spaces import Space
+from jaxrl._core.spec import Spec, fits
 from jaxrl._core.struct import fields, type_names
 
 
@@ -41,8 +43,16 @@ def check_is_agent(agent: Any) -> Agent:
     return agent
 
 
-def check_agent(agent: Agent, env: Env) -> None:
-    agent.check(env.action_space)
+def checked_spec(agent: Agent, env: Env, reading: int) -> tuple[Env, Spec]:
+    """`env` and its spec in this reading of its spaces, if `agent` can act there."""
+    env = first_reading.env_of(env) if reading == 1 else env
+    spec = first_reading.spec_of(env) if reading == 1 else Spec.of(env)
+    _check_agent(agent, first_reading.action_space(env.action_space, spec))
+    return env, spec
+
+
+def _check_agent(agent: Agent, action_space: Space) -> None:
+    agent.check(action_space)
     for spec in fields(type(agent)):
         name, value = spec.name, getattr(agent, spec.name)
         is_number = isinstance(spec.default, float) or set(type_names(spec)) == {"float", "None"}
@@ -54,7 +64,7 @@ def check_agent(agent: Agent, env: Env) -> None:
 
 
 def check_same_spec(first: Spec, second: Spec, first_name: str, second_name: str) -> None:
-    if first != second:
+    if not fits(first, second):
         raise ConfigError(
             f"{first_name} has {first}, but {second_name} has {second}. They must match."
         )

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl._core import labels
+from jaxrl._core import first_reading, labels
 from jaxrl._core.agent import Agent
 from jaxrl._core.description import describe
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, whole
+from jaxrl._core.spaces import READING
 from jaxrl._training import grid, warm_start
 from jaxrl._training.grid import Config
 from jaxrl._training.plan import Plan
@@ -50,6 +51,7 @@ class Job:
     replicas: int = 1
     init: Any = None  # an earlier run, or `StoredWeights`
     max_memory: int | None = None
+    reading: int = READING  # of the spaces. It is that of `init`, if that is older.
     # For a round of a search:
     stage: str = ""  # its name
     width: int | None = None  # of every batch, so that rounds share a program
@@ -60,6 +62,8 @@ class Job:
         budget = [] if self.steps is None else ["steps"]
         for name in ["num_evals", "num_logs", "eval_episodes", *budget]:
             object.__setattr__(self, name, whole(name, getattr(self, name)))
+        reading = min(self.reading, first_reading.reading_of_run(self.init))
+        object.__setattr__(self, "reading", reading)
 
     @property
     def is_sweep(self) -> bool:
@@ -69,7 +73,9 @@ class Job:
     def members(self) -> list[Member]:
         """The first look checks the job."""
         configs = self.configs or [{}]
-        tasks = grid.tasks(self.agent, self.env, self.eval_env, self.data, configs, self.replicas)
+        tasks = grid.tasks(
+            self.agent, self.env, self.eval_env, self.data, configs, self.replicas, self.reading
+        )
         members: list[Member] = []
         for row, task in enumerate(tasks):
             if task.acts_on_host and (self.is_sweep or self.replicas > 1):

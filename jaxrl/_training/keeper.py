@@ -29,6 +29,7 @@ OPTIONS = (
     "eval_episodes",
     "replicas",
     "max_memory",
+    "reading",
 )
 OBJECTS = ("agent", "env", "eval_env", "configs")
 

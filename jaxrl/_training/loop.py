@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import platforms
+from jaxrl._core import first_reading, platforms
 from jaxrl._core.agent import Agent, Clock
 from jaxrl._core.env import NoEnv
 from jaxrl._core.host_env import HostEnv
 from jaxrl._core.policy import Policy
 from jaxrl._core.source import Source
-from jaxrl._core.spaces import Spec
 from jaxrl._core.struct import Struct, field
 from jaxrl._training import warm_start
 from jaxrl._training.blocks import Block, Blocks
@@ -54,7 +53,7 @@ def init(
 ) -> TrainState:
     """Replicas start from the same weights, and then draw from keys of their own."""
     agent = _learner(task)
-    agent_state = agent.init(jax.random.fold_in(key, _AGENT), Spec.of(task.env))
+    agent_state = agent.init(jax.random.fold_in(key, _AGENT), task.spec)
     agent_state = _source(task).introduce(agent, agent_state, task.data)
     if weights is not None:
         agent_state = warm_start.apply(agent, agent_state, weights)
@@ -69,7 +68,7 @@ def init(
 
 def blank(metric_names: Iterable[str], task: Task) -> TrainState:
     """A state of the right shapes, to fill from a checkpoint. It traces no update."""
-    agent_state = _learner(task).init(jax.random.key(0), Spec.of(task.env))
+    agent_state = _learner(task).init(jax.random.key(0), task.spec)
     return _around(task, agent_state, jax.random.key(0), 0).replace(totals=_cleared(metric_names))
 
 
@@ -96,9 +95,10 @@ def _iterate(
     key = jax.random.fold_in(jax.random.fold_in(key, _TRAIN), clock.iteration)
     agent, source = _learner(task), _source(task)
     source = source if phase is None else source._in_phase(phase)
+    env = first_reading.acting(task.env, task.spec)
     with _cpu.fast_layers():
         agent_state, source_state, metrics = source.iterate(
-            agent, agent_state, source_state, task.env, task.data, key, clock
+            agent, agent_state, source_state, env, task.data, key, clock
         )
     return agent_state, source_state, as_totals(metrics)
 
@@ -110,7 +110,7 @@ def _learner(task: Task) -> Agent:
 
 
 def _source(task: Task) -> Source:
-    return _learner(task).source().for_env(task.env)
+    return task.share_of_source(_learner(task))
 
 
 def blocks_of(task: Task, stops: Sequence[int] = ()) -> Blocks | None:
@@ -118,7 +118,7 @@ def blocks_of(task: Task, stops: Sequence[int] = ()) -> Blocks | None:
     if platforms.default() == "cpu" or task.acts_on_host:
         return None
     agent = task.share_of_agent
-    source = agent.source().for_env(task.env)
+    source = task.share_of_source(agent)
     phases = source._phases(agent, task.env)
     return None if phases is None else Blocks.of(phases, source.idle_iterations, stops)
 
@@ -155,7 +155,7 @@ def advance(
 
 
 def policy(task: Task, state: TrainState) -> Policy:
-    return Policy.of(task.agent, state.agent, task.env)
+    return Policy._of(task.agent, state.agent, task.env.action_space, task.spec)
 
 
 def score(task: Task, state: TrainState, episodes: int) -> jax.Array:

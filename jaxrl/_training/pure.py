@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import platforms, tracing
+from jaxrl._core import first_reading, platforms, tracing
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, whole
@@ -62,14 +62,14 @@ class TrainFunction:
         self, agent: Agent, key: jax.Array, data: Any = None, init: Any = None
     ) -> TrainResult:
         """Train from `key`. `jax.random.key(s)` gives the run of `train(seed=s)`."""
-        task, plan = self._prepare(agent, data)
+        task, plan = self._prepare(agent, data, first_reading.reading_of_run(init))
         task.check_memory(jax.local_devices()[:1])
         weights, episodes = warm_start.weights_of(init, agent), self._eval_episodes
         return _train(task, key, weights, plan=plan, episodes=episodes, version=self._version)
 
     def init(self, agent: Agent, key: jax.Array, data: Any = None, init: Any = None) -> TrainState:
         """The state before the first iteration. Schedules span the `steps` of `make_train`."""
-        task, plan = self._prepare(agent, data)
+        task, plan = self._prepare(agent, data, first_reading.reading_of_run(init))
         task.check_memory(jax.local_devices()[:1])
         weights = warm_start.weights_of(init, agent)
         return _init(task, key, plan.horizon, weights, version=self._version)
@@ -78,13 +78,15 @@ class TrainFunction:
         self, agent: Agent, state: TrainState, iterations: Any, data: Any = None
     ) -> tuple[TrainState, dict[str, jax.Array]]:
         """Train for `iterations` more. Returns the state, and each metric's mean over them."""
-        task, _ = self._prepare(agent, data)
+        task, _ = self._prepare(
+            agent, data, first_reading.reading_of(getattr(state.agent, "spec", None))
+        )
         if not isinstance(iterations, jax.core.Tracer):
             iterations = whole("iterations", iterations, minimum=0)
         return _advance(task, state, iterations, version=self._version)
 
-    def _prepare(self, agent: Agent, data: Any) -> tuple[Task, Plan]:
-        task = Task.unprepared(agent, self._env, self._eval_env, data)
+    def _prepare(self, agent: Agent, data: Any, reading: int) -> tuple[Task, Plan]:
+        task = Task.unprepared(agent, self._env, self._eval_env, data, reading=reading)
         task = self._with_data(task, data)
         if task.acts_on_host:
             raise ConfigError(f"{task.env.name} steps in Python, which is not pure. Use train.")

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._core import files, leaves, tracing
-from jaxrl._core.env import Env, reset_batch, step_batch
+from jaxrl._core.env import Env, last_reward, reset_batch, step_batch
 from jaxrl._core.env_check import check_traced
 from jaxrl._core.errors import ConfigError, whole
 from jaxrl._core.files import PathLike
@@ -105,7 +105,8 @@ _reset = tracing.jit(reset_batch)
 def _step(policy: Any, env: Env, key: Any, elapsed: Any, memory: Any, obs: Any, state: Any) -> Any:
     action, memory = act(policy, memory, obs)
     keys = jax.random.split(jax.random.fold_in(key, elapsed), 1)
-    return memory, step_batch(env, keys, state, action, jnp.int32(elapsed))
+    obs, state, reward, *ends = step_batch(env, keys, state, action, jnp.int32(elapsed))
+    return memory, (obs, state, last_reward(reward, obs, ends[0] | ends[1]), *ends)
 
 
 def _picture(env: Env, obs: Any, state: Any) -> Any:

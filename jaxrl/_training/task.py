@@ -3,13 +3,16 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from jaxrl._core import first_reading
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env, NoEnv
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.host_env import HostEnv
 from jaxrl._core.memory import free_on
 from jaxrl._core.source import Source
-from jaxrl._core.struct import Struct, field
+from jaxrl._core.spaces import READING
+from jaxrl._core.spec import Spec
+from jaxrl._core.struct import Struct, field, fields
 from jaxrl._training import inputs
 
 
@@ -27,11 +30,18 @@ class Task(Struct):
     env: Env
     eval_env: Env | None
     data: Any  # as the agent's source prepared it
+    spec: Spec = field(static=True)  # made while the bounds of images are no tracers
     replicas: int = field(default=1, static=True)  # that share each iteration
 
     @classmethod
     def unprepared(
-        cls, agent: Agent, env: Env | None, eval_env: Env | None, data: Any, replicas: int = 1
+        cls,
+        agent: Agent,
+        env: Env | None,
+        eval_env: Env | None,
+        data: Any,
+        replicas: int = 1,
+        reading: int = READING,
     ) -> "Task":
         """Checked, but without its data yet. The envs have passed `inputs.check_envs`."""
         source = inputs.check_is_agent(agent).source()
@@ -41,8 +51,9 @@ class Task(Struct):
             raise ConfigError("Training needs an env, such as envs.make('CartPole-v1').")
         simulator = eval_env if env is None else env
         env = NoEnv.like(data) if simulator is None else simulator
-        inputs.check_agent(agent, env)
-        return cls(agent=agent, env=env, eval_env=eval_env, data=None, replicas=replicas)
+        env, spec = inputs.checked_spec(agent, env, reading)
+        eval_env = first_reading.env_of(eval_env) if reading == 1 else eval_env
+        return cls(agent=agent, env=env, eval_env=eval_env, data=None, spec=spec, replicas=replicas)
 
     def prepared(self, data: Any) -> "Task":
         """With its data. This reads every row."""
@@ -61,10 +72,15 @@ class Task(Struct):
             return self.agent
         share = self.source.share(self.replicas)
         try:
-            return self.agent.replace(**share)
+            return _shrunk(self.agent, share)
         except ConfigError as error:
             sizes = ", ".join(f"{name}={size}" for name, size in share.items())
             raise ConfigError(f"Each of {self.replicas} devices gets {sizes}. {error}") from error
+
+    def share_of_source(self, agent: Agent) -> Source:
+        """The source that one replica runs, from its `share_of_agent`."""
+        share = self.source.share(self.replicas) if self.replicas > 1 else {}
+        return _shrunk(agent.source(), share).for_env(self.env)
 
     @property
     def judge(self) -> Env:
@@ -87,6 +103,12 @@ class Task(Struct):
     def check_memory(self, devices: Sequence[Any]) -> None:
         if (free := free_on(devices)) is not None:
             self.source.check_memory(self.env, free)
+
+
+def _shrunk(whole: Any, share: dict[str, Any]) -> Any:
+    """An agent need not have fields for the sizes of its source."""
+    sizes = {spec.name: share[spec.name] for spec in fields(whole) if spec.name in share}
+    return whole.replace(**sizes) if sizes else whole
 
 
 def place(env: Env | None) -> str:

@@ -12,17 +12,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core import platforms
-from jaxrl._core.errors import ConfigError, unknown
-from jaxrl._core.spaces import (
-    Discrete,
-    MultiDiscrete,
-    Space,
-    Spec,
-    is_space,
-    map_spaces,
-    unprivileged,
-)
+from jaxrl._core import images, platforms
+from jaxrl._core.errors import ConfigError, unknown, warn
+from jaxrl._core.spaces import Box, is_space, unprivileged
+from jaxrl._core.spec import Spec, encode
 from jaxrl.parts import _cpu
 
 __all__ = [
@@ -31,6 +24,7 @@ __all__ = [
     "Activation",
     "Torso",
     "check",
+    "check_variables",
     "dense",
     "encode",
     "flat",
@@ -108,36 +102,31 @@ def flat(batch: jax.Array) -> jax.Array:
     return batch.reshape(len(batch), -1)
 
 
-def encode(observation_space: Any, obs: Any) -> Any:
-    """A batch as floats, in its own structure: one-hot if discrete, in [0, 1] if a uint8 image.
-
-    >>> print(networks.encode(jaxrl.Discrete(3), jnp.array([2])))
-    [[0. 0. 1.]]
-    """
-
-    def leaf(space: Space, x: jax.Array) -> jax.Array:
-        if isinstance(space, Discrete):
-            return jax.nn.one_hot(x, space.n, dtype=jnp.float32)
-        if isinstance(space, MultiDiscrete):
-            parts = [leaf(Discrete(n), x[..., i]) for i, n in enumerate(space.sizes)]
-            return jnp.concatenate(parts, axis=-1)
-        is_picture = x.dtype == jnp.uint8 and len(space.shape) > 1
-        return x.astype(jnp.float32) / (255 if is_picture else 1)
-
-    return map_spaces(leaf, observation_space, obs)
-
-
 def init(model: nn.Module, key: jax.Array, spec: Spec, *more: Any) -> Any:
     """The variables of a model that takes a batch of `encode`d observations, and maybe `more`.
 
     >>> params = networks.init(critics.StateValue(networks.MLP()), key, spec)
     """
-    variables = model.init(key, encode(spec.observation, spec.zeros()), *more)
+    return check_variables(model.init(key, encode(spec.observation, spec.zeros()), *more), spec)
+
+
+def check_variables(variables: Any, spec: Spec) -> Any:
+    """`variables`, if they are only params. For a model that `init` cannot call.
+
+    >>> params = networks.check_variables(networks.MLP().init(key, obs), spec)
+    """
     if others := [name for name in variables if name != "params"]:
         raise ConfigError(
             f"The network keeps {others[0]!r} beside its params, which gradient steps would "
             "corrupt. Use layers without state, such as LayerNorm in place of BatchNorm."
         )
+    inputs = {x.shape[2] for x in jax.tree.leaves(variables) if jnp.ndim(x) == 4}
+    for shape in (s.shape for s in _images(spec.observation) if len(s.shape) == 3):
+        if images.channels_of(shape) == "first" and shape[2] in inputs and shape[0] not in inputs:
+            warn(
+                f"Images of shape {shape} have their channels first, but a convolution reads "
+                f"{shape[2]} channels. Begin your network with jnp.moveaxis(obs, 1, -1)."
+            )
     return variables
 
 
@@ -208,6 +197,19 @@ class CNN(nn.Module):
         return x
 
 
+class _AnyLayoutCNN(CNN):
+    """Also for images whose channels come first, and for stacks of frames."""
+
+    def __call__(self, obs: Any) -> jax.Array:
+        return super().__call__(jax.tree.map(images.channels_last, obs))
+
+
+def _images(observation_space: Any) -> list[Box]:
+    """The boxes that a `CNN` is for, but those of a stored run that read them as they came."""
+    found = jax.tree.leaves(observation_space, is_space)
+    return [s for s in found if isinstance(s, Box) and len(s.shape) in (3, 4) and s._reading > 1]
+
+
 def torso(
     network: Torso,
     observation_space: Any,
@@ -218,18 +220,33 @@ def torso(
 ) -> nn.Module:
     """The torso that `network` names. "auto" is a `CNN` if there is an image, else an `MLP`.
 
+    A `CNN` from here also takes images with their channels first, and stacks of frames.
+
     >>> type(networks.torso("auto", spec.observation, (64, 64), "tanh")).__name__
     'MLP'
     """
+    found = _images(observation_space)
+    turns = any(len(s.shape) == 4 or images.channels_of(s.shape) == "first" for s in found)
     if isinstance(network, nn.Module):
+        if type(network) is CNN and turns:
+            layers = network.hidden_sizes, network.activation, network.layer_norm, network.dtype
+            return _AnyLayoutCNN(*layers)
         return network.clone(name=None)
-    has_image = any(len(s.shape) == 3 for s in jax.tree.leaves(observation_space, is_space))
+    boxes = [s for s in jax.tree.leaves(observation_space, is_space) if isinstance(s, Box)]
+    has_image = bool(found) or any(len(s.shape) == 3 for s in boxes)
     if network == "cnn" and not has_image:
         raise ConfigError(
             "network='cnn' needs an observation shaped (height, width, channels), but the env has "
             f"{observation_space!r}. Use 'mlp'."
         )
-    kind = CNN if has_image and network != "mlp" else MLP
+    for space in found if network == "auto" else ():
+        is_minatar = space.dtype == bool and space.shape == (10, 10, 10)
+        if images.channels_of(space.shape) is None and not is_minatar:
+            warn(
+                f"The shape {space.shape} is ambiguous, so its last axis is read as channels. "
+                "If that is right, say network='cnn'. Otherwise move the channels there in the env."
+            )
+    kind = MLP if network == "mlp" or not has_image else _AnyLayoutCNN if turns else CNN
     return kind(hidden_sizes, activation, layer_norm, dtype)
 
 

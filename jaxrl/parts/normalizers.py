@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxrl._core.errors import unknown
-from jaxrl._core.spaces import Box, Space, map_spaces
+from jaxrl._core.spaces import Space, map_spaces
+from jaxrl._core.spec import holds_quantities
 from jaxrl._core.struct import Struct, field
 from jaxrl.parts import _scans, replicas
 
@@ -69,7 +70,7 @@ class Moments(Struct):
 
 
 class ObsNormalizer(Struct):
-    """Standardises the boxes of an observation. Images and discrete entries pass unchanged.
+    """Standardises an observation. Images, booleans, ids and discrete entries pass unchanged.
 
     >>> normalizer = normalizers.ObsNormalizer.init(spec.observation).update(obs)
     >>> inputs = normalizer(obs)
@@ -83,8 +84,7 @@ class ObsNormalizer(Struct):
         cls, observation_space: Any, enabled: bool = True, epsilon: float = 0.0
     ) -> "ObsNormalizer":
         def moments(space: Space) -> Moments | None:
-            wanted = enabled and isinstance(space, Box) and len(space.shape) < 3
-            return Moments.init(space.shape) if wanted else None
+            return Moments.init(space.shape) if enabled and holds_quantities(space) else None
 
         return cls(moments=map_spaces(moments, observation_space), epsilon=epsilon)
 

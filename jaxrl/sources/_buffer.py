@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxrl._core.errors import ConfigError, whole
-from jaxrl._core.spaces import Spec
+from jaxrl._core.spec import Spec
 from jaxrl._core.struct import Struct, field
 from jaxrl.parts import _rows, batches
 from jaxrl.sources._priorities import SumTree

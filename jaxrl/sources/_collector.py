@@ -10,7 +10,7 @@ from jaxrl._core.env import Env, reset_batch
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.host_env import HostEnv
 from jaxrl._core.struct import Struct
-from jaxrl.sources import _stepping
+from jaxrl.sources import _non_finite, _stepping
 from jaxrl.sources._hosted import HostCollector
 from jaxrl.sources._resets import Starts
 from jaxrl.sources._rollout import Rollout
@@ -55,17 +55,25 @@ class Collector(Struct):
     ) -> tuple["Collector", Rollout, dict[str, Any]]:
         """Let the agent take `length` steps in each env.
 
-        The metrics are `episode_return` and `episode_length`, over the episodes that ended.
+        The metrics are `episode_return` and `episode_length`, over the episodes that ended, and
+        `non_finite_obs`, the share of steps with NaN or infinity in an observation.
         """
         actor = _stepping.Actor(env._at(self.lesson), agent, agent_state)
         collector, (rollout, so_far) = actor.run(self, key, length)
+        rollout, faults = _non_finite.mended(rollout)
+        # `so_far` passes over a last reward that is not finite. One that is not mended must show.
+        so_far = so_far[0] + 0 * rollout.reward, so_far[1]
         episodes = rollout.done.sum()
         metrics = {
             name: Mean(jnp.where(rollout.done, value, 0).sum(), episodes)
             for name, value in zip(("episode_return", "episode_length"), so_far, strict=True)
         }
         lesson, more = env._next_lesson(self.lesson, *metrics["episode_return"])
-        return collector.replace(lesson=lesson), rollout.replace(memory=self.memory), metrics | more
+        return (
+            collector.replace(lesson=lesson),
+            rollout.replace(memory=self.memory),
+            metrics | faults | more,
+        )
 
 
 def check_online(env: Env | None, data: Any) -> Env:

@@ -15,6 +15,7 @@ from jaxrl._core.struct import Struct, field
 from jaxrl.parts import batches
 from jaxrl.sources import _resets
 from jaxrl.sources._collector import Collector, check_online
+from jaxrl.sources._non_finite import NON_FINITE
 from jaxrl.sources._rollout import where_rows
 
 _START = "obs", "env_state", "episode_return", "episode_length"  # what a group shares
@@ -119,7 +120,7 @@ class Groups(Source):
         greedy = (member == 0) & self.first_is_greedy
         actor = _SomeGreedy(agent=agent, greedy=greedy) if self.first_is_greedy else agent
         length = self.steps_per_iteration // self.num_envs
-        _, rollout, _ = start.collect(lesson, actor, agent_state, collect_key, length)
+        _, rollout, seen = start.collect(lesson, actor, agent_state, collect_key, length)
 
         running = jnp.cumsum(rollout.done, axis=0) - rollout.done == 0
         steps = {"obs": rollout.obs, "action": rollout.action, "extras": rollout.extras}
@@ -130,6 +131,7 @@ class Groups(Source):
             "episode_length": start.episode_length.sum() + running.sum(),
         }
         episodes = {name: Mean(total, jnp.int32(self.num_envs)) for name, total in totals.items()}
+        episodes[NON_FINITE] = seen[NON_FINITE]
         source_state, more = env._next_lesson(source_state, *episodes["episode_return"])
         agent_state, metrics = agent.update(agent_state, batch, update_key, clock)
         return agent_state, source_state, episodes | more | metrics

@@ -11,10 +11,12 @@ import numpy as np
 from jax.experimental import io_callback
 
 from jaxrl._core.agent import Agent, Mean
+from jaxrl._core.env import last_reward
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.host_env import HostEnv, HostStep, Simulators
-from jaxrl._core.spaces import Spec, to_env_action
+from jaxrl._core.spec import Spec, to_env_action
 from jaxrl._core.struct import Struct
+from jaxrl.sources import _non_finite
 from jaxrl.sources._rollout import Rollout, where_rows
 
 
@@ -75,7 +77,8 @@ class HostCollector(Struct):
                 extras=extras,
             )
             done = got.real & transition.done
-            so_far = now.episode_return + got.reward, now.episode_length + 1
+            reward = last_reward(got.reward, got.next_obs, done)
+            so_far = now.episode_return + reward, now.episode_length + 1
             fresh = done | ~got.real
             after = now.replace(
                 obs=got.obs,
@@ -115,7 +118,8 @@ class HostCollector(Struct):
         after = after.replace(
             gap_before=after.gap_before | self.gap_after, gap_after=count > length
         )
-        return after, rollout.replace(memory=memory), metrics
+        rollout, faults = _non_finite.mended(rollout)
+        return after, rollout.replace(memory=memory), metrics | faults
 
 
 @dataclasses.dataclass

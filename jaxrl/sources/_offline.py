@@ -12,7 +12,7 @@ from jaxrl._core.agent import Agent, Clock, Mean, deciding, policy_delay
 from jaxrl._core.env import Env, NoEnv
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.source import Phases, Source
-from jaxrl._core.spaces import to_agent_action
+from jaxrl._core.spec import to_agent_action
 from jaxrl._core.struct import Struct, field
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.dataset import Dataset, fitted

@@ -14,7 +14,8 @@ from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.leaves import size_in_bytes
 from jaxrl._core.source import Phases, Source
-from jaxrl._core.spaces import Space, Spec, random_actions
+from jaxrl._core.spaces import Space
+from jaxrl._core.spec import Spec, random_actions
 from jaxrl._core.struct import Struct, field
 from jaxrl.parts import _draws, _scans
 from jaxrl.sources import _resets

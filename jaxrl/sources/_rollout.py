@@ -84,9 +84,9 @@ class Rollout(Struct):
 
 
 def where_rows(chosen: jax.Array, these: Any, others: Any) -> Any:
-    """`jnp.where` along the first axis of every leaf."""
+    """`jnp.where` along the first axes of every leaf."""
 
     def select(new: jax.Array, old: jax.Array) -> jax.Array:
-        return jnp.where(chosen.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+        return jnp.where(chosen.reshape(chosen.shape + (1,) * (old.ndim - chosen.ndim)), new, old)
 
     return jax.tree.map(select, these, others)

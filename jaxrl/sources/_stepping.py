@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxrl._core import platforms
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env, reset_batch, step_batch
-from jaxrl._core.spaces import to_env_action
+from jaxrl._core.spec import to_env_action
 from jaxrl.parts import _draws, _rows
 from jaxrl.sources import _resets
 from jaxrl.sources._resets import Starts
@@ -53,7 +53,9 @@ class Actor(NamedTuple):
         action, memory, extras = self.agent.act(self.agent_state, now.memory, now.obs, keys.act)
         env_action = to_env_action(self.env.action_space, action)
         results = step_batch(self.env, keys.step, now.env_state, env_action, now.episode_length)
-        so_far = now.episode_return + results[2], now.episode_length + 1
+        reward, ends = results[2], results[3] | results[4]
+        reward = jnp.where(ends & ~jnp.isfinite(reward), 0, reward)
+        so_far = now.episode_return + reward, now.episode_length + 1
         # Without a barrier XLA repeats the step in each kernel that reads a result, and copies the
         # old state for them. Packed, the results come from one kernel.
         outputs = action, extras, results, so_far

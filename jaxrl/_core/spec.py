@@ -1,0 +1,192 @@
+"""From an env's declared spaces to what an agent sees, and from its actions back to the env's."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl._core import images
+from jaxrl._core.spaces import (
+    Box,
+    Discrete,
+    MultiDiscrete,
+    Space,
+    box_dtype,
+    is_bounded,
+    is_space,
+    map_spaces,
+    sizes_of,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """An env's spaces as an agent sees them: constant, with box actions in [-1, 1].
+
+    `observation` is a space, or a dict or tuple of spaces. Keep a `Spec` in a static field of
+    the agent's state to have it at hand in `act` and `update`.
+
+    >>> jaxrl.Spec.of(pendulum).action
+    Box(-1.0, 1.0, (1,), float32)
+    """
+
+    observation: Any
+    action: Space
+
+    @classmethod
+    def of(cls, env: Any) -> "Spec":
+        """The spec of anything that has an `observation_space` and an `action_space`."""
+        spaces = env.observation_space
+        if any(images.is_image(s) and _is_traced(s) for s in jax.tree.leaves(spaces, is_space)):
+            with jax.ensure_compile_time_eval():  # Under `jit`, even `jnp.zeros` is a tracer.
+                spaces = env.observation_space
+        return cls(map_spaces(_observed, spaces), _chosen_from(env.action_space))
+
+    def zeros(self, batch_size: int = 1) -> Any:
+        """A batch of blank observations, for initialising networks."""
+        return map_spaces(lambda s: jnp.zeros((batch_size, *s.shape), s.dtype), self.observation)
+
+    def __hash__(self) -> int:
+        return hash((*jax.tree.leaves(self.observation, is_space), self.action))
+
+
+def _is_traced(space: Space) -> bool:
+    return any(isinstance(bound, jax.core.Tracer) for bound in jax.tree.leaves(space))
+
+
+def _observed(space: Space) -> Space:
+    """A box keeps its bounds only where they bear on how it is read."""
+    if not isinstance(space, Box):
+        return space
+    bounds: list[Any] = [-math.inf, math.inf]
+    is_bytes = space.dtype == np.uint8
+    if not _is_traced(space) and space.dtype != bool and (is_bytes or images.is_image(space)):
+        bounds = [b.flat[0] if (b == b.flat[0]).all() else b for b in (space.low, space.high)]
+    return type(space)(bounds[0], bounds[1], space.shape, space.dtype)
+
+
+def _chosen_from(space: Space) -> Space:
+    if isinstance(space, Discrete):
+        return Discrete(space.n)
+    if isinstance(space, MultiDiscrete):
+        return MultiDiscrete(np.ravel(space.sizes).tolist())
+    is_wide = space.dtype in (np.float32, np.float64)
+    return type(space)(-1, 1, space.shape, space.dtype if is_wide else np.float32)
+
+
+def fits(first: Spec, second: Spec) -> bool:
+    """Whether a policy for the first can act in the second. It keeps its own way of reading."""
+
+    def fit(ours: Space, theirs: Space) -> bool:
+        if isinstance(ours, Box) and isinstance(theirs, Box):
+            types = theirs.dtype, box_dtype(theirs.dtype)
+            return ours.shape == theirs.shape and ours.dtype in types
+        if isinstance(ours, Box) or isinstance(theirs, Box) or type(ours) is not type(theirs):
+            return False
+        return choices(ours) == choices(theirs)
+
+    def choices(space: Discrete | MultiDiscrete) -> list[Any]:
+        return list(np.broadcast(sizes_of(space), space.start))
+
+    def named(spec: Spec) -> dict[str, Space]:
+        found = jax.tree.leaves_with_path(spec.observation, is_space)
+        return {jax.tree_util.keystr(path): space for path, space in found}
+
+    ours, theirs = named(first), named(second)
+    if ours.keys() != theirs.keys() or not all(fit(ours[name], theirs[name]) for name in ours):
+        return False
+    if isinstance(first.action, Box) and isinstance(second.action, Box):
+        return first.action.shape == second.action.shape
+    return first.action == second.action
+
+
+def holds_quantities(space: Space) -> bool:
+    """Whether a normaliser is for it: floats and raw bytes, but not images, flags or ids."""
+    if not isinstance(space, Box) or len(space.shape) > 2:
+        return False
+    if space._reading == 1:
+        return True
+    is_bytes = space.dtype == np.uint8 and (_is_traced(space) or np.all(space.high >= 255))
+    return not images.is_image(space) and bool(
+        is_bytes or jnp.issubdtype(space.dtype, jnp.floating)
+    )
+
+
+def encode(observation_space: Any, obs: Any) -> Any:
+    """A batch as floats, in its own structure: one-hot if discrete, and in [0, 1] if an image.
+
+    >>> print(networks.encode(jaxrl.Discrete(3), jnp.array([2])))
+    [[0. 0. 1.]]
+    """
+
+    def leaf(space: Space, x: jax.Array) -> jax.Array:
+        if isinstance(space, Box):
+            return images.scaled(space, x)
+        x = _from_zero(space, x)
+        if isinstance(space, Discrete):
+            return jax.nn.one_hot(x, space.n, dtype=jnp.float32)
+        parts = [leaf(Discrete(n), x[..., i]) for i, n in enumerate(np.ravel(space.sizes))]
+        return jnp.concatenate(parts, axis=-1)
+
+    return map_spaces(leaf, observation_space, obs)
+
+
+def _from_zero(space: Discrete | MultiDiscrete, x: jax.Array) -> jax.Array:
+    """Choices that count from 0, with a grid of them as a vector."""
+    if space.start != 0:
+        x = x.astype(jnp.int32) - jnp.broadcast_to(jnp.array(space.start, jnp.int32), x.shape)
+    if len(space.shape) > 1:
+        x = x.reshape(*x.shape[: -len(space.shape)], math.prod(space.shape))
+    return x if space.dtype == np.int32 else x.astype(jnp.int32)
+
+
+def to_env_action(space: Space, action: jax.Array) -> jax.Array:
+    """Map agent actions to the env's units: [-1, 1] spans a `Box`, and beyond it is clipped.
+
+    Entries that lack a bound are clipped but not scaled. A box of integers gets the nearest.
+    """
+    if not isinstance(space, Box):
+        if len(space.shape) > 1:
+            action = action.reshape(*action.shape[:-1], *space.shape)
+        if space.start != 0:
+            action += jnp.broadcast_to(jnp.array(space.start, jnp.int32), action.shape)
+        return action if space.dtype == np.int32 else action.astype(space.dtype)
+    low, high, centre, radius = _extent(space, action.shape)
+    action = jnp.clip(centre + radius * action, low, high)
+    is_whole = not jnp.issubdtype(space.dtype, jnp.floating)
+    return (jnp.round(action) if is_whole else action).astype(space.dtype)
+
+
+def to_agent_action(space: Space, action: jax.Array) -> jax.Array:
+    """The inverse of `to_env_action`. It too clips to the bounds."""
+    if not isinstance(space, Box):
+        return _from_zero(space, action)
+    low, high, centre, radius = _extent(space, action.shape)
+    return (jnp.clip(action, low, high) - centre) / jnp.where(radius > 0, radius, 1)
+
+
+def is_scaled(space: Box) -> Any:
+    """Which entries of an action [-1, 1] spans."""
+    if space._reading == 1:
+        low, high = jax.tree.leaves(space)
+        return (abs(low) < math.inf) & (abs(high) < math.inf)
+    return is_bounded(space)
+
+
+def _extent(space: Box, shape: tuple[int, ...]) -> tuple[jax.Array, ...]:
+    low, high = (jnp.broadcast_to(bound, shape) for bound in (space.low, space.high))
+    bounded = is_scaled(space.tree_unflatten((shape, space.dtype), (low, high)))
+    bottom, top = jnp.where(bounded, low, -1) / 2, jnp.where(bounded, high, 1) / 2
+    return low, high, top + bottom, top - bottom
+
+
+def random_actions(space: Space, key: jax.Array, count: int) -> jax.Array:
+    """A uniformly random batch, for the `action` of a `Spec`."""
+    shape = count, *space.shape
+    if isinstance(space, Box):
+        return jax.random.uniform(key, shape, space.dtype, -1, 1)
+    sizes = space.n if isinstance(space, Discrete) else jnp.array([space.sizes])
+    return jax.random.randint(key, shape, 0, sizes, space.dtype)
