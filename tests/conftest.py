@@ -4,14 +4,18 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
+
+from jaxrl._core import tracing
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 ROOT = Path(__file__).resolve().parents[1]
+AFRESH = tracing.afresh
 COMPILE = "/jax/core/compile/backend_compile_duration"
 
 
@@ -34,6 +38,20 @@ def pytest_runtest_teardown(item, nextitem):
     if nextitem is not None and group(nextitem) != group(item):
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def traces_are_kept():
+    """Tracing afresh takes a second at each call, and most tests edit no code in between."""
+    with mock.patch.object(tracing, "afresh", return_value=tracing.afresh()):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def traces_afresh(request):
+    edits = request.node.get_closest_marker("edits_code")
+    with mock.patch.object(tracing, "afresh", AFRESH if edits else tracing.afresh):
+        yield
 
 
 @pytest.fixture

@@ -218,3 +218,42 @@ def test_a_folder_that_orbax_would_misread_is_refused(tmp_path, name):
     with pytest.raises(ConfigError, match="Orbax cannot use"):
         jaxrl.train(Fixed(), envs.probes.Constant(), steps=4, out=tmp_path / name / "run")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("where", ["env", "params"])
+@pytest.mark.parametrize("falls_at", [9, 4])
+def test_gymnaxs_older_interface_keeps_its_limit_apart_from_failure(where, falls_at):
+    from gymnax.environments import environment
+    from gymnax.environments import spaces as gymnax_spaces
+
+    class Older(environment.Environment):
+        def reset_env(self, key, params):
+            return jnp.zeros(1), environment.EnvState(time=0)
+
+        def step_env(self, key, state, action, params):
+            state = environment.EnvState(time=state.time + 1)
+            info = {"discount": self.discount(state, params)}
+            return jnp.zeros(1), state, 1.0, self.is_terminal(state, params), info
+
+        def is_terminal(self, state, params):
+            limit = (self if where == "env" else params).max_steps_in_episode
+            return (state.time >= limit) | (state.time == falls_at)
+
+        def action_space(self, params):
+            return gymnax_spaces.Discrete(2)
+
+        def observation_space(self, params):
+            return gymnax_spaces.Box(0, 1, (1,))
+
+    older, params = Older(), environment.EnvParams(4 if where == "params" else 1)
+    if where == "env":
+        older.max_steps_in_episode = 4
+    env = envs.from_gymnax(older, params)
+    state, flags = env.reset(KEY)[1], []
+    for _ in range(4):
+        _, state, _, *ends = env.step(KEY, state, 0)
+        flags.append(tuple(map(bool, ends)))
+    assert env.max_episode_steps == 4
+    assert flags[:3] == [(False, False)] * 3
+    assert flags[3][0] == (falls_at == 4)
+    assert any(flags[3])

@@ -11,9 +11,10 @@ from helpers import ROOT, Fixed, assert_close
 
 import jaxrl
 from jaxrl import ConfigError
-from jaxrl.agents import IQL, PPO, SAC
+from jaxrl.agents import IQL, PPO, SAC, TD3BC
 from jaxrl.envs import probes
 from jaxrl.parts import normalizers, optimizers, replicas
+from jaxrl.sources import Transitions
 
 
 def across(function, *arrays):
@@ -56,6 +57,35 @@ def test_steps_and_episodes_count_over_all_replicas():
     assert (run.steps.tolist(), run.state.steps) == ([60, 120], 120)
     assert run.metrics["episode_return"][-1] == run.returns[-1] == 5
     assert run.state.source.obs.shape == (2, 3, 1)
+
+
+def test_an_agent_needs_no_fields_for_the_sizes_of_its_source():
+    class Plain(jaxrl.Agent):
+        init, act, update = Fixed.init, Fixed.act, Fixed.update
+        action = 0.0
+
+        def source(self):
+            return jaxrl.sources.Rollouts(num_envs=6, rollout_length=2)
+
+    run = jaxrl.train(Plain(), probes.Constant(), steps=120, devices=2, num_evals=1)
+    assert (run.steps.tolist(), run.state.source.obs.shape) == ([120], (2, 3, 1))
+
+
+def test_td3bcs_replicas_agree_on_the_least_error():
+    agent = TD3BC(hidden_sizes=(4,), batch_size=8, adaptive_alpha=True)
+    state = agent.init(jax.random.key(0), jaxrl.Spec.of(probes.Bandit()))
+
+    def least_error(action):
+        zeros, action = jnp.zeros(8), jnp.full((8, 1), action)
+        obs = state.spec.zeros(8)
+        batch = Transitions(
+            obs=obs, action=action, reward=zeros, next_obs=obs, discount=zeros, weight=zeros + 1
+        )
+        clock = jaxrl.Clock(jnp.int32(1), jnp.int32(9))
+        return agent.replace(policy_delay=1).update(state, batch, jax.random.key(0), clock)[0]
+
+    found = across(least_error, jnp.array([[0.2, 0.4], [0.6, 0.8]])).least_error
+    np.testing.assert_allclose(found, np.full((2, 2), 0.3), 1e-5)
 
 
 @pytest.mark.parametrize(

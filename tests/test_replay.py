@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -298,3 +300,14 @@ def test_a_buffer_that_cannot_fit_is_refused(no_compiling, monkeypatch):
             ReplayBuffer.empty(SPEC, 2**31)
         with pytest.raises(ConfigError, match=r"needs 3\.2 GiB"):
             jaxrl.sweep(agent, env, steps=2000, seeds=4)
+
+
+def test_a_discount_under_another_name_is_not_passed_over():
+    class Other(Fixed):
+        discount: float = 0.5
+
+    with pytest.warns(UserWarning, match="no field gamma.*0.99"):
+        Replay.of(Other())
+    with warnings.catch_warnings(action="error"):
+        assert Replay.of(Other(), gamma=0.5).gamma == 0.5
+        jaxrl.agents.BC().source()

@@ -109,7 +109,7 @@ def jit(function: Callable[..., Any], static: Sequence[str] = ()) -> Callable[..
             types = _nothing.trace().jaxpr, tree, *map(jax.typeof, leaves), *options.items()
             if (traced := traces.get(types)) is None:
                 traced = jitted.trace(*args, **options)
-                if _are_transformed(traced.jaxpr.consts):
+                if len(traced.jaxpr.in_avals) > len(leaves):  # It closes over such values.
                     return jitted(*args, **options)
                 traces.put(types, traced)
         key = jaxprs.key(traced.jaxpr)
