@@ -13,7 +13,7 @@ from jaxrl._training.population import Population
 from jaxrl._training.task import Task
 from jaxrl.envs import probes
 from jaxrl.parts import targets
-from jaxrl.sources import Replay, ReplayBuffer, Rollout
+from jaxrl.sources import Offline, Replay, ReplayBuffer, Rollout
 
 KEY = jax.random.key(0)
 SPEC = Spec.of(probes.Constant())
@@ -307,7 +307,7 @@ def test_a_discount_under_another_name_is_not_passed_over():
         discount: float = 0.5
 
     with pytest.warns(UserWarning, match="no field gamma.*0.99"):
-        Replay.of(Other())
+        Offline.of(Other(), batch_size=8)
     with warnings.catch_warnings(action="error"):
-        assert Replay.of(Other(), gamma=0.5).gamma == 0.5
+        assert Offline.of(Other(), batch_size=8, gamma=0.5).gamma == 0.5
         jaxrl.agents.BC().source()
