@@ -4,27 +4,52 @@ A description holds names and values, never code. What jaxrl did not define is m
 be recognised when the user passes it back, but not built.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import enum
 import functools
 import hashlib
 import inspect
 import math
+import numbers
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxrl._core import leaves
+from jaxrl._core import fingerprints, leaves
 from jaxrl._core.env import Env
+from jaxrl._core.host_env import HostEnv
 from jaxrl._core.spaces import Box
 from jaxrl._core.struct import Struct, is_static
 
 _LONGEST = 4096  # values of an array that are written out. Beyond that, a digest stands for them.
+_ABSENT = {"type": "absent", "traced": {}, "static": {}}
+_within = contextvars.ContextVar[tuple[Any, ...]]("within", default=())  # what is being described
 
 
+def _never_failing(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """What holds itself, or raises when it is looked at, is known by the name of its type."""
+
+    @functools.wraps(function)
+    def guarded(node: Any) -> Any:
+        outer = _within.get()
+        token = _within.set((*outer, node))
+        try:
+            with contextlib.suppress(Exception):
+                if not any(node is each for each in outer):
+                    return function(node)
+        finally:
+            _within.reset(token)
+        return {"type": type(node).__name__, "own": True, **_fields({}, {})}
+
+    return guarded
+
+
+@_never_failing
 def describe(node: Any) -> Any:
     if node is None or isinstance(node, bool | int | str):
         return node
@@ -65,27 +90,41 @@ def _object(node: Any) -> dict[str, Any]:
                 (traced if is_leaf else static)[spec.name] = getattr(node, spec.name)
     elif isinstance(node, tuple) and hasattr(node, "_asdict"):
         traced = node._asdict()
-    elif isinstance(node, enum.Enum | os.PathLike | range | np.dtype):
+    elif isinstance(node, enum.Enum | os.PathLike | range | np.dtype | numbers.Number | bytes):
         static = {"value": str(node)}
     elif isinstance(node, set | frozenset):
         static = {"items": tuple(sorted(node, key=str))}
     else:
         name = str(getattr(node, "__name__", kind.__name__))
-        return {"type": name, "own": True, **_fields({}, _numbers_within(node))}
+        return {"type": name, "own": True, **_fields({}, _arguments(node)), **_fingerprint(node)}
     own = {} if kind.__module__.startswith("jaxrl.") else {"own": True}
-    return {"type": kind.__name__, **own, **_fields(traced, static)}
+    return {"type": kind.__name__, **own, **_fields(traced, static), **_fingerprint(node)}
 
 
-def _numbers_within(function: Any, depth: int = 4) -> dict[str, Any]:
-    """Those that an optax schedule or optimiser was made with, and holds in its closure."""
-    if not (depth and inspect.isfunction(function) and function.__module__.startswith("optax.")):
+def _fingerprint(node: Any) -> dict[str, Any]:
+    if not callable(node) or isinstance(node, type) or dataclasses.is_dataclass(node):
         return {}
-    numbers = {}
-    for name, value in leaves.named(inspect.getclosurevars(function).nonlocals).items():
-        if isinstance(value, int | float):
-            numbers[name] = value
-        numbers |= {f"{name}/{n}": x for n, x in _numbers_within(value, depth - 1).items()}
-    return numbers
+    # A partial is taken whole, and a host env's function would start simulators.
+    if any(isinstance(each, functools.partial | HostEnv) for each in _within.get()[:-1]):
+        return {}
+    with contextlib.suppress(Exception):
+        return {"fingerprint": fingerprints.of(node)}
+    return {}
+
+
+def _arguments(function: Any, depth: int = 4) -> dict[str, Any]:
+    """The plain numbers in an optax function, by name, for labels and messages.
+
+    They are also all that version 1 of the formats knows of it.
+    """
+    found = {}
+    if depth and inspect.isfunction(function) and str(function.__module__).startswith("optax."):
+        with contextlib.suppress(ValueError):  # from a dict whose keys cannot be sorted
+            for name, value in leaves.named(fingerprints.captured(function)).items():
+                if isinstance(value, int | float):
+                    found[name] = value
+                found |= {f"{name}/{n}": x for n, x in _arguments(value, depth - 1).items()}
+    return found
 
 
 def _fields(traced: dict[str, Any], static: dict[str, Any]) -> dict[str, Any]:
@@ -114,6 +153,32 @@ class Change(NamedTuple):
         return f"{'.'.join(self.path)} was {brief(self.old)} and is now {brief(self.new)}"
 
 
+def edits(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[str]:
+    """The paths of what `changes` cannot see: edited functions, and an env's added keywords."""
+    if isinstance(old, list) and isinstance(new, list):
+        old, new = ({str(i): item for i, item in enumerate(each)} for each in (old, new))
+        for key in old:
+            yield from edits(old[key], new.get(key), (*path, key))
+    elif isinstance(old, dict) and isinstance(new, dict) and _kind(old) == _kind(new):
+        if "fingerprint" in old and "fingerprint" in new:
+            if fingerprints.differ(old["fingerprint"], new["fingerprint"]):
+                yield ".".join(path)
+        elif "fingerprint" in new:  # and `old` is of version 1
+            if leaves.named(old["static"]).keys() != leaves.named(new["static"]).keys():
+                yield ".".join(path)
+        elif "list" in old:
+            yield from edits(old["list"], new["list"], path)
+        else:
+            before, now = (
+                each.get("dict", {}) | each.get("traced", {}) | each.get("static", {})
+                for each in (old, new)
+            )
+            for name in before:
+                yield from edits(before[name], now.get(name), (*path, name))
+            if "env" in old:
+                yield from (".".join((*path, name)) for name in sorted(before.keys() ^ now.keys()))
+
+
 def changes(old: Any, new: Any, path: tuple[str, ...], static: bool = True) -> Iterator[Change]:
     """Where two descriptions differ. A field that only one of them has is no difference."""
     if _kind(old) != _kind(new):
@@ -128,7 +193,8 @@ def changes(old: Any, new: Any, path: tuple[str, ...], static: bool = True) -> I
         yield from changes(old["list"], new["list"], path, static)
     elif isinstance(old, dict) and "dict" in old:
         for key in old["dict"] | new["dict"]:
-            yield from changes(old["dict"].get(key), new["dict"].get(key), (*path, key), static)
+            pair = old["dict"].get(key, _ABSENT), new["dict"].get(key, _ABSENT)
+            yield from changes(*pair, (*path, key), static)
     elif isinstance(old, dict) and "static" in old and "static" in new:
         before = old["traced"] | old["static"]
         for name, value in (new["traced"] | new["static"]).items():

@@ -29,7 +29,7 @@ def plain(configs: Sequence[Any], base: Mapping[str, Any] | None = None) -> list
         env = {"agent": repr(row.get("env"))}
         result.append({name: _plain(x, axis(name, env.get(name))) for name, x in row.items()})
         seen[repr(row)] += 1
-        for name, node in row.items():  # Two lambdas, say, have one description.
+        for name, node in row.items():  # Two objects may have one description.
             if alike[repr(row)] > 1 and "'own': True" in repr(node):
                 result[-1][name] = f"{result[-1][name]} #{seen[repr(row)]}"
     return result

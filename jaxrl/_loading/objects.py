@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl._core import leaves
-from jaxrl._core.description import brief, changes, describe
+from jaxrl._core.description import brief, changes, describe, edits
 from jaxrl._core.errors import ConfigError, warn
 from jaxrl._core.spaces import Box, Discrete, MultiDiscrete
 
@@ -54,7 +54,7 @@ def build(node: Any) -> Any:
 
 def reopen(name: str, stored: Any, given: Any, source: str) -> Any:
     """The object that was stored, with its stored values. `given` lends what is the user's own."""
-    found = _differences(name, stored, given, source) if given is not None else []
+    found, edited = _differences(name, stored, given, source) if given is not None else ([], [])
     try:
         return build(stored)
     except Foreign as foreign:
@@ -69,6 +69,7 @@ def reopen(name: str, stored: Any, given: Any, source: str) -> Any:
         if path not in values or (isinstance(change.old, dict) and change.old.get("own")):
             raise ConfigError(f"{change}, but {source} opens only with what it was trained with.")
         values[path] = build(change.old)
+    _warn_of_edits(edited, source)
     return leaves.with_leaves(given, values) if found else given
 
 
@@ -76,21 +77,33 @@ def for_resume(name: str, stored: Any, given: Any, source: str) -> Any:
     """The object to go on with: `given` if there is one, whose traced values may be new."""
     if given is None:
         return reopen(name, stored, None, source)
-    if found := _differences(name, stored, given, source):
+    found, edited = _differences(name, stored, given, source)
+    _warn_of_edits(edited, source)
+    if found:
         message = f"{source} goes on with changes: {'; '.join(map(str, found))}."
         warn(message)
     return given
 
 
-def _differences(name: str, stored: Any, given: Any, source: str) -> list[Any]:
-    found = list(changes(stored, describe(given), (name,)))
+def _differences(name: str, stored: Any, given: Any, source: str) -> tuple[list[Any], list[str]]:
+    described = describe(given)
+    found = list(changes(stored, described, (name,)))
     for change in found:
         if change.static:
             raise ConfigError(
                 f"{change}. That is static, so {source} cannot take the change. Use the stored "
                 "value, or start a new run from this one's weights with init=."
             )
-    return found
+    return found, list(edits(stored, described, (name,)))
+
+
+def _warn_of_edits(edited: list[str], source: str) -> None:
+    if edited:
+        warn(
+            f"{source} was trained with another {', '.join(edited)}: a value or its code has "
+            "changed. The one given now takes its place. If you did not mean that, pass the "
+            "original."
+        )
 
 
 def _env(name: str, params: dict[str, Any]) -> Any:
