@@ -46,8 +46,12 @@ class History:
     timing: Timing = dataclasses.field(default_factory=Timing)
 
     def log(self, step: int, totals: Arrays) -> None:
-        """`totals` are shaped (member, 2). With nothing to average, a metric repeats itself."""
-        sums = np.array([totals[name] for name in self.names], np.float32)
+        """`totals` are shaped (member, 2). With nothing to average, a metric repeats itself.
+
+        One that the agent no longer reports is NaN.
+        """
+        gone = np.tile([np.nan, 1], (self.members, 1))
+        sums = np.array([totals.get(name, gone) for name in self.names], np.float32)
         total, weight = np.moveaxis(sums.reshape(-1, self.members, 2), -1, 0)
         means = self.logs[max(self.logs)].copy() if self.logs else np.full_like(total, np.nan)
         with np.errstate(invalid="ignore"):
@@ -87,14 +91,13 @@ class History:
         )
 
     def continued(self, plan: Plan, names: list[str]) -> "History":
-        """Without what only an interruption added, and with the metrics of today's agent."""
-        rows = [self.names.index(name) if name in self.names else -1 for name in names]
-        absent = np.full((1, self.members), np.nan, np.float32)
+        """Without what only an interruption added, and with the metrics `names` before its own."""
+        names = list(dict.fromkeys([*names, *self.names]))
         logs, evaluations = set(plan.log_steps), set(plan.eval_steps)
         return dataclasses.replace(
             self,
             names=names,
-            logs={s: np.concatenate([x, absent])[rows] for s, x in self.logs.items() if s in logs},
+            logs={step: x for step, x in self._logs_of(names).items() if step in logs},
             returns={step: x for step, x in self.returns.items() if step in evaluations},
             failures=dict(self.failures),
         )
@@ -103,10 +106,12 @@ class History:
     def gathered(cls, places: list[tuple["History", int]]) -> "History":
         """Members of several histories with the same steps, as one."""
         first = places[0][0]
+        names = list(dict.fromkeys(name for each, _ in places for name in each.names))
+        logs = {key: h._logs_of(names) for key, h in {id(h): h for h, _ in places}.items()}
         return cls(
             members=len(places),
-            names=first.names,
-            logs={s: np.stack([h.logs[s][:, i] for h, i in places], axis=1) for s in first.logs},
+            names=names,
+            logs={s: np.stack([logs[id(h)][s][:, i] for h, i in places], 1) for s in first.logs},
             returns={s: np.array([h.returns[s][i] for h, i in places]) for s in first.returns},
             failures={n: h.failures[i] for n, (h, i) in enumerate(places) if i in h.failures},
         )
@@ -135,6 +140,11 @@ class History:
             failures=dict(notes["failures"]),
             timing=Timing(**notes["timing"]),
         )
+
+    def _logs_of(self, names: list[str]) -> dict[int, np.ndarray]:
+        rows = [self.names.index(name) if name in self.names else -1 for name in names]
+        absent = np.full((1, self.members), np.nan, np.float32)
+        return {step: np.concatenate([x, absent])[rows] for step, x in self.logs.items()}
 
     def _masked(self, values: np.ndarray) -> np.ndarray:
         values[..., list(self.failures)] = np.nan
