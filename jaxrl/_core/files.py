@@ -1,6 +1,7 @@
 """Writing files so that a crash leaves the old one or the new one, and reading their versions."""
 
 import contextlib
+import errno
 import os
 import secrets
 from collections.abc import Iterator
@@ -13,11 +14,29 @@ PathLike = str | os.PathLike[str]
 
 
 def as_path(name: str, path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
         raise ConfigError(f"{name}={path!r} must be a path.")
     if "://" in os.fspath(path):
         raise ConfigError(f"{name}={path!r} must be on a local or mounted disk, not an address.")
-    return Path(path).expanduser()
+    expanded = Path(path).expanduser()
+    if is_too_long(expanded):
+        raise ConfigError(
+            f"{name}={os.fspath(path)!r} is too long for the file system. Shorten it: most take "
+            "255 bytes for the name of a file or a folder."
+        )
+    return expanded
+
+
+def is_too_long(path: Path) -> bool:
+    """Whether the file system refuses it, or a name in it that does not exist yet."""
+    nearest = next((each for each in path.parents if os.path.isdir(each)), Path())
+    for each in path, *(nearest / name for name in path.parts):
+        try:
+            each.lstat()
+        except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:
+                return True
+    return False
 
 
 @contextlib.contextmanager
@@ -25,7 +44,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which then takes the place of `path` at once."""
     if path.is_dir() or not path.parent.is_dir():
         raise ConfigError(f"{path} must name a file in a folder that exists.")
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.partial")
     try:
         yield partial
         sync(partial)

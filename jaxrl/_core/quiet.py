@@ -6,17 +6,17 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def quiet_logs() -> Iterator[None]:
+def quiet_logs(least: int = logging.ERROR) -> Iterator[None]:
     """absl would configure the root logger, after which a user's `basicConfig` does nothing."""
     import absl.logging
 
     logger, placeholder = absl.logging.get_absl_logger(), logging.NullHandler()
     logging.root.addHandler(placeholder)
-    logger.addFilter(only_errors := lambda record: record.levelno >= logging.ERROR)
+    logger.addFilter(is_grave := lambda record: record.levelno >= least)
     try:
         yield
     finally:
-        logger.removeFilter(only_errors)
+        logger.removeFilter(is_grave)
         logging.root.removeHandler(placeholder)
 
 

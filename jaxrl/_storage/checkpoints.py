@@ -2,6 +2,7 @@
 
 import glob
 import json
+import logging
 import os
 import re
 import shutil
@@ -35,9 +36,11 @@ def check_path(path: Path) -> None:
     """Orbax takes a backslash for a separator, and `gs:` for a bucket."""
     if found := re.search(r"\\|gs:(?=/|$)", path.resolve().as_posix()):
         raise ConfigError(f"Orbax cannot use {path}, which has {found[0]} in it. Rename that.")
+    if files.is_too_long(path.absolute().joinpath(*["x" * 99] * 4)):  # as deep as its files lie
+        raise ConfigError(f"{path} is too long a path to hold checkpoints. Choose a shorter one.")
 
 
-@quiet_logs()
+@quiet_logs(logging.CRITICAL)  # Orbax logs the errors that it raises
 def write(path: Path, checkpoint: Checkpoint) -> None:
     """Raises an `OSError`, and leaves nothing behind, if the disk does not take it."""
     from orbax.checkpoint import SaveArgs
@@ -45,13 +48,16 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
     partial = path.with_name(".partial")
     _remove(partial)
     arrays = checkpoint.arrays
+    refusals: list[Exception] = []
     try:
         partial.mkdir(parents=True)
         # Orbax finds the parts of its packed layout by a glob, which "[64,64]" in a path breaks.
-        with _checkpointer(packed=not glob.has_magic(str(partial.resolve()))) as orbax:
+        with _checkpointer(refusals, packed=not glob.has_magic(str(partial.resolve()))) as orbax:
             by_key = dict(zip(_keys(arrays), arrays.values(), strict=True))
             chunked = dict.fromkeys(by_key, SaveArgs(chunk_byte_size=_CHUNK_BYTES))
             orbax.save((partial / _ORBAX).resolve(), by_key, save_args=chunked)
+        if refusals:
+            raise refusals[0]
         found = sorted(p.relative_to(partial).as_posix() for p in partial.rglob("*") if p.is_file())
         sums = {name: _crc(partial / name) for name in found}
         contents = {"arrays": list(arrays), "crc32": sums, "notes": checkpoint.notes}
@@ -62,7 +68,7 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
         partial.rename(path)
         files.sync(path.parent)
     except (ValueError, RuntimeError, ExceptionGroup) as error:  # as TensorStore reports a write
-        raise OSError(_first_words(error)) from error
+        raise OSError(_first_words(refusals[0] if refusals else error)) from error
     finally:
         _remove(partial)
 
@@ -85,7 +91,7 @@ def read(path: Path) -> Checkpoint:
         raise Damaged(f"{path} is damaged ({_first_words(error)}).") from error
     keys = dict(zip(contents["arrays"], _keys(contents["arrays"]), strict=True))
     as_numpy = dict.fromkeys(keys.values(), RestoreArgs(restore_type=np.ndarray))
-    with _checkpointer() as orbax:
+    with _checkpointer([]) as orbax:
         by_key = orbax.restore((path / _ORBAX).resolve(), restore_args=as_numpy)
     return Checkpoint({name: by_key[key] for name, key in keys.items()}, contents["notes"])
 
@@ -126,18 +132,30 @@ class Series:
         except OSError as error:
             if len(self.steps()) < KEPT or not re.search("No space|[Qq]uota", str(error)):
                 raise
-            _discard(self.path / str(self.steps()[0]))  # which this one was to replace
+            self.discard(self.steps()[0])  # which this one was to replace
             write(self.path / str(step), checkpoint)
         steps = self.steps()
         for later in steps[steps.index(step) + 1 :]:  # it was passed over, but may yet be mended
             _discard(self.path / f"damaged-{later}")
             (self.path / str(later)).rename(self.path / f"damaged-{later}")
         for old in self.steps()[:-KEPT]:
-            _discard(self.path / str(old))
+            self.discard(old)
+
+    def discard(self, step: int) -> None:
+        _discard(self.path / str(step))
 
 
-def _checkpointer(packed: bool = True) -> Any:
+def _checkpointer(refusals: list[Exception], packed: bool = True) -> Any:
+    """An array that cannot be written adds its error to `refusals`."""
     import orbax.checkpoint as ocp
+
+    class Handler(ocp.type_handlers.NumpyHandler):
+        # At the first error Orbax would abandon the writes under way, and each print a traceback.
+        async def _open_and_write(self, *args: Any, **kwargs: Any) -> None:
+            try:
+                await super()._open_and_write(*args, **kwargs)
+            except Exception as error:
+                refusals.append(error)
 
     # The arrays are all in this process, so Orbax must not wait for the others of a job.
     me = jax.process_index()
@@ -145,7 +163,7 @@ def _checkpointer(packed: bool = True) -> Any:
         primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"jaxrl{me}"
     )
     # Training waits for the save, so Orbax needs no copy of its own.
-    in_place = np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
+    in_place = np.ndarray, Handler(deepcopy_host_arrays=False)
     unused = jax.Array, ocp.type_handlers.get_type_handler(jax.Array)  # it warns if there is none
     registry = ocp.type_handlers.create_type_handler_registry(in_place, unused)
     handler = ocp.PyTreeCheckpointHandler(
@@ -186,5 +204,5 @@ def _remove(path: Path) -> None:
 
 def _first_words(error: BaseException) -> str:
     text = " ".join(str(error.__cause__ or error).split())
-    reason = re.search(r"\[OS error [^\]]*?\d+: ([^\]]+)\]", text)
-    return reason[1] if reason else text[:200] or type(error).__name__
+    code = re.search(r"(?:os_error_code='|\[OS error [^\]]*?)(\d+)[':]", text)
+    return os.strerror(int(code[1])) if code else text[:200] or type(error).__name__
