@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl._core import leaves, migrations
 from jaxrl._core.agent import Agent
-from jaxrl._core.errors import ConfigError
+from jaxrl._core.errors import ConfigError, warn
 
 Weights = dict[str, Any]  # leaves of an agent's state, by name
 
@@ -31,7 +33,34 @@ def apply(agent: Agent, state: Any, weights: Weights) -> Any:
         )
     given = migrations.apply(given, needed)  # a resumed run reads them from its folder
     leaves.check_shapes(given, needed, "the earlier run")
+    if "weights" not in vars(type(agent)) and (left_out := _left_out(state, agent.weights)):
+        kind = type(agent).__name__
+        warn(
+            f"init does not copy {', '.join(left_out)}, so {kind} starts that afresh. To copy it, "
+            f"give {kind} the class attribute weights = {(*agent.weights, *left_out)}. If it is "
+            f"meant to start afresh, say so with weights = {agent.weights}."
+        )
     return leaves.with_leaves(state, given)
+
+
+def _left_out(state: Any, fields: Any) -> list[str]:
+    """The user's own fields that may hold a network: arrays of floats, outside any optimiser."""
+
+    def is_optimizer(node: Any) -> bool:
+        return type(node).__module__.startswith("optax.")
+
+    ours = [kind for kind in type(state).__mro__ if kind.__module__.startswith("jaxrl.")]
+    known = [name for kind in ours for name in getattr(kind, "__dataclass_fields__", ())]
+    arrays = leaves.named(
+        jax.tree.map(lambda x: None if is_optimizer(x) else x, state, is_leaf=is_optimizer)
+    )
+    covered = leaves.under(arrays, [*fields, *known])
+    names = [
+        name.partition("/")[0]
+        for name, x in arrays.items()
+        if name not in covered and np.ndim(x) and jnp.issubdtype(x.dtype, jnp.floating)
+    ]
+    return list(dict.fromkeys(names))
 
 
 def _of(state: Any, fields: Any) -> Weights:
