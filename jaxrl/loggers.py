@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,8 +69,9 @@ class TensorBoard(Logger):
     """
 
     def __init__(self, folder: PathLike) -> None:
-        self._folder = as_path("folder", folder).absolute()
-        self._files: dict[str, Path] = {}
+        path = as_path("folder", folder).absolute()
+        self._where: Callable[[], Path] = lambda: path  # a run's own folder may be moved
+        self._files: dict[str, Path] = {}  # within the folder
         self._held: dict[str, list[Any]] = {}
 
     def __call__(self, report: Report) -> None:
@@ -77,7 +79,7 @@ class TensorBoard(Logger):
 
         now, held = time.time(), self._held.setdefault(report.name, [])
         if report.name not in self._files:
-            self._files[report.name] = self._folder / report.name / f"events.out.tfevents.{now:.6f}"
+            self._files[report.name] = Path(report.name, f"events.out.tfevents.{now:.6f}")
             # The second tells TensorBoard to drop what a killed run wrote after its checkpoint.
             start = SessionLog(status=SessionLog.START)
             held.append(Event(wall_time=now, file_version="brain.Event:2"))
@@ -93,17 +95,17 @@ class TensorBoard(Logger):
         def checked(data: bytes) -> bytes:
             return data + int(masked_crc32c(data)).to_bytes(4, "little")
 
-        held, self._held = self._held, {}
+        folder, held, self._held = self._where(), self._held, {}
         for name, events in held.items():
             records = [event.SerializeToString() for event in events]
             data = b"".join(checked(len(r).to_bytes(8, "little")) + checked(r) for r in records)
             try:
-                self._files[name].parent.mkdir(parents=True, exist_ok=True)
-                with self._files[name].open("ab") as file:
+                (folder / name).mkdir(parents=True, exist_ok=True)
+                with (folder / self._files[name]).open("ab") as file:
                     file.write(data)
             except OSError as error:
                 del self._files[name]  # it may end in half a record
-                message = f"Some events were not written to {self._folder} ({error.strerror})."
+                message = f"Some events were not written to {folder} ({error.strerror})."
                 warn(message)
 
     def close(self) -> None:

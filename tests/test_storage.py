@@ -4,7 +4,9 @@ import json
 import resource
 import shutil
 import sys
+import types
 import uuid
+import warnings
 
 import flax.linen as nn
 import jax
@@ -18,10 +20,14 @@ from helpers import ROOT, Fixed, assert_close, identical, same_result, stop_at
 import jaxrl
 from jaxrl import ConfigError, envs
 from jaxrl._cli import main
+from jaxrl._core import leaves
 from jaxrl._core.description import changes, describe
 from jaxrl._loading.objects import Foreign, build
 from jaxrl._storage import cadence, checkpoints
+from jaxrl._training import warm_start
+from jaxrl._training.history import History
 from jaxrl.agents import BC, PPO
+from jaxrl.agents.ppo import PPOState
 from jaxrl.envs import probes
 from jaxrl.parts import networks, schedules
 
@@ -243,6 +249,10 @@ def test_a_folder_takes_one_run_and_one_process(half):
         ({"out": "file/below"}, "no folder that can be written"),
         ({"out": "."}, "would overwrite"),
         ({"out": ""}, "must be a path"),
+        ({"out": "a\0b"}, "must be a path"),
+        ({"out": "x" * 300}, "too long"),
+        ({"out": "new/" + "x" * 300}, "too long"),
+        ({"out": "/".join(["x" * 99] * 39)}, "too long"),
         ({"out": "gs://bucket/run"}, "not an address"),
         ({"checkpoint_every": "1s"}, "Pass out"),
         ({"out": "new", "checkpoint_every": 0.5}, "a time such as"),
@@ -549,3 +559,135 @@ def test_the_stored_examples_hold_no_path():
     notes = list(STORED.rglob("commit_success.txt"))
     assert notes
     assert not [note for note in notes if "/" in note.read_text()]
+
+
+class Reporting(Fixed):
+    metric = "old"
+
+    def update(self, state, batch, key, clock):
+        return state, {self.metric: jnp.float32(3)}
+
+
+def test_a_renamed_metric_keeps_its_history(tmp_path):
+    renamed = type("Reporting", (Reporting,), {"metric": "new"})
+    jaxrl.train(Reporting(), probes.Constant(), steps=8, out=tmp_path)
+    run = jaxrl.resume(tmp_path, agent=renamed(), steps=16)
+    table = pandas.read_csv(tmp_path / "metrics.csv")
+    for metrics in run.metrics, jaxrl.load(tmp_path, agent=renamed()).metrics, table:
+        np.testing.assert_array_equal(metrics["old"], [3, 3, np.nan, np.nan])
+        np.testing.assert_array_equal(metrics["new"], [np.nan, np.nan, 3, 3])
+
+
+def test_members_with_different_metrics_are_gathered_by_name():
+    first = History(1, ["a"], {4: np.float32([[1]])})
+    second = History(1, ["b", "a"], {4: np.float32([[2], [3]])})
+    both = History.gathered([(first, 0), (second, 0)])
+    np.testing.assert_equal(
+        [both.at(4, 0), both.at(4, 1)], [{"a": 1, "b": np.nan}, {"a": 3, "b": 2}]
+    )
+
+
+def once_at(step, action):
+    pending = [action]
+    return lambda report: report.step >= step and pending and pending.pop()()
+
+
+def replace_with_another_run(out):
+    shutil.rmtree(out)
+    shutil.copytree(STORED / "run-1", out)
+
+
+@pytest.mark.parametrize(
+    ("mishap", "where"),
+    [
+        pytest.param(
+            lambda out: out.rename(out.with_name("moved")),
+            "moved",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="follows by /proc"),
+        ),
+        (shutil.rmtree, "run"),
+        (lambda out: (out / "run.json").unlink(), "run"),
+        (replace_with_another_run, "run-2"),
+    ],
+)
+@pytest.mark.parametrize("while_writing", [False, True])
+def test_a_folder_that_goes_away_loses_nothing(mishap, where, while_writing, tmp_path, monkeypatch):
+    out, options = tmp_path / "run", {"steps": 16, "callback": once_at(8, lambda: mishap(out))}
+    if while_writing:
+        meanwhile, write = options.pop("callback"), checkpoints.write
+
+        def disturbed(path, checkpoint):
+            meanwhile(types.SimpleNamespace(step=int(path.name)))
+            write(path, checkpoint)
+
+        monkeypatch.setattr(checkpoints, "write", disturbed)
+    with pytest.warns(UserWarning, match="during training"):
+        run = jaxrl.train(Reporting(), probes.Constant(), out=out, **options)
+    assert same_result(jaxrl.load(tmp_path / where, agent=Reporting()), run)
+    assert len(pandas.read_csv(tmp_path / where / "metrics.csv")) == 4
+    if not while_writing:
+        there = jaxrl.load(out, agent=None if where == "run-2" else Reporting())
+        assert there.state.steps == (64 if where == "run-2" else 16)
+        assert list((tmp_path / where).glob("tensorboard/seed-0/events*"))
+
+
+@pytest.mark.full
+def test_a_deleted_folder_gets_its_init_back(whole, tmp_path):
+    out = tmp_path / "run"
+    with pytest.warns(UserWarning, match="removed during training"):
+        warm = train(init=whole, seed=1, out=out, callback=once_at(1, lambda: shutil.rmtree(out)))
+    shutil.rmtree(out / "checkpoints")
+    assert same_result(jaxrl.resume(out), warm)
+
+
+@pytest.mark.parametrize("mishap", [shutil.rmtree, lambda out: out.rename(out.with_name("moved"))])
+def test_a_search_outlives_its_folder(mishap, tmp_path):
+    out, options = tmp_path / "run", {"steps": 8, "space": {"action": [0.0]}, "trials": 1}
+    callback = once_at(4, lambda: mishap(out))
+    with pytest.warns(UserWarning, match="during training"):
+        jaxrl.tune(Fixed(), probes.Constant(), **options, test_seeds=2, out=out, callback=callback)
+    assert jaxrl.load(out, agent=Fixed()).test.finished
+    assert jaxrl.load(out / "round-1", agent=Fixed()).finished
+
+
+def test_a_refused_write_is_one_message(python):
+    code = """
+import pathlib, resource, numpy
+from jaxrl._storage import checkpoints
+arrays = {str(i): numpy.random.default_rng(i).random(3000) for i in range(40)}
+resource.setrlimit(resource.RLIMIT_FSIZE, (6000, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+for name in "packed", "[unpacked]":
+    try:
+        checkpoints.write(pathlib.Path(name, "0"), checkpoints.Checkpoint(arrays, {}))
+    except OSError as error:
+        print(error)
+"""
+    done = python("-c", code)
+    assert (done.stdout, done.stderr) == ("File too large\n" * 2, "")
+
+
+def test_init_says_what_it_leaves_out():
+    class State(PPOState):
+        predictor: object
+        its_optimizer: object
+
+    class Curious(PPO):
+        def init(self, key, spec):
+            extra = nn.Dense(2).init(key, jnp.ones(1))
+            state = super().init(key, spec)
+            return State(**vars(state), predictor=extra, its_optimizer=optax.adam(1).init(extra))
+
+    class Declared(Curious):
+        weights = (*PPO.weights, "predictor")
+
+    def start(kind):
+        agent = kind(hidden_sizes=())
+        state = jax.eval_shape(lambda: agent.init(jax.random.key(0), jaxrl.Spec.of(probes.Match())))
+        state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state)
+        warm_start.apply(agent, state, leaves.plain(state))
+
+    with pytest.warns(UserWarning, match="does not copy predictor, so Curious"):
+        start(Curious)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        start(Declared)
+        start(type("Renamed", (PPO,), {}))

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxrl._core.agent import Agent
-from jaxrl._core.description import describe
+from jaxrl._core.description import changes, describe
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, warn, whole
 from jaxrl._core.files import PathLike, as_path
@@ -142,7 +142,8 @@ def _given(agent: Any, env: Any, eval_env: Any, grid: Any, configs: Any) -> dict
 def _job(
     folder: Folder, record: dict[str, Any], given: dict[str, Any], choose: Callable[..., Any]
 ) -> Job:
-    if given["configs"] is not None and describe(given["configs"]) != record["configs"]:
+    configs = given["configs"]
+    if configs is not None and any(changes(record["configs"], describe(configs), ())):
         raise ConfigError(f"These are not the configs of {folder.name}. Its run.json lists them.")
     chosen = {name: choose(name, record[name], given[name], folder.name) for name in OBJECTS}
     return Job(**chosen, **{name: record[name] for name in OPTIONS}, data=None)
@@ -161,7 +162,7 @@ def _study(folder: Folder, record: dict[str, Any], base: Job, space: Any) -> stu
 
 def _init(folder: Folder, record: dict[str, Any], job: Job) -> StoredWeights | None:
     try:
-        return StoredWeights(checkpoints.read(folder.init).arrays) if record["init"] else None
+        return StoredWeights(folder.read_init()) if record["init"] else None
     except checkpoints.Damaged:
         begun = Keeper(folder, job, None, record).outcomes()
         if sum(len(each.members) for each in begun) < len(job.members):

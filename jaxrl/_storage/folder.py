@@ -1,7 +1,9 @@
 """The folder of a run: its layout, its version and its lock."""
 
+import contextlib
 import csv
 import errno
+import itertools
 import json
 import os
 import shlex
@@ -11,22 +13,32 @@ from typing import Any
 
 from jaxrl._core import files
 from jaxrl._core.errors import ConfigError, warn
-from jaxrl._storage.checkpoints import Series, check_path
+from jaxrl._core.leaves import Arrays
+from jaxrl._storage import checkpoints
+from jaxrl._storage.checkpoints import Checkpoint, Series, check_path
 
 VERSION = 1
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
-        self.name = str(path)
+    def __init__(self, path: Path, outer: "Folder | None" = None) -> None:
+        self._outer = outer  # the search that it is a round of
+        self._lock: int | None = None
+        # As last read or written, to put back if they are deleted.
+        self._record: dict[str, Any] | None = None
+        self._weights: Arrays | None = None
+        self._place(path)
+
+    def _place(self, path: Path) -> None:
+        outer = self._outer
+        self.name: str = str(path) if outer is None else os.path.join(outer.name, path.name)
         self.path = path.absolute()  # a callback may change the working directory
         self.record_file = self.path / "run.json"
         self.metrics_file = self.path / "metrics.csv"
-        self.init = self.path / "init"
         self.tensorboard = self.path / "tensorboard"
+        self._init = self.path / "init"
         self._checkpoints = self.path / "checkpoints"
         self._lock_file = self.path / ".lock"
-        self._lock: int | None = None
 
     @property
     def holds_a_run(self) -> bool:
@@ -34,9 +46,8 @@ class Folder:
 
     def below(self, name: str) -> "Folder":
         """That of one round of a search."""
-        inner = Folder(self.path / name)
-        inner.name = os.path.join(self.name, name)
-        return inner
+        self.follow()
+        return Folder(self.path / name, self)
 
     def series(self, first_member: int | None) -> Series:
         """The checkpoints of a run, or of the members of a sweep that train together."""
@@ -64,7 +75,7 @@ class Folder:
             )
         # Beside a lock, `init` is what a run left that was killed before it had begun.
         ours = [self.metrics_file, self._checkpoints, self.tensorboard, self.path / "round-1"]
-        for path in ours + [self.init] * (not self._lock_file.exists()):
+        for path in ours + [self._init] * (not self._lock_file.exists()):
             if path.exists():
                 raise ConfigError(f"A run would overwrite {path}. Choose another folder.")
 
@@ -93,6 +104,86 @@ class Folder:
             os.close(self._lock)
             self._lock = None
 
+    def follow(self) -> bool:
+        """Go where a locked folder has been moved, or make it again if it has been deleted.
+
+        Returns whether it had been. What fails here shows at the write that comes next.
+        """
+        before, is_restored = self.path, False
+        with contextlib.suppress(OSError, ConfigError):
+            if self._outer is not None:
+                self._outer.follow()
+                self._place(self._outer.path / self.path.name)
+            elif self._lock is None:
+                return False
+            elif not self._is_locked(self.path):
+                self._find()
+            if self._record is not None and not self.holds_a_run:
+                is_restored = True
+                self._restore(self._record)
+        return is_restored or self.path != before
+
+    def _is_locked(self, path: Path) -> bool:
+        """Whether the folder at `path` has the file that this one holds open."""
+        with contextlib.suppress(OSError):
+            assert self._lock is not None
+            return os.path.samestat(os.fstat(self._lock), os.stat(path / self._lock_file.name))
+        return False
+
+    def _find(self) -> None:
+        name, before = self.name, self.path
+        # Linux keeps track of an open file. Elsewhere a move looks like a deletion.
+        moved = Path(os.path.realpath(f"/proc/self/fd/{self._lock}")).parent
+        with contextlib.suppress(ConfigError):
+            if self._is_locked(moved):
+                check_path(moved)
+                self._place(moved)
+        if self.path == before:
+            self._lock_again()
+        else:
+            with contextlib.suppress(OSError):  # for the program that will look there
+                before.symlink_to(moved, target_is_directory=True)
+        if self.path != before:
+            warn(f"{name} was moved or replaced during training, which goes on in {self.name}.")
+
+    def _lock_again(self) -> None:
+        """At its path, or beside it if something else is there now."""
+        beside = (self.path.with_name(f"{self.path.name}-{n}") for n in itertools.count(2))
+        other = Folder(self.path)
+        try:
+            if other.holds_a_run and other.read() != self._record:
+                other.check_unused()  # which refuses
+            other.lock()
+        except ConfigError:
+            other = Folder(next(path for path in beside if not os.path.lexists(path)))
+            other.lock()
+            self._place(other.path)
+        self.unlock()
+        self._lock = other._lock
+
+    def _restore(self, record: dict[str, Any]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        if self._weights is not None:
+            self.write_init(self._weights)
+        self.write(record)
+        if self._outer is None:
+            warn(
+                f"The run's files were removed during training, so {self.name} starts again with "
+                "the next checkpoint. Members of a sweep that had ended keep their metrics, but "
+                "have no checkpoint until resume trains them again."
+            )
+
+    def read_init(self) -> Arrays:
+        self._weights = checkpoints.read(self._init).arrays
+        return self._weights
+
+    def write_init(self, weights: Arrays) -> None:
+        try:
+            checkpoints.write(self._init, Checkpoint(weights, {}))
+        except OSError as error:
+            raise ConfigError(f"{self._init} cannot be written ({error}).") from error
+        self._weights = weights
+
     def read(self) -> dict[str, Any]:
         try:
             record = json.loads(self.record_file.read_text("utf-8"))
@@ -102,6 +193,7 @@ class Folder:
         except (OSError, ValueError) as error:
             raise ConfigError(f"{self.record_file} cannot be read ({error}).") from error
         files.check_version(self.record_file, record, "run", VERSION)
+        self._record = dict(record)
         return dict(record)
 
     def write(self, record: dict[str, Any]) -> None:
@@ -113,6 +205,7 @@ class Folder:
                 partial.write_text(text + "\n", "utf-8")
         except OSError as error:
             raise ConfigError(f"{self.record_file} cannot be written ({error}).") from error
+        self._record = json.loads(text)
 
     def write_metrics(self, columns: list[str], rows: Iterable[dict[str, Any]]) -> None:
         with (

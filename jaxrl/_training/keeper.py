@@ -1,6 +1,7 @@
 """Keeps a job in a folder: its record, its checkpoints and its table of metrics."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jaxrl._core.errors import ConfigError, warn
 from jaxrl._core.files import as_path
 from jaxrl._core.labels import metric_column
 from jaxrl._plots.traces import RETURN
-from jaxrl._storage import checkpoints, provenance
+from jaxrl._storage import provenance
 from jaxrl._storage.checkpoints import Checkpoint, Series
 from jaxrl._storage.folder import Folder
 from jaxrl._training.history import History
@@ -19,6 +20,7 @@ from jaxrl._training.hosts import Hosts
 from jaxrl._training.job import Job, Member
 from jaxrl._training.outcome import Outcome, Saved
 from jaxrl._training.shelf import Shelf
+from jaxrl.loggers import TensorBoard
 
 OPTIONS = (
     "seeds",
@@ -49,10 +51,7 @@ def claim(folder: Folder, job: Job) -> None:
     folder.lock()
     folder.check_unused()
     if job.weights is not None:
-        try:
-            checkpoints.write(folder.init, Checkpoint(jax.tree.map(np.asarray, job.weights), {}))
-        except OSError as error:
-            raise ConfigError(f"{folder.init} cannot be written ({error}).") from error
+        folder.write_init(jax.tree.map(np.asarray, job.weights))
 
 
 def record_of(
@@ -88,6 +87,7 @@ class Keeper:
 
     def begin(self, devices: list[Any], will_train: bool) -> None:
         """The first change to the disk. The job has passed every check."""
+        self.folder.follow()
         if not will_train and list(self._job.later_steps) == self._earlier["later_steps"]:
             return self._write_metrics()  # a process may have died between a checkpoint and this
         self._record = record_of(self._job, self.every, devices, self._earlier)
@@ -97,6 +97,17 @@ class Keeper:
         self.folder.write(self._record)
         if self._histories:
             self._write_metrics()
+
+    def events(self) -> TensorBoard:
+        """A logger that writes in the folder, wherever that is by then."""
+
+        def where() -> Path:
+            self.folder.follow()
+            return self.folder.tensorboard
+
+        logger = TensorBoard(self.folder.tensorboard)
+        logger._where = where
+        return logger
 
     def latest(self, first: Member) -> Saved | None:
         """Where the members that begin with `first` stand."""
@@ -126,7 +137,7 @@ class Keeper:
         """A disk that refuses is no reason to stop training."""
         self._histories[members[0].number] = members, saved.history
         try:
-            self._series(members[0]).add(step, saved.checkpoint())
+            self._add(members[0], step, saved.checkpoint())
         except OSError as error:
             kept = self.furthest(members[0])
             fallback = "the start" if kept is None else f"the checkpoint at step {kept:,}"
@@ -135,6 +146,20 @@ class Keeper:
                 f"({error.strerror or error}). A resume would fall back to {fallback}."
             )
         self._write_metrics()
+
+    def _add(self, first: Member, step: int, checkpoint: Checkpoint) -> None:
+        """A second time if the folder goes away during the first."""
+        series = self._series(first)
+        try:
+            series.add(step, checkpoint)
+            if not self.folder.follow():
+                return
+        except OSError:
+            if not self.folder.follow():
+                raise
+        if series.path != self._series(first).path:
+            series.discard(step)
+        self._series(first).add(step, checkpoint)
 
     def _write_metrics(self) -> None:
         names = {name: None for _, history in self._histories.values() for name in history.names}
@@ -147,6 +172,7 @@ class Keeper:
 
     def record_failure(self, message: str) -> None:
         self._record["starts"][-1]["failure"] = message
+        self.folder.follow()
         self._write_metrics()
         try:
             self.folder.write(self._record)
@@ -163,4 +189,5 @@ class Keeper:
                     yield {"config": member.config, "seed": member.seed, "step": step, **values}
 
     def _series(self, first: Member) -> Series:
+        self.folder.follow()
         return self.folder.series(first.number if self._job.is_sweep else None)

@@ -17,7 +17,6 @@ from jaxrl._training.progress import Progress
 from jaxrl._training.reporting import Callback, Reporter
 from jaxrl._training.shelf import Shelf
 from jaxrl._training.signals import Signals
-from jaxrl.loggers import TensorBoard
 
 
 def run(
@@ -64,7 +63,7 @@ class Runner:
 
     def run(self) -> Any:
         job, keeper, leads = self._job, self._keeper, self._hosts.leads
-        events = [] if keeper is None else [TensorBoard(keeper.folder.tensorboard)]
+        events = [] if keeper is None else [keeper.events()]
         reporter = Reporter(job, [*events, *self._callbacks] if leads else [])
         label = job.label + f" x{len(job.members)}" * job.is_sweep
         label += f", {job.stage}" * bool(job.stage)

@@ -111,6 +111,7 @@ class Searcher:
                 "timing": self._timing._asdict(),
                 "finished": self._finished,
             }
+            self._folder.follow()
             self._folder.write(self._record | progress)
 
     def _keeper(self, job: Job) -> Keeper | None:
