@@ -69,6 +69,15 @@ print(jax.device_count("cpu"), jax.config.jax_compilation_cache_dir)
     assert own.stdout.split() == ["5", "mine"]
 
 
+def test_a_cut_off_entry_of_the_cache_is_replaced(python, tmp_path):
+    code = "import jax, jaxrl; jaxrl.setup(); jax.jit(lambda x: x + 1)(1)"
+    python("-c", code)
+    (entry,) = (tmp_path / "cache" / "jaxrl").glob("*-cache")
+    entry.write_bytes(cut := entry.read_bytes()[:100])
+    assert python("-c", code).stderr == ""
+    assert len(entry.read_bytes()) > len(cut)
+
+
 @several_cores
 def test_a_late_setup_still_caches_and_idle_cores_are_named_once(python, tmp_path):
     code = "import jax, jaxrl; jax.numpy.ones(2) + 1; jaxrl.setup()" + TINY_SWEEP

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxrl._core.errors import warn
+from jaxrl._training import cache_entries
 
 
 def setup() -> None:
@@ -63,6 +64,7 @@ def _cache_on_disk() -> None:
             return
         jax.config.update("jax_compilation_cache_dir", str(folder))
         compilation_cache.reset_cache()  # JAX decides at its first compilation, and remembers
+    cache_entries.remove_damaged(Path(_setting("jax_compilation_cache_dir")))
     # By default JAX skips what compiles in under a second, and evaluation often does.
     if _setting("jax_persistent_cache_min_compile_time_secs") == 1:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

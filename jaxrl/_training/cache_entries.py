@@ -1,0 +1,54 @@
+"""Clears JAX's compilation cache of entries that were cut off, as by a kill or a full disk.
+
+JAX writes an entry in place and never replaces one, so every later process would warn of it and
+compile again.
+"""
+
+import contextlib
+import importlib
+import json
+import sys
+import time
+import zlib
+from pathlib import Path
+
+from jaxrl._core import files
+from jaxrl._core.errors import ConfigError
+
+_ENTRIES, _CHECKED = "*-" + "[0-9a-f]" * 64 + "-cache", ".jaxrl-checked.json"
+_SECONDS = 1  # In a large cache, the older entries wait for the next process.
+_ZSTD = b"\x28\xb5\x2f\xfd"
+
+
+def remove_damaged(folder: Path) -> None:
+    """Each entry is read once: a file in `folder` lists those that were found whole."""
+    checked: set[str] = set()
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        checked = set(json.loads((folder / _CHECKED).read_text()))
+    # The cache may be read-only, or another process may be removing the same entry.
+    with contextlib.suppress(OSError, ConfigError):
+        found = {path: path.stat() for path in folder.glob(_ENTRIES)}
+        whole, end = set(), time.monotonic() + _SECONDS
+        for path in sorted(found, key=lambda path: -found[path].st_mtime):
+            stamp = f"{path.name} {found[path].st_size} {found[path].st_mtime_ns}"
+            if stamp not in checked and time.monotonic() > end:
+                continue
+            if stamp in checked or _is_whole(path.read_bytes()):
+                whole.add(stamp)
+            else:
+                path.unlink()
+        if whole != checked or not (folder / _CHECKED).exists():
+            with files.replacing(folder / _CHECKED) as partial:
+                partial.write_text(json.dumps(sorted(whole)))
+
+
+def _is_whole(entry: bytes) -> bool:
+    """JAX compresses with Zstandard if it has that, and otherwise with zlib."""
+    zstd = "compression.zstd" if sys.version_info >= (3, 14) else "zstandard"
+    try:
+        (importlib.import_module(zstd) if entry.startswith(_ZSTD) else zlib).decompress(entry)
+    except ImportError:  # It is another environment's.
+        return True
+    except Exception:  # Each library has an error of its own.
+        return False
+    return True
