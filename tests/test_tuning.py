@@ -338,3 +338,9 @@ def test_optuna_is_an_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(ConfigError, match=r"jaxrl\[optuna\]"):
         tune(method="optuna")
+
+
+def test_test_seeds_stay_in_range_after_the_largest_seed():
+    options = {"steps": 4, "space": {"action": [0.0]}, "trials": 1, "test_seeds": 2}
+    search = jaxrl.tune(Fixed(), probes.Constant(), **options, seeds=[1000, 2**32 - 1])
+    assert search.test.seeds == [1001, 1002]

@@ -85,7 +85,7 @@ def tune(
         space=checked,
         method=methods.checked(method),
         trials=trials,
-        test_seeds=grid.seed_list(test_seeds, "test_seeds", max(1000, max(tuning_seeds) + 1)),
+        test_seeds=_test_seeds(test_seeds, tuning_seeds),
         metric=metric,
         search_seed=search_seed,
     )
@@ -93,3 +93,11 @@ def tune(
     folder = keeper.new_folder(out, checkpoint_every, chosen)
     searcher = Searcher(study, folder, cadence.checked(checkpoint_every))
     return searcher.run(chosen, reporting.checked(callback), progress)
+
+
+def _test_seeds(given: int | Sequence[int], taken: list[int]) -> list[int]:
+    """A count starts past the tuning seeds, or where no room is left there, goes round them."""
+    seeds = grid.seed_list(given, "test_seeds", max(1000, max(taken) + 1))
+    if seeds[-1] < 2**32:
+        return seeds
+    return sorted(set(range(1000, 1000 + len(seeds) + len(taken))) - set(taken))[: len(seeds)]
