@@ -132,6 +132,8 @@ activation = ["tanh", "relu"]
         ("sweep", "[grid]\nenv = [1]", "must hold names"),
         ("sweep", "gamma = 0.5\n[grid]\ngamma = [0.9]", "gamma is both set and varied"),
         ("sweep", "seeds = [[1], 2]", "whole number"),
+        ("sweep", "num-evals = 1\nnum_evals = 2", "gives num_evals twice"),
+        ("sweep", "[grid]\nenv.length = [1]\n'env.length' = [2]", "gives env.length twice"),
         ("tune", "", "Give the ranges"),
         ("tune", "[space]\nclip = {log = [0, 1]}", "clip: LogUniform"),
         ("tune", "[space]\nclip = {lo = 0}", "clip must be a list"),
@@ -143,6 +145,37 @@ def test_a_bad_file_is_named(command, toml, message, tmp_path, capsys):
     (tmp_path / "job.toml").write_text(f'agent = "ppo"\nenv = "CartPole-v1"\n{toml}')
     assert main([command, str(tmp_path / "job.toml")]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("sweep ppo CartPole-v1 --grid gamma=0.9 gamma=0.5", "--grid gives gamma twice"),
+        ("sweep ppo CartPole-v1 --grid gae-lambda=1 --grid gae_lambda=0", "gae_lambda twice"),
+        ("tune ppo CartPole-v1 --space gamma=0:1 gamma=0.5,1", "--space gives gamma twice"),
+        ("train ppo CartPole-v1 --env-params length=1 length=2", "gives length twice"),
+        ("data info a.csv --columns obs=x obs=y", "--columns gives obs twice"),
+        ("sweep ppo CartPole-v1 --env-params length=1 --grid env.length=2", "set and varied"),
+        (f"train ppo CartPole-v1 --plot {'x' * 300}.png", "too long"),
+        (f"eval {'x' * 300}", "too long"),
+    ],
+)
+def test_nothing_given_is_dropped(command, message, capsys, monkeypatch):
+    for name in "train", "sweep", "tune":
+        monkeypatch.setattr(jaxrl, name, None)
+    assert main(command.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_flag_overrides_a_file_quietly_and_another_flag_aloud(called, capsys):
+    toml = 'agent = "ppo"\nenv = "CartPole-v1"\n[grid]\ngamma = [0.9]\nclip = [0.1]'
+    assert called("sweep job.toml --grid gamma=0.5", toml)["grid"] == {
+        "gamma": [0.5],
+        "clip": [0.1],
+    }
+    assert "last" not in capsys.readouterr().err
+    assert called("sweep ppo CartPole-v1 --gamma 0.9 --gamma=0.5")["agent"].gamma == 0.5
+    assert "--gamma is given 2 times" in capsys.readouterr().err
 
 
 @pytest.mark.full

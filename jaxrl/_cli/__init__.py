@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 import jaxrl
 from jaxrl import agents, envs
-from jaxrl._cli import data, stored, train
+from jaxrl._cli import data, flags, stored, train
 from jaxrl._cli.settings import Settings
-from jaxrl._core.errors import ConfigError, NonFiniteError, unknown
+from jaxrl._core.errors import ConfigError, NonFiniteError, unknown, warn
 from jaxrl._training import programs
 
 
@@ -34,9 +34,9 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
-        options = _parse(arguments)
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_: print(f"jaxrl: {text}", file=sys.stderr)
+            options = _parse(arguments)
             options.run(options)
         sys.stdout.flush()
     except ConfigError as error:
@@ -70,7 +70,17 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     options, extra = parser.parse_known_args(arguments)
     if extra:
         raise unknown("option", extra[0].partition("=")[0], options.parser._option_string_actions)
+    _warn_of_repeats(options.parser, arguments)
     return options
+
+
+def _warn_of_repeats(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+    """They are allowed, since a script may override its usual flags by adding others."""
+    given = [word.partition("=")[0] for word in arguments]
+    for action in parser._actions:
+        count = sum(word in action.option_strings for word in given)
+        if count > 1 and not isinstance(action, flags.Pairs):
+            warn(f"{action.option_strings[0]} is given {count} times. Only the last counts.")
 
 
 def _parser(arguments: list[str]) -> _Parser:

@@ -1,6 +1,7 @@
 """`jaxrl data info` and `jaxrl data collect`, and the flags that say how to read a file."""
 
 import argparse
+import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ def _add_reading_flags(group: Any) -> None:
     add(
         "--columns",
         nargs="+",
-        action="extend",
+        action=flags.Pairs,
         type=_role,
         metavar="ROLE=NAMES",
         help=f"Unusual names, as in obs=x,speed 'action=motor_*'. Roles: {', '.join(ROLES)}.",
@@ -96,7 +97,7 @@ def add_collect_flags(parser: argparse.ArgumentParser) -> None:
 
 def collect(options: argparse.Namespace) -> None:
     """Record a policy's episodes in a file."""
-    if options.out.exists():
+    if os.path.exists(options.out):
         raise ConfigError(f"--out {options.out} exists. Remove it, or choose another name.")
     flags.check_writable("--out", options.out)
     whole("steps", options.steps)

@@ -9,12 +9,30 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl._core.errors import ConfigError
+from jaxrl._core.files import as_path
 from jaxrl.loggers import WandB
+
+
+class Pairs(argparse.Action):
+    """Gathers (name, value) pairs. They override those of a file, but not one another."""
+
+    def __call__(self, parser: Any, options: Any, values: Any, flag: str | None = None) -> None:
+        pairs = [*(getattr(options, self.dest) or []), *values]
+        check_distinct(str(flag), [name for name, _ in pairs[len(self.default or []) :]])
+        setattr(options, self.dest, pairs)
+
+
+def check_distinct(where: str, names: list[str]) -> None:
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(
+            f"{where} gives {repeated[0]} twice, and only the last would count. Give it once, "
+            "with all its values if it takes several."
+        )
 
 
 def add_pairs(parser: argparse.ArgumentParser, flag: str, kind: Any, form: str, text: str) -> None:
     parser.add_argument(
-        flag, nargs="+", action="extend", type=kind, default=[], metavar=form, help=text
+        flag, nargs="+", action=Pairs, type=kind, default=[], metavar=form, help=text
     )
 
 
@@ -82,5 +100,6 @@ def check_figure(flag: str, path: Path) -> None:
 
 def check_writable(flag: str, path: Path) -> None:
     """Now, because after training it would be too late."""
+    as_path(flag, path)
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise ConfigError(f"{flag} {path} must be a file in a folder that exists and is writable.")

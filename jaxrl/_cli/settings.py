@@ -40,6 +40,7 @@ class Settings(NamedTuple):
         options = {action.dest: action for action in parser._actions if action.option_strings}
         options.pop("help")
         found: dict[str, Any] = {}
+        flags.check_distinct(str(self.path), [key.replace("-", "_") for key in self.values])
         for key, value in self.values.items():
             name = key.replace("-", "_")
             try:
@@ -88,6 +89,7 @@ def _flat(table: dict[str, Any]) -> list[tuple[str, Any]]:
             pairs.append((name, counts if isinstance(value, list) else counts[0]))
         else:
             pairs.append((name.replace("-", "_"), value))
+    flags.check_distinct("a table", [name for name, _ in pairs])
     return pairs
 
 

@@ -10,6 +10,7 @@ from jaxrl import envs, plots
 from jaxrl._cli import data, flags, report
 from jaxrl._core import labels
 from jaxrl._core.errors import ConfigError
+from jaxrl._core.files import as_path
 from jaxrl._data import scores
 from jaxrl._training import rendering
 from jaxrl.tuning import Search
@@ -47,7 +48,7 @@ def evaluate(options: argparse.Namespace) -> None:
     jaxrl.setup()
     params = dict(options.env_params)
     env = None if options.env is None else envs.make(options.env, **params)
-    if options.path.is_file():
+    if as_path("path", options.path).is_file():
         title, policies = str(options.path), {"policy": jaxrl.load_policy(options.path)}
     else:
         runs = _runs(jaxrl.load(options.path), options.metric)

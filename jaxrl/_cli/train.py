@@ -100,7 +100,7 @@ def sweep(options: argparse.Namespace) -> None:
         "configs": getattr(options, "configs", None),
     }
     names = {name: values for name, values in chosen.items() if len(values or []) > 1}
-    _check_axes(options, given["grid"], names)
+    _check_axes(options, given["grid"], [*names, *(grid.ENV + n for n, _ in options.env_params)])
     configs = grid.expand(names | given["grid"], given["configs"])
     common = {"seeds": options.seeds, "max_memory": options.max_memory}
     named = sorted({"agent", "env"} & set(itertools.chain(*configs)))
