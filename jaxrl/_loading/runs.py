@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
+from jaxrl._core import first_reading, tracing
 from jaxrl._core.agent import Agent
 from jaxrl._core.description import changes, describe
 from jaxrl._core.env import Env
@@ -48,6 +50,7 @@ def load(
     The other arguments pass back what is your own code, such as an agent, a network, an env or a
     function on an axis. Their traced values are replaced by the stored ones. No data is needed.
     """
+    tracing.afresh()
     opened = Folder(as_path("folder", folder))
     record = opened.read()
     with objects.naming_damage(opened.record_file):
@@ -100,6 +103,7 @@ def resume(
         data: The same data. If it came from `data.load`, the file is otherwise read again.
         devices: The most to use. A data-parallel run keeps its number of replicas on any.
     """
+    tracing.afresh()
     opened, callbacks = Folder(as_path("folder", folder)), reporting.checked(callback)
     every, record = cadence.checked(checkpoint_every), opened.read()
     with objects.naming_damage(opened.record_file):
@@ -145,6 +149,9 @@ def _job(
     configs = given["configs"]
     if configs is not None and any(changes(record["configs"], describe(configs), ())):
         raise ConfigError(f"These are not the configs of {folder.name}. Its run.json lists them.")
+    record = {"reading": 1, **record}
+    if record["reading"] == 1:
+        given = given | {name: first_reading.env_of(given[name]) for name in ("env", "eval_env")}
     chosen = {name: choose(name, record[name], given[name], folder.name) for name in OBJECTS}
     return Job(**chosen, **{name: record[name] for name in OPTIONS}, data=None)
 
@@ -202,7 +209,10 @@ def _check_data(folder: Folder, record: dict[str, Any], data: Any) -> None:
         )
 
     bounds = objects.build(stored.get("action_space"))  # which scale the actions if no env does
-    if not (record["env"] or record["eval_env"]) and bounds != getattr(data, "action_space", None):
+    spaces = [getattr(data, "action_space", None)]
+    if spaces[0] is not None and record.get("reading", 1) == 1:
+        spaces.append(first_reading.outside(spaces[0], np.float32))
+    if not (record["env"] or record["eval_env"]) and bounds not in spaces:
         raise ConfigError(
             f"{folder.name} was trained with the action_space {bounds}. Use the same."
         )

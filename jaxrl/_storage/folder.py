@@ -17,7 +17,7 @@ from jaxrl._core.leaves import Arrays
 from jaxrl._storage import checkpoints
 from jaxrl._storage.checkpoints import Checkpoint, Series, check_path
 
-VERSION = 1
+VERSION = 2
 
 
 class Folder:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -12,10 +11,12 @@ import numpy as np
 from jax.experimental import io_callback
 
 from jaxrl._core.agent import Agent, Mean
+from jaxrl._core.env import last_reward
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.host_env import HostEnv, HostStep, Simulators
-from jaxrl._core.spaces import Spec, to_env_action
+from jaxrl._core.spec import Spec, to_env_action
 from jaxrl._core.struct import Struct
+from jaxrl.sources import _non_finite
 from jaxrl.sources._rollout import Rollout, where_rows
 
 
@@ -58,7 +59,7 @@ class HostCollector(Struct):
         flag, spec = jax.ShapeDtypeStruct((num_envs,), bool), Spec.of(env)
         obs = jax.eval_shape(lambda: spec.zeros(num_envs))
         shapes = HostStep(flag, flag.update(dtype=jnp.float32), obs, flag, flag, obs)
-        callback = functools.partial(_step, env.identity)
+        callback = _Step(env.identity)
 
         @jax.jit  # so that `eval_shape` and the loop share one trace
         def step(now: HostCollector, key: jax.Array) -> tuple[HostCollector, Rollout, Any, Any]:
@@ -76,7 +77,8 @@ class HostCollector(Struct):
                 extras=extras,
             )
             done = got.real & transition.done
-            so_far = now.episode_return + got.reward, now.episode_length + 1
+            reward = last_reward(got.reward, got.next_obs, done)
+            so_far = now.episode_return + reward, now.episode_length + 1
             fresh = done | ~got.real
             after = now.replace(
                 obs=got.obs,
@@ -116,7 +118,8 @@ class HostCollector(Struct):
         after = after.replace(
             gap_before=after.gap_before | self.gap_after, gap_after=count > length
         )
-        return after, rollout.replace(memory=memory), metrics
+        rollout, faults = _non_finite.mended(rollout)
+        return after, rollout.replace(memory=memory), metrics | faults
 
 
 @dataclasses.dataclass
@@ -147,14 +150,20 @@ def serving(env: Any) -> Iterator[None]:
             session.simulators.close()
 
 
-def _step(identity: Hashable, action: Any, seed: Any) -> HostStep:
-    if (session := _sessions.get(identity)) is None:
-        raise ConfigError("An env that steps in Python trains only through jaxrl.train.")
-    try:
-        if session.simulators is not None:
-            return session.simulators.step(np.asarray(action))
-        session.simulators = session.env.open(len(action), int(seed))
-        return HostStep.of_a_start(session.simulators.obs)
-    except BaseException as error:
-        session.error = error
-        raise
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    """The callback. It is equal for equal envs, so that they share a compiled program."""
+
+    identity: Hashable
+
+    def __call__(self, action: Any, seed: Any) -> HostStep:
+        if (session := _sessions.get(self.identity)) is None:
+            raise ConfigError("An env that steps in Python trains only through jaxrl.train.")
+        try:
+            if session.simulators is not None:
+                return session.simulators.step(np.asarray(action))
+            session.simulators = session.env.open(len(action), int(seed))
+            return HostStep.of_a_start(session.simulators.obs)
+        except BaseException as error:
+            session.error = error
+            raise
