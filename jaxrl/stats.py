@@ -5,11 +5,13 @@ are and like configs are not. Where their returns differ in size, `normalize` th
 """
 
 import inspect
+import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrl._core import scores as _scores
 from jaxrl._core.errors import ConfigError, warn, whole
 
 __all__ = [
@@ -45,10 +47,6 @@ class Interval(NamedTuple):
         return f"{self.estimate:.4g} [{self.low:.4g}, {self.high:.4g}]"
 
 
-class _Resampled(np.ndarray):
-    """Checked scores with a leading axis of resamples, which the statistics here take at once."""
-
-
 def iqm(scores: Any) -> Any:
     """The interquartile mean: that of the middle half of all runs.
 
@@ -57,7 +55,7 @@ def iqm(scores: Any) -> Any:
     """
     from scipy.stats import trim_mean
 
-    return trim_mean(_runs(_checked(scores)), 0.25, axis=-1)
+    return trim_mean(_runs(scores), 0.25, axis=-1)
 
 
 def mean(scores: Any) -> Any:
@@ -66,7 +64,7 @@ def mean(scores: Any) -> Any:
     >>> print(stats.mean([[0, 1], [2, 5]]))
     2.0
     """
-    return _runs(_checked(scores)).mean(axis=-1)
+    return _runs(scores).mean(axis=-1)
 
 
 def median(scores: Any) -> Any:
@@ -75,7 +73,7 @@ def median(scores: Any) -> Any:
     >>> print(stats.median([[0, 1, 9], [0, 3, 9]]))
     2.0
     """
-    return np.median(_checked(scores).mean(axis=-2), axis=-1)
+    return np.median(np.nanmean(_scores.checked(scores)[0], axis=-2), axis=-1)
 
 
 def optimality_gap(scores: Any, target: float = 1.0) -> Any:
@@ -84,7 +82,9 @@ def optimality_gap(scores: Any, target: float = 1.0) -> Any:
     >>> print(stats.optimality_gap([0.5, 2.0]))
     0.25
     """
-    return np.maximum(target - _runs(_checked(scores)), 0).mean(axis=-1)
+    table, tasks = _scores.checked(scores, pooled=isinstance(target, numbers.Real))
+    (targets,) = _scores.per_task(table, tasks, target=target)
+    return np.nanmean(np.maximum(targets - table, 0), axis=(-2, -1))
 
 
 def performance_profile(scores: Any, thresholds: Any) -> np.ndarray:
@@ -93,8 +93,8 @@ def performance_profile(scores: Any, thresholds: Any) -> np.ndarray:
     >>> print(stats.performance_profile([1, 2, 3, 4], thresholds=[0, 3]))
     [1.   0.25]
     """
-    runs = _runs(_checked(scores))
-    return np.stack([(runs > each).mean(axis=-1) for each in np.ravel(thresholds)], axis=-1)
+    runs, levels = _runs(scores), _scores.numbers(thresholds, "thresholds").ravel()
+    return np.stack([(runs > each).mean(axis=-1) for each in levels], axis=-1)
 
 
 def probability_of_improvement(scores: Any, baseline: Any) -> Any:
@@ -105,9 +105,11 @@ def probability_of_improvement(scores: Any, baseline: Any) -> Any:
     """
     from scipy.stats import rankdata
 
-    ours, theirs = _pair(scores, baseline)
-    n, m = ours.shape[-2], theirs.shape[-2]
-    ranks = rankdata(np.concatenate([ours, theirs], axis=-2), axis=-2)[..., :n, :]
+    ours, theirs, _ = _scores.paired(scores, baseline)
+    present = ~np.isnan(ours)
+    n, m = present.sum(axis=-2), (~np.isnan(theirs)).sum(axis=-2)
+    both = np.nan_to_num(np.concatenate([ours, theirs], axis=-2), nan=np.inf)  # masked runs go last
+    ranks = rankdata(both, axis=-2)[..., : ours.shape[-2], :] * present
     return ((ranks.sum(axis=-2) - n * (n + 1) / 2) / (n * m)).mean(axis=-1)  # Mann and Whitney's U
 
 
@@ -117,14 +119,12 @@ def normalize(scores: Any, low: Any, high: Any) -> np.ndarray:
     >>> print(stats.normalize([[250, -200]], low=[0, -1000], high=[500, 0]))
     [[0.5 0.8]]
     """
-    table = _checked(scores)
-    low, high = np.asarray(low, float), np.asarray(high, float)
-    for name, bound in ("low", low), ("high", high):
-        if bound.shape not in ((), table.shape[1:]):
-            raise _misfit(f"{name} has shape {bound.shape}", table, bound.shape == table.shape[:1])
+    table, tasks = _scores.checked(scores)
+    low, high = _scores.per_task(table, tasks, low=low, high=high)
     if not np.all(np.isfinite(high - low) & (high > low)):
         raise ConfigError(f"high={high} must be above low={low} in every task, and both finite.")
-    return ((table - low) / (high - low)).reshape(np.shape(scores))
+    scaled = (table - low) / (high - low)
+    return _scores.public(scaled if np.ndim(scores) > 1 else scaled[:, 0], tasks)
 
 
 def interval(
@@ -148,8 +148,10 @@ def interval(
         baseline: A second argument for it, which is resampled too.
         options: Its further keywords, such as `target` or `thresholds`.
     """
-    tables = [_checked(scores)] if baseline is None else list(_pair(scores, baseline))
-    if not 0 < confidence < 1:
+    *tables, tasks = (
+        _scores.checked(scores) if baseline is None else _scores.paired(scores, baseline)
+    )
+    if not 0 < _scores.numbers(confidence, "confidence") < 1:
         raise ConfigError(f"confidence={confidence} must be between 0 and 1, such as 0.95.")
     if not callable(statistic):
         raise ConfigError(f"statistic={statistic!r} must be a function, such as stats.iqm.")
@@ -160,92 +162,62 @@ def interval(
             raise ConfigError(f"{statistic.__name__} does not fit its keywords: {error}.") from None
     if baseline is not None and statistic is optimality_gap:
         raise ConfigError("optimality_gap takes target=, and no baseline.")
+    try:
+        random = np.random.default_rng(seed)
+    except (TypeError, ValueError):
+        raise ConfigError(f"seed={seed!r} must be a whole number, 0 or more.") from None
+    resamples = whole("resamples", resamples)
+    estimate = statistic(*(_scores.public(table, tasks) for table in tables), **options)
     for table in tables:
         _check_seeds(table)
-    return _bootstrap(tables, statistic, confidence, whole("resamples", resamples), seed, **options)
 
-
-def _bootstrap(
-    tables: list[np.ndarray],
-    statistic: Callable[..., Any],
-    confidence: float,
-    resamples: int,
-    seed: int,
-    **options: Any,
-) -> Interval:
-    random, values = np.random.default_rng(seed), []
-    chunk = max(1, _AT_ONCE // sum(table.size for table in tables))
+    values, chunk = [], max(1, _AT_ONCE // sum(table.size for table in tables))
     for start in range(0, resamples, chunk):
-        count = min(chunk, resamples - start)
-        drawn = [
-            t[random.integers(len(t), size=(count, *t.shape)), range(t.shape[1])] for t in tables
-        ]
+        drawn = [_resampled(table, min(chunk, resamples - start), random) for table in tables]
         if _is_ours(statistic):
-            values.append(statistic(*(each.view(_Resampled) for each in drawn), **options))
+            batches = (_scores.tagged(each, _scores.Resampled, tasks) for each in drawn)
+            values.append(statistic(*batches, **options))
         else:
-            values.append([statistic(*each, **options) for each in zip(*drawn, strict=True)])
+            each = zip(*([_scores.public(x, tasks) for x in batch] for batch in drawn), strict=True)
+            values.append([statistic(*arguments, **options) for arguments in each])
     tail = (1 - confidence) / 2
     low, high = np.quantile(np.concatenate(values), [tail, 1 - tail], axis=0)
-    if any(len(table) == 1 for table in tables):  # one run says nothing of the spread
+    if any(_seeds(table).min() == 1 for table in tables):  # one run says nothing of the spread
         low, high = low * np.nan, high * np.nan
-    return Interval(statistic(*tables, **options), low, high)
+    return Interval(estimate, low, high)
+
+
+def _resampled(table: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+    """`count` tables in which each task has as many runs as before, drawn from its own."""
+    seeds = _seeds(table)
+    packed = np.take_along_axis(table, np.argsort(np.isnan(table), axis=0, stable=True), axis=0)
+    rows = random.integers(seeds if np.ptp(seeds) else seeds[0], size=(count, *table.shape))
+    return np.where(np.isnan(packed), np.nan, packed[rows, range(table.shape[1])])
 
 
 def _is_ours(statistic: Any) -> bool:
     return getattr(statistic, "__module__", None) == __name__
 
 
-def _checked(scores: Any, name: str = "scores") -> np.ndarray:
-    if isinstance(scores, _Resampled):
-        return np.asarray(scores)
-    if str(getattr(getattr(scores, "columns", None), "name", "")).lower() in ("seed", "run"):
-        raise ConfigError(f"{name} has seeds as its columns, but they must be the rows. Pass .T.")
-    try:
-        table = np.asarray(scores, float)
-    except (TypeError, ValueError):
-        table = np.zeros(0)
-    if table.ndim not in (1, 2) or table.size == 0:
-        seen = (
-            f"has shape {table.shape}" if table.size else f"is {type(scores).__name__}, with none"
-        )
-        raise ConfigError(f"{name} must be numbers shaped (seed, task) or (seed,), but {seen}.")
-    table = table.reshape(len(table), -1)
-    if len(bad := np.argwhere(~np.isfinite(table))):
-        raise ConfigError(
-            f"{name} has {table[tuple(bad[0])]} at seed {bad[0][0]}, task {bad[0][1]}. Give a run "
-            "that failed the task's worst score: to leave it out would flatter the rest."
-        )
-    return table
-
-
-def _pair(scores: Any, baseline: Any) -> tuple[np.ndarray, np.ndarray]:
-    ours, theirs = _checked(scores), _checked(baseline, "baseline")
-    if ours.shape[-1] != theirs.shape[-1]:
-        swapped = len(ours) in theirs.shape or len(theirs) in ours.shape
-        raise _misfit(f"baseline has shape {theirs.shape}", ours, swapped)
-    return ours, theirs
-
-
-def _misfit(other: str, table: np.ndarray, swapped: bool) -> ConfigError:
-    return ConfigError(
-        f"{other}, but scores of shape {table.shape} have {table.shape[1]} tasks."
-        + " Are the axes swapped? They must be (seed, task)." * swapped
-    )
+def _seeds(table: np.ndarray) -> np.ndarray:
+    """How many runs of each task are not masked."""
+    return (~np.isnan(table)).sum(axis=0)
 
 
 def _check_seeds(table: np.ndarray) -> None:
-    seeds, tasks = table.shape
-    if seeds == 1 and tasks > 1:
+    seeds, tasks = _seeds(table).min(), table.shape[1]
+    if len(table) == 1 and tasks > 1:
         raise ConfigError(
             f"Scores of shape {table.shape} have one seed, which gives no interval. Are the axes "
             "swapped? They must be (seed, task)."
         )
-    if seeds < _FEWEST_SEEDS or table.size < _FEWEST_RUNS:
+    if seeds < _FEWEST_SEEDS or _seeds(table).sum() < _FEWEST_RUNS:
         warn(
             f"Too few seeds: with {seeds}, the interval is narrower than it should be. Use at "
             f"least {max(_FEWEST_SEEDS, -(-_FEWEST_RUNS // tasks))}."
         )
-    if min(seeds, tasks) > 1 and _rows_look_like_tasks(table):
+    complete = table[~np.isnan(table).any(axis=1)]
+    if min(complete.shape) > 1 and _rows_look_like_tasks(complete):
         warn(
             f"The rows of these {table.shape} scores differ far more than their columns, as tasks "
             "do and seeds do not. Are the axes swapped? They must be (seed, task). If the columns "
@@ -262,5 +234,8 @@ def _rows_look_like_tasks(table: np.ndarray) -> bool:
     return bool(between > max(50, fisher.isf(1e-6, seeds - 1, seeds * (tasks - 1))) * within > 0)
 
 
-def _runs(table: np.ndarray) -> np.ndarray:
-    return table.reshape(*table.shape[:-2], -1)
+def _runs(scores: Any) -> np.ndarray:
+    """The runs of all tasks on one axis, without those that are masked."""
+    table, _ = _scores.checked(scores, pooled=True)
+    runs = table.reshape(*table.shape[:-2], -1)
+    return runs.compress(~np.isnan(np.atleast_2d(runs)[0]), axis=-1)  # alike in every resample

@@ -97,3 +97,73 @@ def test_rows_that_differ_as_tasks_do_give_a_warning():
     stats.interval(scores)
     with pytest.warns(UserWarning, match="Are the axes swapped"):
         stats.interval(scores.T)
+
+
+FRAME = pandas.DataFrame(X * [100, 1, 10, 1000], columns=list("abcd"))
+TURNED = FRAME[list("dacb")]
+
+
+def test_tasks_pair_by_label():
+    chance = stats.probability_of_improvement
+    assert chance(FRAME + FRAME.max(), TURNED) == 1
+    assert chance(FRAME, TURNED) == 0.5
+    assert stats.interval(FRAME, chance, baseline=TURNED, resamples=50) == stats.interval(
+        FRAME.to_numpy(), chance, baseline=FRAME.to_numpy(), resamples=50
+    )
+    best = TURNED.max()
+    for high in best, dict(best) | {"unused": 1}:
+        assert stats.normalize(FRAME, 0, high).max(axis=0).tolist() == [1, 1, 1, 1]
+    assert chance(stats.normalize(FRAME, 0, best), stats.normalize(TURNED, 0, best)) == 0.5
+    assert stats.median([FRAME.iloc[0], TURNED.iloc[1]]) == stats.median(FRAME[:2])
+
+    gap = (FRAME.max() - FRAME).to_numpy().mean()
+    assert stats.optimality_gap(FRAME, best) == pytest.approx(gap)
+    ours = stats.interval(FRAME, stats.optimality_gap, target=best, resamples=50)
+    own = stats.interval(FRAME, lambda x: stats.optimality_gap(x, best), resamples=50)
+    assert ours == pytest.approx(own)
+    assert ours.low < gap < ours.high
+
+
+def test_without_labels_on_both_sides_tasks_pair_by_position():
+    for plain in FRAME.to_numpy(), pandas.DataFrame(FRAME.to_numpy()):
+        assert stats.probability_of_improvement(FRAME, plain) == 0.5
+        assert stats.normalize(plain, 0, FRAME.max()).max(axis=0).tolist() == [1, 1, 1, 1]
+
+
+def test_masked_runs_are_left_out():
+    scores = np.ma.masked_greater([[1, 1000], [1000, 10], [2, 20], [6, 1000]], 100)
+    assert (stats.mean(scores), stats.iqm(scores), stats.median(scores)) == (7.8, 6, 9)
+    assert stats.mean(list(scores)) == 7.8
+    assert stats.optimality_gap(scores, 4) == 1
+    assert stats.performance_profile(scores, [5]).tolist() == [0.6]
+    assert stats.probability_of_improvement(scores, [[3, 15]]) == pytest.approx(5 / 12)
+    assert stats.probability_of_improvement([[3, 15]], scores) == pytest.approx(7 / 12)
+    assert stats.normalize(scores, 0, 10).tolist()[:2] == [[0.1, None], [None, 1]]
+    for statistic in stats.mean, lambda x: x.mean():
+        with pytest.warns(UserWarning, match="Too few seeds: with 2"):
+            found = stats.interval(scores, statistic, confidence=0.999, resamples=1000)
+        assert found == pytest.approx((7.8, 23 / 5, 58 / 5))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: stats.probability_of_improvement(FRAME, FRAME.add_suffix("2")), "'a2'.*'a'"),
+        (lambda: stats.probability_of_improvement(FRAME, FRAME[list("aabc")]), "do not pair"),
+        (lambda: stats.normalize(FRAME, 0, {"a": 1}), r"high has the tasks \['a'\]"),
+        (lambda: stats.normalize(X, 0, dict(FRAME.max())), "scores do not name theirs"),
+        (lambda: stats.normalize(X, FRAME.min(), TURNED.max()), "scores do not name theirs"),
+        (lambda: stats.normalize(X, 0, np.ma.masked_equal([1, 2, 3, 4], 2)), "masked"),
+        (lambda: stats.median(FRAME.T.rename_axis("task")), "must be the columns"),
+        (lambda: stats.mean(FRAME.assign(seed=range(10))), "'seed', which is no task"),
+        (lambda: stats.mean(np.ma.masked_equal([[1, 0], [2, 0]], 0)), "every seed of task 1"),
+        (lambda: stats.performance_profile([1, 2], []), r"thresholds=\[\] must be"),
+        (lambda: stats.performance_profile([1, 2], [np.nan]), "thresholds=.* must be"),
+        (lambda: stats.optimality_gap(X, None), "target=None must be"),
+        (lambda: stats.interval(X, seed=-1), "seed=-1 must be"),
+        (lambda: stats.interval(X, confidence="high"), "confidence='high' must be"),
+    ],
+)
+def test_labels_and_arguments_that_do_not_fit_are_named(call, message):
+    with pytest.raises(ConfigError, match=message):
+        call()
