@@ -17,6 +17,7 @@ from PIL import Image
 
 import jaxrl
 from jaxrl import ConfigError, envs, plots, stats
+from jaxrl._plots.traces import spread
 from jaxrl.envs import probes
 
 
@@ -50,6 +51,21 @@ def test_curves_have_intervals_and_a_crowd_is_grey(sweep, path):
     assert "95% interval, 10 seeds" in ax.get_ylabel()
     two = plots.curves(sweep.run(0, 0), sweep.run(1, 0), metric="progress", path=path)
     assert [line.get_label() for line in two.lines] == ["Fixed #1", "Fixed #2"]
+
+
+def test_a_band_called_95_percent_covers_that_often_at_five_seeds():
+    bands = np.array([spread(x) for x in np.random.default_rng(0).normal(size=(5000, 5))])
+    assert np.mean((bands[:, 1] <= 0) & (bands[:, 2] >= 0)) == pytest.approx(0.95, abs=0.007)
+
+
+def test_other_bands_are_not_called_95_percent(sweep, path):
+    returns = sweep.returns.copy()
+    returns[:, 3:] = np.nan
+    label = plots.curves(dataclasses.replace(sweep, returns=returns), path=path).get_ylabel()
+    assert "mean and range, 3 seeds" in label
+    scores = {"ours": np.ma.masked_equal(np.arange(11), 0)}
+    assert "bootstrap percentiles" in plots.aggregates(scores, path=path)[0].get_title()
+    assert "bootstrap percentiles" in plots.profiles(scores, path=path).get_ylabel()
 
 
 def test_sensitivity_and_heat_maps_show_the_final_means(sweep, path):

@@ -34,7 +34,7 @@ def draw(traces: Traces, path: Any, ax: Any) -> Any:
             f"{min(sources)} on {env}" if len(sources) == len(envs) == 1 and all(sources) else env
         )
         panel.set(title=canvas.words(title), xlabel="Steps")
-        panel.set_ylabel(canvas.title(traces.quantity) + band_name(items))
+        panel.set_ylabel(canvas.title(traces.quantity) + band_name(t.values for t in shown))
         panel.set_xlim(left=0)
         panel.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
         panel.grid(alpha=0.3)

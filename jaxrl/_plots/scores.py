@@ -10,6 +10,9 @@ from jaxrl._core.errors import ConfigError, warn
 from jaxrl._plots import canvas
 from jaxrl._plots.traces import Traces, sign
 
+# Not "95% interval": with few seeds it holds the true value less often. See docs/statistics.md.
+_BAND = "bootstrap percentiles 2.5 to 97.5"
+
 
 class Scores(NamedTuple):
     by_method: Mapping[str, Any]  # each (seed, task)
@@ -61,14 +64,14 @@ def aggregates(scores: Scores, target: float | None, path: Any, ax: Any) -> Any:
             panel.vlines(estimate, row - 0.3, row + 0.3, color="black")
         first = panel.get_subplotspec() is None or panel.get_subplotspec().is_first_col()
         panel.set_yticks(range(len(names)), [canvas.words(str(name)) * first for name in names])
-        panel.set(title=f"{title}, 95% interval", xlabel=canvas.title(scores.quantity))
+        panel.set(title=f"{title}\n({_BAND})", xlabel=canvas.title(scores.quantity))
         panel.invert_yaxis()
         panel.grid(axis="x", alpha=0.3)
     return canvas.finish(axes, path)
 
 
 def profiles(scores: Scores, path: Any, ax: Any) -> Any:
-    every = np.concatenate([stats._checked(table).ravel() for table in scores.by_method.values()])
+    every = np.concatenate([stats._runs(table) for table in scores.by_method.values()])
     margin = 0.02 * (np.ptp(every) or 1)
     thresholds = np.linspace(every.min() - margin, every.max() + margin, 200)
     (panel,) = canvas.panels(1, path, ax)
@@ -78,7 +81,7 @@ def profiles(scores: Scores, path: Any, ax: Any) -> Any:
         )
         (line,) = panel.plot(thresholds, share, label=canvas.words(str(name)))
         panel.fill_between(thresholds, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
-    panel.set(xlabel=canvas.title(scores.quantity), ylabel="Share of runs above it\n(95% interval)")
+    panel.set(xlabel=canvas.title(scores.quantity), ylabel=f"Share of runs above it\n({_BAND})")
     panel.legend(fontsize="small")
     panel.grid(alpha=0.3)
     return canvas.finish([panel], path)

@@ -53,7 +53,7 @@ def _against(panel: Any, name: str, items: list[Trace], traces: Traces, alone: b
         capsize=3,
         label="the best" if len(best) < len(sound) else "whole budget",
     )
-    return band_name(items)
+    return band_name(trace.finals for trace in best)
 
 
 def heatmap(traces: Traces, x: str | None, y: str | None, path: Any, ax: Any) -> Any:

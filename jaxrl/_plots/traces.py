@@ -92,14 +92,20 @@ def spread(values: np.ndarray) -> np.ndarray:
     finite = values[np.isfinite(values)].astype(float)
     if len(finite) == 0:
         return np.full(3, np.nan)
-    count, reach = len(finite), np.inf
-    if count >= _FEWEST_SEEDS:  # With so few, Student's interval is truer than a bootstrap.
-        reach = student.ppf(0.975, count - 1) * finite.std(ddof=1) / np.sqrt(count)
-    return np.clip(finite.mean() + np.array([0, -reach, reach]), finite.min(), finite.max())
+    count, mean = len(finite), finite.mean()
+    if count < _FEWEST_SEEDS:
+        return np.array([np.clip(mean, finite.min(), finite.max()), finite.min(), finite.max()])
+    # With so few, Student's interval is truer than a bootstrap. It may pass the seeds' range,
+    # and must: five seeds all fall on one side of the true mean one time in sixteen.
+    reach = student.ppf(0.975, count - 1) * finite.std(ddof=1) / np.sqrt(count)
+    return mean + np.array([0, -reach, reach])
 
 
-def band_name(traces: Iterable[Trace]) -> str:
-    seeds = sorted({len(trace.values) for trace in traces})
-    kinds = {"range" if n < _FEWEST_SEEDS else "95% interval": None for n in seeds if n > 1}
-    count = " to ".join(map(str, dict.fromkeys([seeds[0], seeds[-1]])))
+def band_name(drawn: Iterable[np.ndarray]) -> str:
+    """What `spread` gives for these values, which have seeds on their first axis."""
+    seeds = sorted({int(n) for x in drawn for n in np.ravel(np.isfinite(x).sum(axis=0)) if n})
+    kinds = {
+        "range" if n < _FEWEST_SEEDS else "Student's 95% interval": None for n in seeds if n > 1
+    }
+    count = " to ".join(map(str, dict.fromkeys(seeds[:1] + seeds[-1:])))
     return f"\n(mean and {' or '.join(kinds)}, {count} seeds)" if kinds else ""

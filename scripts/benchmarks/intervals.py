@@ -1,4 +1,4 @@
-"""How often the 95% interval of `stats.interval` holds the true value, on simulated scores."""
+"""How often `stats.interval` and a learning curve's band hold the true value, in simulation."""
 
 import warnings
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxrl import stats
+from jaxrl._plots.traces import spread
 
 REPEATS = 2000
 Draw = Callable[[np.random.Generator, tuple[int, int]], np.ndarray]
@@ -28,8 +29,18 @@ def coverage(draw: Draw, statistic: Callable[..., float], seeds: int, tasks: int
     return float(np.mean([low <= truth <= high for _, low, high in intervals]))
 
 
+def band_coverage(draw: Draw, seeds: int) -> float:
+    random = np.random.default_rng(0)
+    truth = draw(random, (1_000_000, 1)).mean()
+    bands = map(spread, draw(random, (10 * REPEATS, seeds)))
+    return float(np.mean([low <= truth <= high for _, low, high in bands]))
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    print("| Seeds |", *(f"Band, {name} |" for name in SHAPES))
+    for seeds in 5, 10, 20:
+        print(f"| {seeds} |", *(f"{band_coverage(draw, seeds):.1%} |" for draw in SHAPES.values()))
     columns = [(name, statistic) for name in SHAPES for statistic in (stats.iqm, stats.mean)]
     print("| Seeds | Tasks |", *(f"{s.__name__}, {name} |" for name, s in columns))
     for seeds, tasks in (3, 1), (5, 1), (10, 1), (20, 1), (3, 10), (5, 2), (5, 10), (10, 10):
