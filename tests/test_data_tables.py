@@ -2,7 +2,9 @@
 
 import gzip
 import io
+import json
 import sys
+import tracemalloc
 
 import numpy as np
 import pandas
@@ -10,6 +12,7 @@ import pytest
 from helpers import identical
 
 from jaxrl import Box, ConfigError, Discrete
+from jaxrl._data import origin, tables
 from jaxrl.data import load
 
 CLEAN = """\
@@ -173,3 +176,204 @@ def test_parquet_names_its_extra(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(ConfigError, match=r"jaxrl\[parquet\]"):
         read(SAME["parquet"])
+
+
+def npz(frame):
+    np.savez(file := io.BytesIO(), **{name: frame[name].tolist() for name in frame})
+    return file.getvalue()
+
+
+WRITERS = {
+    "csv": lambda frame: frame.to_csv(index=False),
+    "jsonl": lambda frame: lines(*map(json.dumps, frame.to_dict("records"))),
+    "parquet": lambda frame: frame.to_parquet(),
+    "npz": npz,
+}
+
+
+@pytest.fixture(params=WRITERS)
+def table(request, read):
+    """Reads a header and its rows, in each format."""
+
+    def table(header, *rows, **options):
+        frame = pandas.DataFrame(rows, columns=header.split())
+        return read(WRITERS[request.param](frame), **options)
+
+    return table
+
+
+@pytest.mark.parametrize(
+    ("header", "columns"),
+    [
+        ("obs.x obs.v next_obs.v next_obs.x", None),
+        ("obs_x obs_v obs_v_next obs_x_next", None),
+        ("state_x state_v state_new_v state_new_x", None),
+        ("obs_0 obs_1 obs_1_next obs_0_next", None),
+        ("obs.x obs.v obs.v' obs.x'", None),
+        ("obs_x_t obs_v_t obs_v_t+1 obs_x_t+1", None),
+        ("obs_x obs_x_dot NextState.XDot NextState.X", None),
+        ("obs.x obs.v next_obs.v next_obs.x", {"obs": ["obs.x", "obs.v"]}),
+        ("obs_x obs_v obs_v_next obs_x_next", {"obs": "obs_*"}),
+        ("x v next_v next_x", {"obs": ["x", "v"]}),
+        ("in_x in_v out_v out_x", {"obs": "in_*", "next_obs": "out_*"}),
+        ("x v q p", {"obs": ["x", "v"], "next_obs": ["p", "q"]}),
+    ],
+)
+def test_next_observations_pair_by_name(table, header, columns):
+    data = table(header + " action reward terminated", [1, 100, 200, 2, 0, 1, 1], columns=columns)
+    assert (data.obs.tolist(), data.next_obs.tolist()) == ([[1, 100]], [[2, 200]])
+
+
+@pytest.mark.parametrize(
+    ("header", "obs", "action"),
+    [
+        ("obs action_x action_log_prob action_y", [0], [1, 3]),
+        ("obs act.x act.probs.0 act.y actLogp act.is_pad", [0], [1, 3]),
+        ("obs a action_prob", [0], [1]),
+        ("obs action_0 action_mask action_1", [0], [1, 3]),
+        ("obs action_q1 action_v", [0], [1, 2]),
+        ("obs action_value", [0], [1]),
+        ("observation.state observation.state_is_pad observation.top_is_pad action", [0], [3]),
+        ("obs.action_mask obs.cash_value obs.dist_to_next action", [0, 1, 2], [3]),
+        ("obs_1_0 obs_0_10 obs_0_9 action", [2, 1, 0], [3]),
+    ],
+)
+def test_a_prefix_gathers_only_the_parts(table, header, obs, action):
+    data = table(header + " reward terminated", [*np.arange(header.count(" ") + 1) + 0.5, 1, 1])
+    assert ((data.obs[0] - 0.5).tolist(), (data.action[0] - 0.5).tolist()) == (obs, action)
+
+
+@pytest.mark.parametrize(
+    ("header", "message"),
+    [
+        ("obs.x obs.v next_obs.x next_obs.w action", "'next_obs.w'.*'obs.v' do not pair"),
+        ("obs.x obs.v next_obs_0 next_obs_1 action", "do not pair"),
+        ("obs_x obs_v obs_x_next action", "'obs_x_next' and .* do not pair"),
+        ("obs_x obs_next_goal action", "do not pair"),
+        ("prev_obs obs action", "beside 'prev_obs', 'obs' may be the next"),
+        ("obs action_x action_mask", "'action_mask' may or may not .* beside 'action_x'"),
+        ("obs action_x action_value", "'action_value' may or may not"),
+        ("obs a action_value", "'action_value' may or may not"),
+        ("obs action_0 action_1 action_gripper", "'action_gripper' may or may not"),
+        ("state_x state_value action", "'state_value' may or may not belong to the obs"),
+        ("obs_x obs_x_mask action", "'obs_x_mask' may or may not"),
+    ],
+)
+def test_doubtful_columns_are_named(table, header, message):
+    with pytest.raises(ConfigError, match=message + ".*columns="):
+        table(header + " reward terminated", [1] * (header.count(" ") + 3))
+
+
+def test_a_next_observation_under_any_name_is_no_part_of_this_one(table):
+    x = np.random.default_rng(0).integers(1000, size=(9, 2))
+    rows = np.column_stack([x[:-1], x[1:], np.ones((8, 3))])
+    header = "obs_x obs_v obs_x2 obs_v2 action reward truncated"
+    with pytest.raises(ConfigError, match="'obs_x2' holds what 'obs_x' holds a row later"):
+        table(header, *rows)
+    columns = {"obs": ["obs_x", "obs_v"], "next_obs": ["obs_x2", "obs_v2"]}
+    assert identical(table(header, *rows, columns=columns).next_obs, x[1:])
+
+
+@pytest.mark.parametrize("ids", ["copy episode step", "env episode _", "worker_id _ _2", "e _ t"])
+def test_envs_that_were_logged_side_by_side_must_be_told_apart(table, ids):
+    header = ids + " obs action reward terminated"
+    rows = [[env, 0, t, 100 * env + t, 0, env + 1, t == 2] for t in range(3) for env in range(2)]
+    with pytest.raises(ConfigError, match=r"row \d.*columns={'episode': \["):
+        table(header, *rows)
+    data = table(header, *rows, columns={"episode": ids.split()[:2]})
+    assert data.next_obs[[0, 1, 3, 4], 0].tolist() == [1, 2, 101, 102]
+    assert data.episode_returns.tolist() == [3, 6]
+    assert identical(table(header, *sorted(rows)).next_obs, data.next_obs)  # one after another
+
+
+def test_an_env_column_tells_repeated_steps_apart(table):
+    rows = [[env, 0, t, 100 * env + t, 0, env + 1, t == 2] for t in range(3) for env in range(2)]
+    data = table("env episode step obs action reward terminated", *rows)
+    assert data.next_obs[[0, 1, 3, 4], 0].tolist() == [1, 2, 101, 102]
+    assert "grouped by 'episode' and 'env'" in " ".join(data.notes)
+
+
+@pytest.mark.parametrize("steps", [[3, 2, 1, 0], [1, 2, 0, 3]])
+def test_one_episode_is_sorted_by_step(table, steps):
+    data = table("step obs action reward terminated", *([t, t, 0, 1, t == 3] for t in steps))
+    assert (data.next_obs[:3, 0].tolist(), data.episode_returns.tolist()) == ([1, 2, 3], [4])
+
+
+@pytest.mark.parametrize(
+    "steps", [[2, 1, 0, 2, 1, 0], [0, 5, 1, 6, 2, 7], [0, 1, 0, 1, 2, 3, 2, 3], [0, 0, 1, 1]]
+)
+def test_an_unclear_order_is_refused(table, steps):
+    with pytest.raises(ConfigError, match=r"'t', row \d.*order is unclear.*'step': None"):
+        table("t obs next_obs action reward terminated", *([t, t, t + 1, 0, 1, 0] for t in steps))
+
+
+def test_episodes_that_are_newest_first_are_refused(table):
+    rows = ([e, t, 0, 1, t == 2] for e in (1, 0) for t in (2, 1, 0))
+    with pytest.raises(ConfigError, match=r"'terminated', row \d.*newest first"):
+        table("episode obs action reward terminated", *rows)
+
+
+@pytest.mark.parametrize("ids", [(17 * 10**17 + 1, 17 * 10**17 + 2), (2**70, 2**70 + 1), "1 10"])
+def test_ids_are_not_rounded(read, ids):
+    ids = ("1.1", "1.10") if isinstance(ids, str) else ids
+    rows = [{"episode": ids[i // 2], "obs": i, "action": 0, "reward": i} for i in range(4)]
+    texts = [",".join(map(str, row.values())) for row in rows]
+    for content in (
+        lines("episode,obs,action,reward", *texts[:2], "", *texts[2:]),
+        lines(*map(json.dumps, [*rows[:2], {}, *rows[2:]])),
+    ):
+        assert read(content, endings="truncated").episode_returns.tolist() == [1, 5]
+
+
+@pytest.mark.parametrize("cell", ["[N]", "N", '{"x": N}'])
+def test_a_huge_integer_is_located(read, cell):
+    row = '{"obs": ' + cell + ', "action": 0, "reward": 1, "terminated": 1}'
+    with pytest.raises(ConfigError, match=r"'obs(.x)?', row 2, holds a number too large"):
+        read(lines(row.replace("N", "1"), row.replace("N", "1" + "0" * 400)))
+
+
+def test_pieces_join_up(read, monkeypatch):
+    monkeypatch.setattr(tables, "PIECE", 1, raising=False)
+    for name in "empty rows", "repeated header", "named episodes", "json lines", "parquet lists":
+        test_the_same_table_saved_another_way(read, name)
+    test_a_row_with_only_a_state_is_the_final_observation(read, [])
+    test_nested_observations_become_a_dict(read)
+    for content, message in [
+        (CLEAN.replace("0.125", "0,125,0"), "row 3 has more cells"),
+        (SAME["json lines"].replace(",0.125]", "]"), r"'obs', row \d, has shape"),
+        (
+            SAME["json lines"].replace('"truncated":false,', ""),
+            "'truncated', row 1|row 3 has .'truncated'",
+        ),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            read(content)
+
+
+def test_text_too_large_for_memory_is_refused_early(read, monkeypatch):
+    monkeypatch.setattr(origin, "free_on_host", lambda: 2**20)
+    rows = "obs,action,reward,terminated\n" + "0,0,0,1\n" * 40_000
+    with pytest.raises(ConfigError, match=r"comes to about .* memory is free"):
+        read(rows)  # 8 bytes a row as text, and 40 as numbers
+    with pytest.raises(ConfigError, match=r"unpacks to at least .* memory is free"):
+        read(gzip.compress(3 * rows.encode()))
+    with pytest.raises(ConfigError, match=r"comes to about .* memory is free"):
+        read(json.dumps([{"obs": 0, "action": 0, "reward": 0, "terminated": 1}] * 5000))
+
+
+def test_json_lines_are_read_in_pieces(read, monkeypatch):
+    monkeypatch.setattr(tables, "PIECE", 2**14, raising=False)
+    content = b'{"obs": [0.125, 0.25], "action": 1, "reward": 1.5, "terminated": 1}\n' * 6000
+    read(content[:680])  # for its imports
+    tracemalloc.start()
+    try:
+        assert len(read(content)) == 6000
+        assert tracemalloc.get_traced_memory()[1] < 4 * len(content)
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_header_longer_than_a_cell_may_be(read):
+    names = [f"obs_{i:0150}" for i in range(1000)] + ["action", "reward", "terminated"]
+    data = read(lines("A wide table", ",".join(names), ",".join(map(str, [*range(1002), 1]))))
+    assert data.obs.tolist() == [list(range(1000))]

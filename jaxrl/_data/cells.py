@@ -1,7 +1,10 @@
 """Turns a table's cells into numbers, however a spreadsheet or a script wrote them."""
 
+import contextlib
+import itertools
 import re
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -42,12 +45,14 @@ def decimal_mark(cells: Iterable[tuple[int, str, str]], origin: Origin) -> str:
 
 def numbers(column: Any, name: str, decimal: str, origin: Origin) -> Any:
     """A pandas column as an array with NaN for empty cells, or as a dict of such arrays."""
+    with contextlib.suppress(OverflowError):  # which is located below
+        column = column.infer_objects() if column.dtype == object else column
     if pandas.api.types.is_numeric_dtype(column):
         return column.to_numpy(float, na_value=np.nan) if column.hasnans else column.to_numpy()
     cells = column.to_numpy(object, na_value=None)
     example = next((cell for cell in cells if not _is_blank(cell)), None)
     if isinstance(example, dict):
-        entries = pandas.DataFrame([cell if isinstance(cell, dict) else {} for cell in cells])
+        entries = frame_of([cell if isinstance(cell, dict) else {} for cell in cells])
         return {k: numbers(entries[k], f"{name}.{k}", decimal, origin) for k in entries}
 
     # Most columns of text have few values: flags, and actions.
@@ -62,6 +67,8 @@ def numbers(column: Any, name: str, decimal: str, origin: Origin) -> Any:
                 value = _parse(cell, decimal)
                 if len(known) < 100:
                     known[cell] = value
+        except OverflowError:
+            raise origin.bad_row(repr(name), row, "holds a number too large for a float.") from None
         except (TypeError, ValueError):
             mixed = isinstance(cell, str) and re.fullmatch(r"\s*[-+]?\d*[.,][\d.,]+\s*", cell)
             hint = f" with {decimal!r} as the decimal mark (decimal=, --decimal)" if mixed else ""
@@ -74,6 +81,52 @@ def numbers(column: Any, name: str, decimal: str, origin: Origin) -> Any:
             raise origin.bad_row(repr(name), row, problem)
         result[row] = value
     return np.full(len(cells), np.nan) if result is None else result
+
+
+def codes(pieces: list[Any]) -> np.ndarray:
+    """Small numbers for pieces of a column of ids, which floats could merge. Blank ones are NaN.
+
+    Numbers keep their order, and text that of its first appearance.
+    """
+    where, distinct = pandas.factorize(pandas.api.types.union_categoricals(pieces))
+    keys: list[Any] = [str(each).strip() for each in distinct]
+    ordered = list(dict.fromkeys(keys))
+    if all(re.fullmatch(r"[-+]?\d+(\.\d*)?([eE]\+\d{1,3})?", key) for key in keys):
+        # 1 and 1.0 are one id, but 1.1 and 1.10 are two.
+        keys = [(x := Decimal(key), "" if x == x.to_integral() else key) for key in keys]
+        ordered = sorted(set(keys))
+    rank = {key: i for i, key in enumerate(ordered)}
+    return np.array([*(rank[key] for key in keys), np.nan])[where]  # `where` is -1 if blank
+
+
+def frame_of(records: list[Any], index: Any = None) -> Any:
+    """A frame that keeps each value as it is. Floats would round long ids."""
+    return pandas.DataFrame(records, index=index, dtype=object)
+
+
+def joined(pieces: list[Any], counts: list[int], name: str, origin: Origin) -> Any:
+    """What `numbers` gave for each piece of a column, end to end. A piece may be all blank."""
+    blank = [not isinstance(x, dict) and x.ndim == 1 and np.isnan(x).all() for x in pieces]
+    filled = [i for i in range(len(pieces)) if not blank[i]] or [0]
+    shapes = ["of a dict" if isinstance(x, dict) else x.shape[1:] for x in pieces]
+    shape = shapes[filled[0]]
+    if odd := [i for i in filled if shapes[i] != shape]:
+        problem = f"has shape {shapes[odd[0]]}, but the rows before have {shape}."
+        raise origin.bad_row(repr(name), sum(counts[: odd[0]]), problem)
+    if isinstance(shape, str):
+        entries = [x if isinstance(x, dict) else {} for x in pieces]
+        return {
+            key: joined(
+                [x.get(key, np.full(n, np.nan)) for x, n in zip(entries, counts, strict=True)],
+                counts,
+                f"{name}.{key}",
+                origin,
+            )
+            for key in dict.fromkeys(itertools.chain(*entries))
+        }
+    return np.concatenate(
+        [np.full((len(x), *shape), np.nan) if b else x for x, b in zip(pieces, blank, strict=True)]
+    )
 
 
 def _is_blank(cell: Any) -> bool:

@@ -18,6 +18,8 @@ from jaxrl._data import episodes, keyed, minari, names, rows, scores, stored
 from jaxrl._data.dataset import Dataset, fitted
 from jaxrl._data.origin import Origin
 
+_NO_MEMORY = "memory ran out in reading it. Load a smaller part of it."
+
 
 def load(
     path: str | os.PathLike[str],
@@ -68,7 +70,10 @@ def load(
     with _naming_the_file(origin):
         found = _read(_locate(file, origin), given, decimal, origin)
     if isinstance(found, rows.Rows):
-        fields = rows.assemble(found, rules, observation_space, action_space)
+        try:
+            fields = rows.assemble(found, rules, observation_space, action_space)
+        except MemoryError as error:
+            raise origin.error(_NO_MEMORY) from error
         return Dataset(**fields, reference_scores=reference_scores or found.reference_scores)
 
     if given or rules != episodes.Rules():
@@ -117,11 +122,11 @@ def _read(path: Path, given: names.Columns, decimal: str | None, origin: Origin)
     if start.startswith(b"\x80"):
         raise origin.error("it is a pickle, which jaxrl never opens. Save its arrays as npz.")
 
-    from jaxrl._data import tables  # which imports pandas
+    from jaxrl._data import tables, text  # which import pandas
 
     if start.startswith(b"PAR1"):
         return tables.read_parquet(path, given, origin)
-    return tables.read_text(path, given, decimal, origin)
+    return text.read(path, given, decimal, origin)
 
 
 @contextlib.contextmanager
@@ -132,6 +137,10 @@ def _naming_the_file(origin: Origin) -> Iterator[None]:
         yield
     except ConfigError:
         raise
+    except MemoryError as error:
+        raise origin.error(_NO_MEMORY) from error
+    except OverflowError as error:
+        raise origin.error(f"it holds a number that is too large ({error}).") from error
     except PermissionError as error:
         raise origin.error("permission to read it is denied.") from error
     except (*damage, zipfile.BadZipFile) as error:

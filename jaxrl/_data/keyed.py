@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._data import names, order, rows
+from jaxrl._data import names, order, pairs, rows
 from jaxrl._data.origin import Origin
 from jaxrl._data.rows import Rows
 
@@ -29,7 +29,7 @@ def read_npz(path: Path, given: names.Columns, origin: Origin) -> Rows:
         if not members:
             raise origin.error("it is a zip file with no arrays. Save a spreadsheet as CSV.")
 
-        def size(key: str) -> int:
+        def declared(key: str) -> tuple[tuple[int, ...], np.dtype]:
             with file.zip.open(members[key]) as member:
                 old = np.lib.format.read_magic(member) == (1, 0)
                 header = (
@@ -38,6 +38,14 @@ def read_npz(path: Path, given: names.Columns, origin: Origin) -> Rows:
                     else np.lib.format.read_array_header_2_0
                 )
                 shape, _, dtype = header(member)
+            return shape, dtype
+
+        def shape(key: str) -> tuple[int, ...] | None:
+            shape, dtype = declared(key)
+            return None if dtype.hasobject else shape
+
+        def size(key: str) -> int:
+            shape, dtype = declared(key)
             if dtype.hasobject:
                 raise origin.error(
                     f"{key!r} holds pickled objects, which jaxrl never opens. Save it as one "
@@ -45,7 +53,7 @@ def read_npz(path: Path, given: names.Columns, origin: Origin) -> Rows:
                 )
             return int(math.prod(shape) * dtype.itemsize)
 
-        return _read_flat(list(members), size, file.__getitem__, given, origin, "npz")
+        return _read_flat(list(members), size, shape, file.__getitem__, given, origin, "npz")
 
 
 def read_hdf5(file: Any, given: names.Columns, origin: Origin) -> Rows:
@@ -59,7 +67,10 @@ def read_hdf5(file: Any, given: names.Columns, origin: Origin) -> Rows:
     def fetch(key: str) -> Any:
         return jax.tree.map(lambda x: x[()], tree_of(file[key]))
 
-    return _read_flat([*file, *nested], size, fetch, given, origin, "HDF5")
+    def shape(key: str) -> Any:
+        return getattr(file.get(key), "shape", None)
+
+    return _read_flat([*file, *nested], size, shape, fetch, given, origin, "HDF5")
 
 
 def tree_of(node: Any) -> Any:
@@ -107,6 +118,7 @@ def join_episodes(episodes: list[dict[str, Any]], labels: list[str], origin: Ori
 def _read_flat(
     keys: list[str],
     size: Callable[[str], int],
+    shape: Callable[[str], tuple[int, ...] | None],
     fetch: Callable[[str], Any],
     given: names.Columns,
     origin: Origin,
@@ -120,16 +132,25 @@ def _read_flat(
 
     def column(role: str) -> Any:
         parts = [fetch(key) for key in found[role]]
-        if role == "episode" and np.asarray(parts[0]).dtype.kind in "OSU":
-            return np.unique(parts[0], return_inverse=True)[1].reshape(-1)
-        if role in order.MARKS or role in rows.FLAGS:
+        if role == "episode":
+            parts = [rows.as_column(_codes(part), role, origin) for part in parts]
+        elif role in order.MARKS or role in rows.FLAGS:
             return rows.as_column(parts[0], role, origin)
         parts = [rows.as_numbers(part, role, origin) for part in parts]
         rows.require_one_length({role: parts}, origin)
+        if role == "obs" and names.may_hold_successors(found, given):
+            pairs.require_no_successors(found[role], parts, origin)
         return parts[0] if len(parts) == 1 else np.column_stack(parts)
 
     columns = {role: column(role) for role in found}
     count = rows.require_one_length(columns, origin)
+    if not count:
+        raise origin.error("it holds no steps.")
+    columns[rows.OTHER_IDS] = {
+        key: _codes(fetch(key)).reshape(-1)
+        for key in names.other_ids(keys, found, given)
+        if shape(key) in ((count,), (count, 1))
+    }
     columns.setdefault("reward", np.zeros(count, np.float32))
     if "index" in extras and not found.keys() & {"episode", "first"}:
         columns["first"] = _starts(np.ravel(fetch("index")), count, origin)
@@ -137,6 +158,13 @@ def _read_flat(
         columns["terminated"] &= columns["last"]  # some files also flag the row before
     discrete = bool(fetch("discrete_action")) if "discrete_action" in extras else None
     return Rows(*order.by_episode(columns, origin), discrete=discrete)
+
+
+def _codes(ids: Any) -> np.ndarray:
+    """Small numbers in the order of `ids`, which may be text or too large for floats."""
+    ids = np.asarray(ids)
+    codes = np.unique(ids, return_inverse=True)[1].reshape(ids.shape)
+    return np.where(np.isfinite(ids), codes, ids) if ids.dtype.kind == "f" else codes
 
 
 def _starts(index: np.ndarray, count: int, origin: Origin) -> np.ndarray:

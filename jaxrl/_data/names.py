@@ -1,11 +1,13 @@
 """Says which of a file's keys or columns plays which role."""
 
+import collections
 import fnmatch
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxrl._core.errors import ConfigError, unknown
+from jaxrl._data import pairs, words
 from jaxrl._data.origin import Origin
 
 _OBS = "obs observation observations state states state_feature state_features s o"
@@ -33,7 +35,49 @@ _USUAL = {
 }
 ROLES = tuple(_USUAL)
 _WIDE = ("next_obs", "obs", "action")  # may span columns
+_SEVERAL = (*_WIDE, "episode")
 _NEEDED = ("obs", "action", "reward")
+
+
+def _any_of(text: str) -> str:
+    """A pattern for these words, which tries the longest first."""
+    return "|".join(sorted(text.split(), key=len, reverse=True))
+
+
+_STEM = {
+    role: re.compile(f"({_any_of(stems.replace('_', ''))})" + (r"(\d*)" if role in _WIDE else "()"))
+    for role, stems in _USUAL.items()
+}
+_PART = {
+    role: re.compile(
+        "({})".format(_any_of(re.sub(r"\b\w\b", "", _USUAL[role])).replace("_", r"[\W_]?"))
+        + r"[\W_]+(\w.*)",
+        re.IGNORECASE | re.DOTALL,
+    )
+    for role in _WIDE
+}
+
+# Words after a prefix that describe an observation or an action, and are no part of it.
+_PADDING = r"is ?pad(ded|ding)?"
+_POLICY = (
+    r"(neg)?(log)?prob(s|a|as|ability|abilities)?|(neg)?log ?p[is]?|logits?|(log)?likelihoods?|"
+    r"propensity|entropy|dist inputs"
+)
+_EXTRA = {"obs": _PADDING, "next_obs": _PADDING, "action": f"{_PADDING}|{_POLICY}"}
+# Words that may do either. An observation can hold anything, so fewer are in doubt there.
+_DOUBTFUL_OBS = "masks? valid pad padded padding values? timestamp ids? index idx name label"
+_DOUBTFUL = _any_of(
+    f"{_DOUBTFUL_OBS} masked legal avail available allowed q qs qvals? qvalues? vf adv advantages? "
+    "scores? confidence cost counts? means? mu (log)?std stddev sigma var variance distribution pi "
+    "noise raw clipped weights? is was random greedy source time prev previous last next"
+)
+_ITSELF = r"value|(id|index|idx|raw|clipped|weights?)( .*)?"  # if there is nothing else
+
+_OTHER_ID = re.compile(
+    "(env|environment|worker|actor|agent|player|seed|run|rank|process|thread|instance|stream|sim|"
+    "session|rollout|trial|game|mdp|robot|vehicle|user|subject|patient)"
+    "(id|idx|index|i|no|num|number|name|rank)?s?"
+)
 
 Columns = dict[str, list[str]]
 
@@ -47,7 +91,7 @@ def checked(columns: Any) -> Columns:
         if role not in ROLES:
             raise unknown("role in columns", role, ROLES)
         listed = [] if names is None else names if isinstance(names, list | tuple) else [names]
-        if len(listed) > 1 and role not in _WIDE:
+        if len(listed) > 1 and role not in _SEVERAL:
             raise ConfigError(f"columns[{role!r}] takes one name, but got {names!r}.")
         result[role] = list(map(str, listed))
     return result
@@ -55,89 +99,175 @@ def checked(columns: Any) -> Columns:
 
 def likeness(header: Sequence[str], given: Columns) -> int:
     """How many roles the names in `header` could fill."""
+    worded = [name for name in header if not name.lstrip("[(-+.")[:1].isdigit()]
     return sum(
-        any(_matching(header, name) for name in given[role])
+        bool(given[role] and _matching(header, given[role][0]))
         if role in given
-        else bool(_candidates(header, role))
+        else any(_candidates(worded, role))
         for role in ROLES
     )
 
 
 def assign(header: Sequence[str], given: Columns, origin: Origin) -> Columns:
     """Names by role: those `given`, and for other roles the usual ones."""
+    counts = collections.Counter(header)
     found: Columns = {}
     for role, patterns in given.items():
         for pattern in patterns:
-            matches = _matching(header, pattern)
-            if not matches:
+            if not (matches := [pattern] if pattern in counts else _matching(header, pattern)):
                 raise origin.error(str(unknown("column", pattern, header)))
             found.setdefault(role, []).extend(matches)
+            if len(matches) > 1 and role not in _WIDE:
+                raise _both(matches[0], matches[1], role, origin)
+    listed = {role for role in found if len(found[role]) == len(given[role])} & {"obs", "next_obs"}
+
+    twins = pairs.twins(header, pairs.LATER)
+    later = {name for names in twins.values() for name in names}
     for role in [role for role in ROLES if role not in given]:
         taken = {name for names in found.values() for name in names}
-        options = _candidates([name for name in header if name not in taken], role)
-        if len(options) > 1:
-            raise origin.error(
-                f"both {options[0][0]!r} and {options[1][0]!r} could be the {role}. {_how(role)}"
-            )
-        if options:
-            found[role] = options[0]
+        if role == "obs" and "next_obs" not in found:
+            taken |= later
+        if names := _usual([name for name in header if name not in taken], role, origin):
+            found[role] = names
     for role in _NEEDED:
         if role not in found and (role != "reward" or role not in given):
-            shown = ", ".join(map(repr, header[:30])) + (", ..." if len(header) > 30 else "")
             none = " With no rewards, pass {'reward': None} (reward=)." if role == "reward" else ""
             raise origin.error(
-                f"nothing is named like the {role}: it has {shown}. {_how(role)}{none}"
+                f"nothing is named like the {role}: it has {words.listed(header)}. "
+                f"{_how(role)}{none}"
             )
-    for role, names in found.items():
-        if repeated := [name for name in names if header.count(name) > 1]:
-            raise origin.error(f"two columns are named {repeated[0]!r}. Rename or remove one.")
-        if len(names) > 1 and role not in _WIDE:
-            raise origin.error(
-                f"both {names[0]!r} and {names[1]!r} could be the {role}. {_how(role)}"
-            )
+    if repeated := [name for names in found.values() for name in names if counts[name] > 1]:
+        raise origin.error(f"two columns are named {repeated[0]!r}. Rename or remove one.")
+
+    if "obs" not in listed and given.get("next_obs") != []:  # a pattern may match both roles
+        theirs = set(found.get("next_obs", later))
+        found["obs"] = [name for name in found["obs"] if name not in theirs] or found["obs"]
+    if "next_obs" in found:
+        found["next_obs"] = pairs.aligned(found["obs"], found["next_obs"], listed, origin)
+    elif "next_obs" not in given:
+        found |= _from_twins(found["obs"], twins, "obs" in listed, origin)
+    for role in "obs", "action":
+        if role not in given:
+            _require_no_doubt(header, found, role, origin)
     return found
+
+
+def other_ids(header: Sequence[str], found: Columns, given: Columns) -> list[str]:
+    """Unused names that may tell apart envs which were logged side by side."""
+    if "episode" in given:
+        return []
+    taken = {name for names in found.values() for name in names}
+    return [n for n in header if n not in taken and _OTHER_ID.fullmatch(words.plain(n))]
+
+
+def may_hold_successors(found: Columns, given: Columns) -> bool:
+    """Whether a prefix alone made several columns the observation, with none for the next."""
+    return (
+        len(found["obs"]) > 1 and not {"obs", "next_obs"} & given.keys() and "next_obs" not in found
+    )
 
 
 def _how(role: str) -> str:
     return f"Name it with columns={{{role!r}: ...}} (--columns {role}=NAME,NAME)."
 
 
-def _plain(name: str) -> str:
-    """Without letter case, spacing or punctuation: "Next Obs[0]" and "nextObs_0" are one name."""
-    return re.sub(r"[\W_]+", "", name.casefold())
+def _both(first: str, second: str, role: str, origin: Origin) -> ConfigError:
+    return origin.error(f"both {first!r} and {second!r} could be the {role}. {_how(role)}")
 
 
 def _matching(header: Sequence[str], pattern: str) -> list[str]:
+    matches, plain = re.compile(fnmatch.translate(pattern.casefold())).match, words.plain(pattern)
     return (
         [name for name in header if name == pattern]
-        or _in_order([n for n in header if fnmatch.fnmatchcase(n.casefold(), pattern.casefold())])
-        or [name for name in header if "*" not in pattern and _plain(name) == _plain(pattern)]
+        or words.in_order([name for name in header if matches(name.casefold())])
+        or [name for name in header if "*" not in pattern and words.plain(name) == plain]
     )
 
 
-def _candidates(header: Sequence[str], role: str) -> list[list[str]]:
-    """Each set of names that could fill the role. Clear names win over doubtful ones."""
-    stems = _USUAL[role].split()
-    clear, letters, parts = [], [], []
-    for stem in stems:
-        plain = _plain(stem)
-        groups = [[name] for name in header if _plain(name) == plain]
-        if role in _WIDE:
-            numbered = [n for n in header if re.fullmatch(plain + r"\d+", _plain(n))]
-            groups += [_in_order(numbered)] * bool(numbered)
-            prefix = re.compile(stem.replace("_", r"[\W_]") + r"[\W_]+\w", re.IGNORECASE)
-            named = [n for n in header if len(stem) > 1 and prefix.match(n.strip())]
-            parts += [named] * bool(named)
-        if len(stem) > 1:
-            clear += groups
-        else:
-            letters += groups
-    return clear or parts or letters
+def _candidates(header: Sequence[str], role: str) -> tuple[Columns, Columns, Columns]:
+    """Sets of names that could fill the role: clear ones, those with a prefix, and letters."""
+    clear: Columns = {}
+    parts: Columns = {}
+    letters: Columns = {}
+    for name in header:
+        if match := _STEM[role].fullmatch(words.plain(name)):
+            stem, number = match.groups()
+            groups = clear if len(stem) > 1 else letters
+            groups.setdefault(stem if number else f"={name}", []).append(name)
+        elif (
+            role in _WIDE
+            and (match := _PART[role].match(name.strip()))
+            and not _has(_EXTRA[role], _part(name, role))
+        ):
+            parts.setdefault(words.plain(match[1]), []).append(name)
+    return clear, parts, letters
 
 
-def _in_order(names: list[str]) -> list[str]:
-    """By number if they are numbered alike, so that obs_2 comes before obs_10."""
-    parts = [re.fullmatch(r"(\D*)(\d+)", _plain(name)) for name in names]
-    numbers = {name: int(part[2]) for name, part in zip(names, parts, strict=True) if part}
-    alike = all(parts) and len({part[1] for part in parts if part}) == 1
-    return sorted(names, key=numbers.__getitem__) if alike else names
+def _usual(header: Sequence[str], role: str, origin: Origin) -> list[str]:
+    clear, parts, letters = _candidates(header, role)
+    if not (options := clear or parts or letters):
+        return []
+    (stem, names), *others = options.items()
+    if others:
+        raise _both(names[0], others[0][1][0], role, origin)
+    if options is parts:
+        return names
+    if beside := [name for name in parts.get(stem, []) if not _has(_DOUBTFUL, _part(name, role))]:
+        raise _in_doubt(beside, names, role, origin)
+    return words.in_order(names)
+
+
+def _part(name: str, role: str) -> str:
+    """The words after the role's prefix."""
+    match = _PART[role].match(name.strip())
+    return " ".join(words.split(match[2])) if match else ""
+
+
+def _has(pattern: str, text: str) -> bool:
+    """Whether a word matches, maybe with a number. But q1 is a joint, and no Q-value."""
+    return bool(re.search(rf"\b(?!q\d)({pattern})\d*\b", text))
+
+
+def _from_twins(obs: list[str], twins: Columns, listed: bool, origin: Origin) -> Columns:
+    """The next observation, if it is spelled as obs_x_next is."""
+    later = [name for each in obs for name in twins.get(each, [])]
+    if all(len(twins.get(each, [])) == 1 for each in obs):
+        return {"next_obs": later}
+    if later and not listed:
+        raise pairs.unpaired(obs, later, origin)
+    return {}
+
+
+def _require_no_doubt(header: Sequence[str], found: Columns, role: str, origin: Origin) -> None:
+    """Raise if a prefix has gathered columns that may only describe the role."""
+    parts = {name: _part(name, role) for name in found[role]}
+    if role == "action":
+        doubtful = [name for name, part in parts.items() if _has(_DOUBTFUL, part)]
+    else:
+        # As obs_mask, or obs_x_mask beside obs_x. One that the next observation has is a part.
+        paired, owners = set(map(pairs.subject, found.get("next_obs", []))), {"", *parts.values()}
+        ending = re.compile(rf"(.*?) ?\b(?:is )?(?:{_any_of(_DOUBTFUL_OBS)})(?: \d+)?")
+        doubtful = [
+            name
+            for name, part in parts.items()
+            if (match := ending.fullmatch(part)) and match[1] in owners
+            if pairs.subject(name) not in paired
+        ]
+        earlier = pairs.twins(header, pairs.EARLIER) if not paired else {}
+        if name := next((name for name in parts if name in earlier), None):
+            raise origin.error(
+                f"beside {earlier[name][0]!r}, {name!r} may be the next observation. {pairs.HOW}"
+            )
+    alone = len({part.partition(" ")[0] for part in parts.values()}) == 1
+    if alone and all(re.fullmatch(_ITSELF, part) for part in parts.values()):
+        doubtful = doubtful if _candidates(header, role)[2] else []
+    if doubtful:
+        sure = parts.keys() - doubtful
+        raise _in_doubt(doubtful, [name for name in parts if name in sure], role, origin)
+
+
+def _in_doubt(doubtful: list[str], sure: list[str], role: str, origin: Origin) -> ConfigError:
+    beside = f", beside {words.listed(sure)}" if sure else ""
+    return origin.error(
+        f"{words.listed(doubtful)} may or may not belong to the {role}{beside}. {_how(role)}"
+    )

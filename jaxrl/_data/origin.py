@@ -35,7 +35,7 @@ class Origin:
         names = self.keys.get(role) or [role]
         if len(names) == 1 or (column is not None and column < len(names)):
             return repr(names[0 if len(names) == 1 else column or 0])
-        return f"{names[0]!r} to {names[-1]!r}"
+        return f"{names[0]!r} {'and' if len(names) == 2 else 'to'} {names[-1]!r}"
 
     def error(self, problem: str) -> ConfigError:
         return ConfigError(f"{self.name}: {problem}")
@@ -63,11 +63,11 @@ class Origin:
                 key = self.key(role, column)
                 raise self.bad_row(key, start + row, f"holds {value}, which {problem}")
 
-    def require_memory(self, size: float) -> None:
-        """Raise unless a file that declares arrays of `size` bytes can be loaded."""
+    def require_memory(self, size: float, verb: str = "declares") -> None:
+        """Raise unless a file with `size` bytes of arrays can be loaded."""
         needed, free = 2 * size, free_on_host()  # as read, and as a data set
         if free is not None and needed > free:
             raise self.error(
-                f"it declares {size / 2**30:,.1f} GiB of data, and loading takes twice that, but "
+                f"it {verb} {size / 2**30:,.1f} GiB of data, and loading takes twice that, but "
                 f"{free / 2**30:,.1f} GiB of memory is free. Load a smaller part of it."
             )

@@ -14,6 +14,7 @@ from jaxrl._data.arrays import copy_rows
 from jaxrl._data.origin import Origin
 
 FLAGS = ("terminated", "truncated", "done", "last")
+OTHER_IDS = "other ids"  # in `Rows.columns`: by name, ids that should not change within an episode
 _LARGEST = np.finfo(np.float32).max
 
 
@@ -63,6 +64,12 @@ def as_column(values: Any, role: str, origin: Origin, flags: bool = True) -> np.
     return array.astype(bool)
 
 
+def blank(values: Any) -> np.ndarray:
+    """The rows that hold nothing but NaN."""
+    leaves = jax.tree.leaves(values)
+    return np.all([np.isnan(x).reshape(len(x), -1).all(axis=1) for x in leaves], axis=0)
+
+
 def require_finite(values: Any, role: str, origin: Origin) -> None:
     for leaf in jax.tree.leaves(values):
         if leaf.dtype.kind == "f":
@@ -101,6 +108,7 @@ def assemble(
     rows: Rows, rules: episodes.Rules, observation_space: Any, action_space: Any
 ) -> dict[str, Any]:
     """The fields of a `Dataset`. `rows` is emptied, so that each array is freed once copied."""
+    other_ids = rows.columns.pop(OTHER_IDS, {})
     columns = checked(rows.columns, rows.origin)
     rows.columns.clear()
     observation_space, action_space, origin = _spaces(
@@ -113,6 +121,7 @@ def assemble(
     terminated, last, notes = episodes.find(
         flags, columns["obs"], columns.get("next_obs"), rules, origin.name
     )
+    _require_one_env(other_ids, last, origin)
     starts = np.flatnonzero(np.roll(last, 1))
     returns = np.add.reduceat(columns["reward"], starts, dtype=np.float64).astype(np.float32)
     truncated = last & (~terminated | flags.get("truncated", False))
@@ -160,6 +169,20 @@ def assemble(
         "action_space": action_space,
         "_origin": origin.noting(*notes).select(kept),
     }
+
+
+def _require_one_env(other_ids: dict[str, np.ndarray], last: np.ndarray, origin: Origin) -> None:
+    for name, ids in other_ids.items():
+        if (changes := (np.abs(np.diff(ids)) > 0) & ~last[:-1]).any():
+            episode = list(origin.keys.get("episode", []))
+            both = [name, *episode]
+            raise origin.bad_row(
+                repr(name),
+                int(changes.argmax()) + 1,
+                "changes within an episode. If it tells envs or episodes apart, pass "
+                f"columns={{'episode': {both}}} (--columns episode={','.join(both)}). If not, pass "
+                f"{{'episode': {episode or None}}} (episode={','.join(episode)}).",
+            )
 
 
 def _spaces(

@@ -1,0 +1,175 @@
+"""Reads CSV and JSON Lines, plain or gzipped."""
+
+import csv
+import gzip
+import io
+import itertools
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import pandas
+
+from jaxrl._data import cells, names, tables
+from jaxrl._data.origin import Origin
+from jaxrl._data.rows import Rows
+
+_SEPARATORS = ",;\t| "
+_TITLE_ROWS, _SAMPLE_ROWS = 50, 500  # that may precede the header; that show the decimal mark
+_SAMPLE_BYTES = 2**22
+_PARSED = 5  # how many times larger a JSON document is as Python's objects
+
+
+def read(path: Path, given: names.Columns, decimal: str | None, origin: Origin) -> Rows:
+    origin.require_memory(path.stat().st_size)
+    with _open(path) as text:
+        start = text.read(4096).lstrip()
+        if not start:
+            raise origin.error("the file is empty.")
+        if re.search("[\0-\x08]", start):
+            raise origin.error("it is not HDF5, npz, Parquet, CSV or JSON Lines.")
+        size, count = _measure(text, origin)
+        if start[0] == "{":
+            pieces = _json_lines(text, origin)
+        elif start[0] + start[1:].lstrip()[:1] == "[{":
+            origin.require_memory(_PARSED * size, "comes to about")
+            whole = cells.frame_of(json.load(text))
+            pieces, count = iter([whole]), len(whole)
+        else:
+            return _read_csv(text, count, given, decimal, origin.replace(format="CSV"))
+        return _read_json(pieces, count, given, decimal, origin.replace(format="JSON Lines"))
+
+
+def _open(path: Path) -> IO[str]:
+    with path.open("rb") as file:
+        opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
+    with opener(path, "rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    return io.TextIOWrapper(opener(path, "rb"), encoding, errors="replace")
+
+
+def _measure(text: IO[str], origin: Origin) -> tuple[int, int]:
+    """The characters and lines, which a gzipped file does not declare. It stops at too many."""
+    size, lines = 0, 1
+    text.seek(0)
+    while block := text.read(tables.PIECE):
+        size, lines = size + len(block), lines + block.count("\n")
+        origin.require_memory(size, "unpacks to at least")
+    text.seek(0)
+    return size, lines
+
+
+def _json_lines(text: IO[str], origin: Origin) -> Iterator[Any]:
+    number, size = 0, tables.PIECE
+    while lines := text.readlines(size):
+        records = {}
+        for line in lines:
+            number += 1
+            try:
+                if line.strip():
+                    records[number] = {**json.loads(line)}
+            except (TypeError, ValueError):
+                raise origin.error(f"row {number} is not a whole JSON object.") from None
+        if records:
+            frame = cells.frame_of(list(records.values()), list(records))
+            width = sum(map(len, lines)) / len(lines)
+            size = int(width * tables.piece_rows(width, frame.shape[1]))
+            yield frame
+
+
+def _read_json(
+    pieces: Iterator[Any], count: int, given: names.Columns, decimal: str | None, origin: Origin
+) -> Rows:
+    first = next(pieces)
+    layout = tables.Layout.of(list(first.columns), given, origin)
+
+    def alike() -> Iterator[Any]:
+        for frame in itertools.chain([first], pieces):
+            if new := list(frame.columns.difference(layout.header, sort=False)):
+                layout.header += new
+                if names.assign(layout.header, given, origin) != layout.found:
+                    row = frame[new].notna().any(axis=1).idxmax()
+                    raise origin.error(f"row {row} has {new}, which the rows before lack.")
+            yield frame.reindex(columns=layout.used)
+
+    count = count * len(first) // max(first.index[-1], len(first))  # but for empty lines
+    return tables.read(alike(), count, layout, decimal or ".", origin)
+
+
+def _split(lines: list[str], separator: str) -> list[list[str]]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    return [[cell.strip() for cell in row] for row in reader]
+
+
+def _find_header(lines: list[str], given: names.Columns) -> tuple[int, str]:
+    """How many lines are above the header, and its separator."""
+
+    def merit(choice: tuple[int, str]) -> tuple[Any, ...]:
+        """The header names the most roles. A title in words could, but not over as many cells."""
+        number, separator = choice
+        try:
+            header, *below = _split(lines[number : number + 4], separator)
+        except csv.Error:  # a long line is one cell, and too long a one, by the wrong separator
+            return ()
+        filled, widths = sum(map(bool, header)), [len(row) for row in below if any(row)]
+        fits = filled > 1 and bool(widths) and abs(widths[0] - len(header)) <= 1
+        likeness = names.likeness(header, given)
+        return fits and likeness > 1, likeness, fits and separator != " ", -number
+
+    choices = itertools.product(range(min(len(lines), _TITLE_ROWS)), _SEPARATORS)
+    return max(((n, s) for n, s in choices if s in lines[n]), key=merit, default=(0, ","))
+
+
+def _read_csv(
+    text: IO[str], count: int, given: names.Columns, decimal: str | None, origin: Origin
+) -> Rows:
+    lines = text.readlines(_SAMPLE_BYTES)[: _TITLE_ROWS + _SAMPLE_ROWS]
+    lines += itertools.islice(text, max(0, 4 - len(lines)))
+    above, separator = _find_header(lines, given)
+    header, *sample = _split(lines[above:], separator)
+    layout = tables.Layout.of(header, given, origin)
+    place = {name: i for i, name in enumerate(header)}
+    numeric = sorted(place[name] for name in layout.numeric)
+    if decimal is None and any("," in "".join(row) for row in sample):
+        decimal = cells.decimal_mark(
+            (
+                (number, header[i], row[i])
+                for number, row in enumerate(sample, above + 2)
+                for i in numeric
+                if i < len(row)
+            ),
+            origin,
+        )
+
+    text.seek(0)
+    for _ in range(above + 1):
+        text.readline()
+    width, named = max(map(len, [header, *sample])), max(place[n] for n in header if n) + 1
+    used = [place[name] for name in layout.used]
+
+    def pieces() -> Iterator[Any]:
+        for frame in pandas.read_csv(
+            text,
+            sep=separator,
+            decimal=decimal or ".",
+            names=range(width + 1),  # or the first row of a piece loses surplus cells unseen
+            dtype={place[name]: str for name in layout.ids} or None,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            chunksize=tables.piece_rows(sum(map(len, lines)) / (len(sample) + 1), width),
+        ):
+            frame.index += above + 2  # as a spreadsheet numbers them
+            if (spills := frame.iloc[:, named:].notna().any(axis=1)).any():
+                raise origin.error(
+                    f"row {spills.idxmax()} has more cells than the header's {named}. With decimal "
+                    "commas, separate cells by semicolons or quote them."
+                )
+            yield frame[used].set_axis(layout.used, axis=1)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", pandas.errors.DtypeWarning)
+        rows_per_line = (len(sample) + 1) / (len(lines) - above)  # a cell may span lines
+        return tables.read(pieces(), count * rows_per_line, layout, decimal or ".", origin)
