@@ -1,4 +1,4 @@
-"""Envs whose spaces format 1 read in another way. `tests/stored/readings-1` was trained in them."""
+"""Envs that format 1 read in another way. The runs of `tests/stored/readings-*` trained there."""
 
 from typing import ClassVar, NamedTuple
 

@@ -20,7 +20,7 @@ from jaxrl.parts import networks
 from jaxrl.parts.normalizers import ObsNormalizer
 
 full = pytest.mark.full
-STORED = ROOT / "tests" / "stored" / "readings-1"
+STORED = ROOT / "tests" / "stored"
 
 
 def spec_of(space):
@@ -272,12 +272,13 @@ def test_atari(stacked):
 
 
 @pytest.mark.parametrize("name", READINGS)
-def test_what_format_1_read_in_its_own_way_acts_as_it_did(name, tmp_path):
-    expected = np.array(json.loads((STORED / "actions.json").read_text())[name])
-    env = READINGS[name][1]()
-    run = jaxrl.load(STORED / name, env=env)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_and_policy_act_in_the_reading_of_their_format(name, version, tmp_path):
+    stored, env = STORED / f"readings-{version}", READINGS[name][1]()
+    expected = np.array(json.loads((stored / "actions.json").read_text())[name])
+    run = jaxrl.load(stored / name, env=env)
     run.policy.save(tmp_path / "again.npz")
-    files = STORED / f"{name}.npz", tmp_path / "again.npz"
+    files = stored / f"{name}.npz", tmp_path / "again.npz"
     for policy in run.policy, *map(jaxrl.load_policy, files):
         np.testing.assert_allclose(policy(observations(policy)), expected, 1e-4, 1e-6)
     assert np.isfinite(jaxrl.evaluate(policy, env, episodes=2)).all()
@@ -286,14 +287,24 @@ def test_what_format_1_read_in_its_own_way_acts_as_it_did(name, tmp_path):
 @pytest.mark.parametrize(
     "name", [name if name == "flags" else pytest.param(name, marks=full) for name in READINGS]
 )
-def test_it_resumes_and_is_started_from_in_that_reading(name, tmp_path):
+@pytest.mark.parametrize("version", [1, pytest.param(2, marks=full)])
+def test_it_resumes_and_is_started_from_in_that_reading(name, version, tmp_path):
     agent, env = READINGS[name][0], READINGS[name][1]()
-    spec = jaxrl.load(STORED / name, env=env).policy.spec
-    run = jaxrl.resume(folder := shutil.copytree(STORED / name, tmp_path / name), env=env)
+    folder = shutil.copytree(STORED / f"readings-{version}" / name, tmp_path / name)
+    spec = jaxrl.load(folder, env=env).policy.spec
+    run = jaxrl.resume(folder, env=env)
     later = jaxrl.train(agent, env, steps=64, num_evals=1, eval_episodes=2, init=run)
     assert run.finished
     assert jaxrl.load(folder, env=env).policy.spec == later.state.agent.spec == spec
-    assert spec != jaxrl.Spec.of(env)
+    assert (spec == jaxrl.Spec.of(env)) == (version == 2)
+
+
+def test_a_data_set_of_format_2_keeps_its_grids_and_starts():
+    data = jaxrl.data.load(STORED / "dataset-2.h5")
+    assert data.action_space == Discrete(3, start=-1)
+    assert data.observation_space == READINGS["grids"][1]().observation_space
+    assert data.action.tolist() == [1, -1, 1, 1, -1, 1]
+    assert data.obs["grid"][0].tolist() == [[0, 2], [0, 1]]
 
 
 class Blows(jaxrl.Env):

@@ -69,9 +69,15 @@ def outside(space: Space, dtype: Any) -> Space:
 
 def env_of(env: Any) -> Any:
     """`env`, with the spaces that it had."""
+
+    def kept(space: Space) -> Space:
+        before = outside(space, box_dtype(space.dtype))
+        is_same = isinstance(space, Box) and space.dtype == before.dtype
+        return space if is_same else marked(before) if isinstance(before, Box) else before
+
     if not isinstance(env, HostEnv):
         return env
-    observed = map_spaces(lambda s: outside(s, box_dtype(s.dtype)), env.observation_space)
+    observed = map_spaces(kept, env.observation_space)
     return env.replace(
         observation_space=observed, action_space=outside(env.action_space, np.float32)
     )

@@ -13,7 +13,7 @@ from jaxrl._core.agent import Agent
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.files import PathLike, as_path
 from jaxrl._core.spaces import MultiDiscrete, Space, is_space, like, map_spaces, unprivileged
-from jaxrl._core.spec import Spec, to_env_action
+from jaxrl._core.spec import Spec, fits, to_env_action
 from jaxrl._core.struct import Struct, field
 
 
@@ -33,9 +33,9 @@ class Policy(Struct):
     @classmethod
     def of(cls, agent: Agent, state: Any, env: Any) -> "Policy":
         """The policy of `agent`, with the agent's `state`, in `env`."""
-        spec = getattr(state, "spec", None)  # which knows how the agent has read the spaces
-        if spec is None or first_reading.reading_of(spec) != 1:
-            spec = Spec.of(env)
+        spec = Spec.of(env)
+        if isinstance(own := getattr(state, "spec", None), Spec) and fits(own, spec):
+            spec = own  # which knows how the agent has read the spaces
         return cls._of(agent, state, env.action_space, spec)
 
     @classmethod

@@ -65,7 +65,7 @@ class Search:
 
     @property
     def score(self) -> stats.Interval:
-        """The mean of the test and its 95% interval: the figure to report. NaN if a seed failed."""
+        """The mean of the test and its `stats.interval`: the figure to report. NaN if one failed."""
         finals = self._finals(self._rounds[-1])[0]
         if np.isnan(finals).any():
             return stats.Interval(np.nan, np.nan, np.nan)
@@ -124,7 +124,7 @@ class Search:
         parts = rounds.schedule(self._line)
         names = [f"from {start:,}" if start else "winner" for _, start, _ in parts]
         configs = map(labels.text, self._plain([point for point, _, _ in parts]))
-        test = f"{self.score} (mean and 95% interval, {len(self.test.seeds)} fresh seeds)"
+        test = f"{self.score} (mean and bootstrap interval, {len(self.test.seeds)} fresh seeds)"
         if failures := int(self.test.failed.sum()):
             test = f"unknown: {failures} of {len(self.test.seeds)} seeds failed"
         return [
