@@ -54,7 +54,7 @@ def test_final_observations_are_kept(adapter):
     assert rollout.truncated.ravel().tolist() == [False, False, True, False]
     assert not rollout.terminated.any()
     assert rollout.reward.dtype == jnp.float32
-    assert metrics == {"episode_return": (3, 1), "episode_length": (3, 1)}
+    assert metrics == {"episode_return": (3, 1), "episode_length": (3, 1), "non_finite_obs": (0, 4)}
 
 
 @pytest.mark.parametrize(("num_envs", "chance"), [(1, 1.0), (5, 1.0), (5, 0.5), (16, 0.1)])

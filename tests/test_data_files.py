@@ -280,8 +280,8 @@ def test_a_newer_format_is_refused_and_a_failed_save_loses_nothing(path, monkeyp
             example().save(path)
     assert (len(load(path)), os.listdir(path.parent)) == (5, [path.name])
     with h5py.File(path, "a") as file:
-        file.attrs["version"] = 2
-    with pytest.raises(ConfigError, match=r"version 2.*Upgrade"):
+        file.attrs["version"] = 3
+    with pytest.raises(ConfigError, match=r"version 3.*Upgrade"):
         load(path)
 
 

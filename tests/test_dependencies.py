@@ -112,11 +112,12 @@ class Echo(gymnasium.Env):
         (spaces.Box(-0.1, 0.1, (1,), np.float64), 0.1, 0.1),
         (spaces.Box(-2, 2, (1,), np.int64), -1.9, -2),
         (spaces.Box(0, 9, (1,), np.uint8), 3.6, 4),
+        (spaces.Box(0, 9, (1,), np.uint8), -3.0, 0),
     ],
 )
 def test_actions_reach_gymnasium_rounded_and_within_bounds(space, action, taken):
     env = envs.from_gymnasium(lambda count: SyncVectorEnv([lambda: Echo(space)] * count))
-    assert env.action_space.dtype == np.float32
+    assert env.action_space.dtype.kind == space.dtype.kind
     assert jaxrl.evaluate(lambda obs: [action], env, episodes=1) == pytest.approx(2 * taken)
 
 
@@ -182,10 +183,10 @@ def test_blocks_that_minari_may_have_shuffled_are_refused_or_doubted(tmp_path):
 
 @pytest.mark.parametrize("form", ["hdf5", "arrow"])
 def test_what_is_left_out_of_minaris_observations_is_named(tmp_path, form):
-    space = spaces.Dict(Text=spaces.MultiBinary([2, 2]), gear=spaces.Discrete(3, start=-1))
-    obs = {"Text": np.ones((3, 2, 2), np.int8), "gear": np.array([-1, 0, 1])}
+    space = spaces.Dict(Text=spaces.MultiBinary([2, 2]), gear=spaces.Text(4))
+    obs = {"Text": np.ones((3, 2, 2), np.int8), "gear": ["low", "mid", "top"]}
     data = stored(tmp_path, form, space, obs, 2)
-    assert data.obs["Text"].shape == (2, 4)
+    assert data.obs["Text"].shape == (2, 2, 2)
     assert [note for note in data.notes if note.endswith("unusable: gear.")]
 
 

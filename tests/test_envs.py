@@ -196,7 +196,6 @@ ONE = np.ones(1)
         (faulty(observation_space=Box(0, 9, (1,), np.int32)), "as float32"),
         (faulty(observation_space=gymnasium.spaces.Discrete(2)), "must be a jaxrl.Box"),
         (probes.Constant(action_space={"a": Discrete(2)}), "action_space is"),
-        (probes.Constant(action_space=Box(0, 9, (1,), np.int32)), "Use Discrete"),
         (jaxrl.Env(), "no observation_space"),
         ("CartPole-v1", r"envs.make\('CartPole-v1'\)"),
         (gymnax.make("CartPole-v1")[0], "from_gymnax"),

@@ -95,7 +95,7 @@ def test_every_way_of_resetting_gives_the_same_transitions(make):
     assert identical(first.terminated, (time == lengths - 1) & (lengths == 2))
     assert identical(first.truncated, (time == lengths - 1) & (lengths > 2))
     assert (first.reward == 1).all()
-    assert identical(*metrics.values())
+    assert identical(metrics["episode_return"], metrics["episode_length"])
     drops = make is wrapped or make.keywords.get("shared_memory") is False
     assert collector.gap_after.any() == drops
     for rollout in first, second:

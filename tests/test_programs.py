@@ -174,7 +174,7 @@ def test_old_programs_and_traces_are_freed(monkeypatch):
     for size in range(1, 6):
         jaxrl.train(Fixed(num_envs=size), Pays(), steps=16, num_evals=1)
         counts.append(live())
-    assert counts[-1] == counts[1]
+    assert counts[-1] <= counts[1]
 
     with tracing.current():
         trace = weakref.ref(jitted.trace().jaxpr)

@@ -225,7 +225,7 @@ def test_a_budget_within_the_warm_up_warns():
 )
 def test_the_buffer_is_written_in_place(members, agent, name):
     agent = agent.replace(buffer_size=2_000_000, hidden_sizes=(8,), batch_size=8)
-    member = Task(agent=agent, env=envs.make(name), eval_env=None, data=None)
+    member = Task.unprepared(agent, envs.make(name), None, None)
     population = Population.of([member] * members, range(members), jax.devices()[:1])
     population = Population.single(member, 0) if members == 1 else population
     stats = lowered_advance(population).compile().memory_analysis()

@@ -71,7 +71,7 @@ def half(original, tmp_path):
 
 def test_a_folder_describes_itself(half):
     record = json.loads((half / "run.json").read_text(), parse_constant=pytest.fail)
-    assert (record["format"], record["version"], record["seeds"]) == ("jaxrl.run", 1, [0])
+    assert (record["format"], record["version"], record["seeds"]) == ("jaxrl.run", 2, [0])
     assert record["agent"]["static"]["hidden_sizes"] == [8]
     assert record["starts"][0]["versions"]["jax"] == jax.__version__
     assert record["starts"][0]["device"]["platform"] == jax.default_backend()
@@ -274,7 +274,7 @@ def test_a_bad_start_writes_nothing(options, message, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2.*Upgrade jaxrl"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3.*Upgrade jaxrl"),
         (lambda text: text[:100], "cannot be read"),
         (lambda text: "[]", "no run that jaxrl stored"),
         (lambda text: text.replace('"seeds"', '"sids"'), "damaged.*seeds"),
@@ -478,7 +478,7 @@ def test_a_file_that_is_no_policy_is_named(whole, half, tmp_path):
         path.write_bytes(broken)
         with pytest.raises(ConfigError, match="damaged"):
             jaxrl.load_policy(path)
-    newer = str(arrays["description"]).replace('"version": 1', '"version": 2')
+    newer = str(arrays["description"]).replace('"version": 2', '"version": 3')
     np.savez(path, **arrays | {"description": newer})
     with pytest.raises(ConfigError, match="Upgrade jaxrl"):
         jaxrl.load_policy(path)

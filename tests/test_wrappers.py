@@ -32,7 +32,7 @@ def test_frames_of_images_and_of_discrete_entries():
         envs.make("Breakout-MinAtar", frame_stack=2),
         envs.frame_stack(probes.Match(), 2),
     )
-    assert images.observation_space == Box(shape=(10, 10, 8), dtype=bool)
+    assert images.observation_space == Box(0, 1, (10, 10, 8), bool)
     assert mixed.observation_space == {"cue": MultiDiscrete([2, 2]), "noise": Box(shape=(4,))}
     envs.check(images), envs.check(mixed)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._core import images
+from jaxrl._core.errors import ConfigError
 from jaxrl._core.spaces import (
     Box,
     Discrete,
@@ -166,6 +167,19 @@ def to_agent_action(space: Space, action: jax.Array) -> jax.Array:
         return _from_zero(space, action)
     low, high, centre, radius = _extent(space, action.shape)
     return (jnp.clip(action, low, high) - centre) / jnp.where(radius > 0, radius, 1)
+
+
+def cast_action(space: Space, action: Any) -> Any:
+    """What a function chose for one observation, in the shape and type that the env takes."""
+    if action.size != math.prod(space.shape):
+        raise ConfigError(
+            f"The policy returned shape {action.shape} for one observation, but the env takes "
+            f"{space.shape}."
+        )
+    action = action.reshape(space.shape)
+    if isinstance(space, Box) and not jnp.issubdtype(space.dtype, jnp.floating):
+        action = action if action.dtype == bool else action.round().clip(space.low, space.high)
+    return action.astype(space.dtype)
 
 
 def is_scaled(space: Box) -> Any:

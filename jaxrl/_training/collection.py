@@ -18,8 +18,8 @@ from jaxrl._core.errors import ConfigError, whole
 from jaxrl._core.host_env import HostEnv
 from jaxrl._core.memory import free_on_host
 from jaxrl._core.policy import Policy
-from jaxrl._core.spaces import Box, Space
-from jaxrl._core.spec import Spec, random_actions, to_agent_action, to_env_action
+from jaxrl._core.spaces import Space
+from jaxrl._core.spec import Spec, cast_action, random_actions, to_agent_action, to_env_action
 from jaxrl._core.struct import field
 from jaxrl._data.dataset import COLUMNS, Dataset
 from jaxrl._training import hosted, inputs
@@ -113,7 +113,7 @@ class _Behaviour(Agent):
     def _call(self, obs: Any, key: jax.Array) -> jax.Array:
         arguments = (obs, key) if _takes_a_key(self.policy) else (obs,)
         try:
-            return _shaped(self.space, jnp.asarray(self.policy(*arguments)))
+            return cast_action(self.space, jnp.asarray(self.policy(*arguments)))
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             result = jax.ShapeDtypeStruct(self.space.shape, self.space.dtype)
             return jax.pure_callback(
@@ -122,18 +122,7 @@ class _Behaviour(Agent):
 
 
 def _in_python(policy: Any, space: Space, obs: Any, *key: jax.Array) -> Any:
-    return _shaped(space, np.asarray(policy(jax.device_get(obs), *key)))
-
-
-def _shaped(space: Space, action: Any) -> Any:
-    if action.size != np.prod(space.shape):
-        raise ConfigError(
-            f"The policy returned shape {action.shape} for one observation, but the env takes "
-            f"{space.shape}."
-        )
-    is_whole = isinstance(space, Box) and not jnp.issubdtype(space.dtype, jnp.floating)
-    action = action.round() if is_whole and action.dtype != bool else action
-    return action.reshape(space.shape).astype(space.dtype)
+    return cast_action(space, np.asarray(policy(jax.device_get(obs), *key)))
 
 
 def _takes_a_key(function: Any) -> bool:

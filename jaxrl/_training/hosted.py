@@ -10,6 +10,7 @@ import numpy as np
 from jaxrl._core.env import STEPS_WITHOUT_LIMIT, last_reward
 from jaxrl._core.host_env import HostEnv
 from jaxrl._core.policy import Policy
+from jaxrl._core.spec import cast_action
 
 #: From `(memory, a batch of observations)` to `(actions in the env's units, memory)`.
 Act = Callable[[Any, Any], tuple[Any, Any]]
@@ -54,7 +55,7 @@ def play(policy: Any, env: HostEnv, key: jax.Array, episodes: int) -> np.ndarray
     def one_by_one(memory: Any, obs: Any) -> tuple[Any, Any]:
         rows = range(len(jax.tree.leaves(obs)[0]))
         actions = [policy(jax.tree.map(lambda x, i=i: x[i], obs)) for i in rows]
-        return np.array(actions, env.action_space.dtype), memory
+        return np.stack([cast_action(env.action_space, np.asarray(a)) for a in actions]), memory
 
     returns, width = [], env.width or SIDE_BY_SIDE
     for start in range(0, episodes, width):

@@ -65,7 +65,7 @@ class Search:
 
     @property
     def score(self) -> stats.Interval:
-        """The mean of the test and its `stats.interval`: the figure to report. NaN if one failed."""
+        """The mean of the test and its `stats.interval`: what to report. NaN if a seed failed."""
         finals = self._finals(self._rounds[-1])[0]
         if np.isnan(finals).any():
             return stats.Interval(np.nan, np.nan, np.nan)
