@@ -109,7 +109,10 @@ FAULTS = {
         "offline_to_online",
     ),
     "evaluation-plays-on-after-an-ending": Fault(
-        "jaxrl/_training/evaluation.py", "jnp.where(running, reward, 0)", "reward", "training"
+        "jaxrl/_training/evaluation.py",
+        "jnp.where(running, last_reward(reward, obs, terminated | truncated), 0)",
+        "reward",
+        "training",
     ),
     "memory-resets-a-step-early": Fault(
         "agents/recurrent_ppo.py",
