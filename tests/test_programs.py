@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import mmap
 import sys
 import weakref
 
@@ -161,15 +162,32 @@ def test_a_cell_that_is_run_again_compiles_nothing(name, no_compiling):
             jaxrl.train(agent, envs.make(name), steps=16, num_evals=1, eval_episodes=2)
 
 
+def live():
+    gc.collect()
+    return len(jax.devices()[0].client.live_executables())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits memory maps.")
+def test_programs_are_freed_before_memory_maps_run_out(monkeypatch):
+    from jaxrl._core import memory
+
+    before = memory.share_of_maps_used()
+    with contextlib.ExitStack() as stack:
+        for _ in range(500):
+            stack.enter_context(mmap.mmap(-1, 4096))
+        assert 0 < before < memory.share_of_maps_used() < 1
+    for size in 1, 2, 3:
+        jaxrl.train(Fixed(num_envs=size), Pays(), steps=16, num_evals=1)
+    count = live()
+    monkeypatch.setattr(memory, "share_of_maps_used", lambda: 0.9)
+    jaxrl.train(Fixed(num_envs=8), Pays(), steps=16, num_evals=1)
+    assert live() <= count - 4
+
+
 def test_old_programs_and_traces_are_freed(monkeypatch):
     from jaxrl._core import tracing
-    from jaxrl._training import programs
 
-    def live():
-        gc.collect()
-        return len(jax.devices()[0].client.live_executables())
-
-    monkeypatch.setattr(programs, "_compiled", tracing.Cache(3))
+    monkeypatch.setattr(tracing, "training", tracing.Cache(3))
     counts = []
     for size in range(1, 6):
         jaxrl.train(Fixed(num_envs=size), Pays(), steps=16, num_evals=1)

@@ -34,6 +34,12 @@ def free_on_host() -> int | None:
     return min(limits, default=None)
 
 
+def share_of_maps_used() -> float:
+    """Of the memory maps that Linux allows a process. Elsewhere there is no such limit."""
+    limit = _read("/proc/sys/vm/max_map_count")
+    return _read("/proc/self/maps").count("\n") / int(limit) if limit else 0.0
+
+
 def _status(name: str) -> int:
     found = re.search(rf"{name}:\s+(\d+) kB", _read("/proc/self/status"))
     return int(found[1]) * 1024 if found else 0
@@ -41,6 +47,6 @@ def _status(name: str) -> int:
 
 def _read(path: str) -> str:
     try:
-        return Path(path).read_text()
+        return Path(path).read_text(errors="replace")
     except OSError:
         return ""

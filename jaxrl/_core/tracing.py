@@ -7,6 +7,7 @@ helper or method. Here every public call traces afresh, and looks its programs u
 import collections
 import contextlib
 import functools
+import gc
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ import jax
 from jax.extend.backend import register_backend_cache
 from jax.extend.core import jaxpr_as_fun
 
-from jaxrl._core import jaxprs
+from jaxrl._core import jaxprs, memory
 
 # Part of the key of all JAX's traces, also those of a user's own `jit`, `scan` or `cond`.
 _version = jax.make_user_context(None)
@@ -49,7 +50,7 @@ def current(version: int | None = None) -> contextlib.AbstractContextManager[Any
 
 
 class Cache:
-    """The programs used last. Each holds hundreds of memory maps, and Linux allows 65,530."""
+    """The programs or traces used last."""
 
     def __init__(self, size: int) -> None:
         self._size, self._lock = size, threading.Lock()
@@ -91,8 +92,17 @@ def on_trees(program: Callable[..., Any], traced: Any) -> Callable[..., Any]:
     return lambda *args: results.unflatten(program(*jax.tree.leaves(args)))
 
 
+training = Cache(36)  # On CPU a training has three programs.
 _small = Cache(32)  # programs that act, evaluate or collect, and those of `make_train`
 _nothing = jax.jit(lambda: None)  # whose trace stands for all the settings that bear on tracing
+
+
+def make_room() -> None:
+    """Call before compiling. Each kernel takes memory maps, and XLA crashes when they run out."""
+    if memory.share_of_maps_used() > 0.6:
+        training.cache_clear()
+        _small.cache_clear()
+        gc.collect()
 
 
 def jit(function: Callable[..., Any], static: Sequence[str] = ()) -> Callable[..., Any]:
@@ -113,7 +123,9 @@ def jit(function: Callable[..., Any], static: Sequence[str] = ()) -> Callable[..
                     return jitted(*args, **options)
                 traces.put(types, traced)
         key = jaxprs.key(traced.jaxpr)
-        program = _small.get(key) or _small.put(key, of_leaves(traced))
+        if (program := _small.get(key)) is None:
+            make_room()
+            program = _small.put(key, of_leaves(traced))
         return traced.out_tree.unflatten(program(*leaves))
 
     return call

@@ -22,7 +22,6 @@ from jaxrl._training.task import Task
 from jaxrl._training.warm_start import Weights
 
 _THREADS = "jaxrl-compiler"
-_compiled = tracing.Cache(36)  # On CPU a training has three.
 
 
 class Programs:
@@ -81,11 +80,14 @@ class Programs:
             given = jax.tree.leaves(args)
             places = tuple(getattr(leaf, "sharding", None) for leaf in given)
             key = jaxprs.key(traced.jaxpr), places, repr(options)
-            if (found := _compiled.get(key)) is not None:
+            if (found := tracing.training.get(key)) is not None:
                 return traced, pool.submit(lambda: found)
+            tracing.make_room()
             donated = [i for i, x in enumerate(jax.tree.leaves(traced.args_info)) if x.donated]
             lowered = compiler.lower(tracing.of_leaves(traced, donated).trace(*given))
-            return traced, pool.submit(lambda: _compiled.put(key, compiler.build(lowered, options)))
+            return traced, pool.submit(
+                lambda: tracing.training.put(key, compiler.build(lowered, options))
+            )
 
         def finish(traced: Any, job: Future[Any]) -> Any:
             self._executables.append(job.result())
