@@ -370,6 +370,7 @@ def test_every_traced_field_acts_and_compiles_nothing(case, train, run, no_compi
     ] == []
 
 
+@costly
 def test_every_traced_field_acts_on_a_run_under_way(case, pure, data, no_compiling):
     half, _ = pure.advance(case.agent, pure.init(case.agent, jax.random.key(0), data), 1, data)
     usual, _ = pure.advance(case.agent, half, 3, data)
@@ -515,7 +516,7 @@ def test_metrics_are_finite(case, run):
     assert all(np.isfinite(values[-1]) and len(values) == 4 for values in run.metrics.values())
 
 
-@costly
+@pytest.mark.full
 def test_memory_does_not_grow_with_the_budget(case, env, data, size):
     def memory(steps):
         train = jaxrl.make_train(env, steps=steps)

@@ -116,16 +116,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.parametrize(
-    ("processes", "name"),
-    [
-        (2, "ppo"),
-        *(
-            pytest.param(*case, marks=pytest.mark.full)
-            for case in [(1, "ppo"), (1, "sac"), (1, "iql"), (2, "sac"), (2, "iql")]
-        ),
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["ppo", "sac", "iql"])
+@pytest.mark.parametrize("processes", [1, 2])
 def test_four_devices(processes, name, python, tmp_path):
     import four_devices as job
 

@@ -67,7 +67,7 @@ def test_brax_episodes_end_and_start_afresh(backend):
 
 
 @pytest.mark.parametrize(
-    "backend", matrix(["spring", "positional", "generalized", "mjx"], ["generalized"])
+    "backend", matrix(["spring", "positional", "generalized", "mjx"], ["spring"])
 )
 def test_a_sweep_runs_on_brax(backend):
     agent = agents.PPO(num_envs=2, rollout_length=16, num_minibatches=2, hidden_sizes=(8,))

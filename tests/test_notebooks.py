@@ -25,7 +25,11 @@ def client(tmp_path, tmp_path_factory, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("case", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(p, marks=[pytest.mark.full] * (p.stem[0] in "23")) for p in NOTEBOOKS],
+    ids=lambda path: path.stem,
+)
 def test_a_notebook_runs_from_top_to_bottom(case, client):
     book = nbformat.read(case, as_version=4)
     assert not any(cell.get("outputs") for cell in book.cells)

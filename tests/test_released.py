@@ -147,7 +147,13 @@ def acts_as_it_did(policy, name):
         assert_close(action, np.array(expected))
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+# Every state's array names are checked apart, so a variant of an agent can wait for the full suite.
+VARIANTS = [name for name in EXPECTED if "-" in name or name in ("dpo", "mdpo", "rlpd")]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.full] * (name in VARIANTS)) for name in EXPECTED]
+)
 def test_a_released_run_and_policy_open_act_and_resume(name, tmp_path):
     acts_as_it_did(jaxrl.load_policy(FIXTURES / f"{name}.npz"), name)
     folder = shutil.copytree(FIXTURES / name, tmp_path / name)
