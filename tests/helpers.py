@@ -5,6 +5,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxrl
 from jaxrl._core import platforms
@@ -162,3 +163,7 @@ def counter_through(adapter, limit=3, slope=1.0, space=None):
 
 
 ADAPTERS = ["own", "gymnax", "brax"]
+
+
+def matrix(names, quick):
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.full) for name in names]

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Fixed, collect
+from helpers import Fixed, collect, matrix
 
 import jaxrl
 from jaxrl import Box, ConfigError, Discrete, agents, envs
@@ -22,10 +22,6 @@ QUICK = [
 
 def gymnax_names():
     return [name for name in envs.names() if name in gymnax.registered_envs]
-
-
-def matrix(names, quick):
-    return [pytest.param(name, marks=[] if name in quick else pytest.mark.full) for name in names]
 
 
 @pytest.mark.parametrize("name", gymnax_names())

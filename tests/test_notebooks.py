@@ -8,10 +8,11 @@ import time
 
 import nbformat
 import pytest
-from helpers import ROOT
+from helpers import ROOT, matrix
 from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+QUICK = [path for path in NOTEBOOKS if path.stem not in ("2-sweep-and-tune", "3-offline")]
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def client(tmp_path, tmp_path_factory, monkeypatch):
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(p, marks=[pytest.mark.full] * (p.stem[0] in "23")) for p in NOTEBOOKS],
+    matrix(NOTEBOOKS, QUICK),
     ids=lambda path: path.stem,
 )
 def test_a_notebook_runs_from_top_to_bottom(case, client):

@@ -10,7 +10,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT, assert_close, identical
+from helpers import ROOT, assert_close, identical, matrix
 from test_api import reference, surface
 
 import jaxrl
@@ -148,12 +148,10 @@ def acts_as_it_did(policy, name):
 
 
 # Every state's array names are checked apart, so a variant of an agent can wait for the full suite.
-VARIANTS = [name for name in EXPECTED if "-" in name or name in ("dpo", "mdpo", "rlpd")]
+QUICK = [name for name in EXPECTED if "-" not in name and name not in ("dpo", "mdpo", "rlpd")]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.full] * (name in VARIANTS)) for name in EXPECTED]
-)
+@pytest.mark.parametrize("name", matrix(EXPECTED, QUICK))
 def test_a_released_run_and_policy_open_act_and_resume(name, tmp_path):
     acts_as_it_did(jaxrl.load_policy(FIXTURES / f"{name}.npz"), name)
     folder = shutil.copytree(FIXTURES / name, tmp_path / name)
