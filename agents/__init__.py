@@ -1,5 +1,6 @@
 """The algorithms, one file each, and their tuned settings."""
 
+from jaxrl.agents import base
 from jaxrl.agents.bc import BC
 from jaxrl.agents.cql import CQL
 from jaxrl.agents.dpo import DPO
@@ -32,6 +33,7 @@ __all__ = [
     "TD3BC",
     "Preset",
     "RecurrentPPO",
+    "base",
     "names",
     "preset",
 ]

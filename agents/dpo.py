@@ -14,11 +14,13 @@ __all__ = ["DPO"]
 class DPO(PPO):
     """PPO with a smooth drift, found by meta-learning, in place of the clip.
 
+    This is Discovered Policy Optimisation, and not Direct Preference Optimisation.
+
     >>> run = jaxrl.train(agents.DPO(), envs.make("CartPole-v1"), steps=100_000)
     """
 
-    alpha: float = field(default=2.0, min=1e-6, help="How far a good action's gain goes freely.")
-    beta: float = field(default=0.6, min=1e-6, help="The same for a bad action.")
+    alpha: float = field(default=2.0, min=1e-6, help="Drift's alpha, for positive advantages.")
+    beta: float = field(default=0.6, min=1e-6, help="Drift's beta, for negative advantages.")
 
     clip: ClassVar[None] = None  # type: ignore[misc, assignment]
     surrogate: ClassVar[None] = None  # type: ignore[misc]

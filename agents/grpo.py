@@ -9,27 +9,15 @@ from typing import Any, NamedTuple
 import distrax
 import jax
 import jax.numpy as jnp
-import optax
 
-from jaxrl import Agent, Clock, ConfigError, Spec, Struct, field
-from jaxrl.parts import actors, batches, losses, networks, optimizers, replicas, schedules
-from jaxrl.parts.networks import Activation, Torso
-from jaxrl.parts.normalizers import ObsNormalizer
-from jaxrl.parts.optimizers import Optimizer
+from jaxrl import Clock, ConfigError, Spec, field
+from jaxrl.agents.base import AgentState, GradientAgent, shared
+from jaxrl.parts import actors, batches, losses, networks, replicas, schedules
 from jaxrl.parts.schedules import Scheduled
+from jaxrl.parts.updates import Metrics, apply_gradients
 from jaxrl.sources import Episodes, Groups
 
 __all__ = ["GRPO"]
-
-Metrics = dict[str, jax.Array]
-
-
-class GRPOState(Struct):
-    params: Any
-    opt_state: optax.OptState
-    obs_normalizer: ObsNormalizer
-    updates: jax.Array  # gradient steps so far
-    spec: Spec = field(static=True)
 
 
 class Sample(NamedTuple):
@@ -40,42 +28,32 @@ class Sample(NamedTuple):
     advantage: jax.Array  # (episode,)
 
 
-class GRPO(Agent):
+class GRPO(GradientAgent):
     """A clipped policy gradient with no critic: episodes from one start are each other's baseline.
 
     >>> run = jaxrl.train(agents.GRPO(baseline="rloo"), envs.make("CartPole-v1"), steps=200_000)
     """
 
-    learning_rate: float | Scheduled = field(default=3e-3, min=0, help="Optimiser step size.")
-    learning_rate_decay: float = field(
-        default=1.0, min=0, max=1, help="Share of a plain rate lost by the end."
-    )
-    gamma: float = field(default=1.0, min=0, max=1, help="Discount within an episode's return.")
-    clip: float | Scheduled = field(default=0.2, min=0, help="How far the ratio may move from 1.")
-    entropy_coef: float | Scheduled = field(default=0.0, min=0, help="Weight of the entropy bonus.")
-    max_grad_norm: float | None = field(
-        default=0.5, min=1e-9, help="Cap on the global gradient norm, or None."
+    gamma: float = shared("gamma", 1.0)
+    clip: float | Scheduled = shared("clip", 0.2)
+    entropy_coef: float | Scheduled = shared("entropy_coef", 0.0)
+    baseline: str = field(default="grpo", static=True, help="Of advantages: grpo, rloo or remax.")
+    ratio: str = field(
+        default="step", static=True, help="Importance ratio: step or episode (GSPO)."
     )
 
-    baseline: str = field(default="grpo", static=True, help="grpo, rloo or remax.")
-    ratio: str = field(default="step", static=True, help="One per step, or per episode (GSPO).")
-    num_envs: int = field(default=32, static=True, min=1, help="Episodes per iteration.")
+    num_envs: int = shared("num_envs", 32, help="Parallel envs, each of which plays one episode.")
     group_size: int = field(default=8, static=True, min=2, help="Episodes from each start.")
-    epochs: int = field(default=2, static=True, min=1, help="Passes over the episodes.")
-    num_minibatches: int = field(default=4, static=True, min=1, help="Gradient steps per pass.")
-    normalize_obs: bool = field(default=True, static=True, help="Standardise vector observations.")
+    epochs: int = shared("epochs", 2)
+    num_minibatches: int = shared("num_minibatches", 4)
 
-    network: Torso = field(default="auto", static=True, help="Torso: auto, mlp, cnn or a module.")
-    hidden_sizes: tuple[int, ...] = field(default=(64, 64), static=True, min=1, help="Widths.")
-    activation: Activation = field(default="tanh", static=True, help="Hidden layers' activation.")
-    dtype: str = field(default="float32", static=True, help="Of hidden layers: or bfloat16.")
-    optimizer: Optimizer = field(default="adam", static=True, help="Name, or optax optimiser.")
-
-    weights = ("params", "obs_normalizer")
+    activation: networks.Activation = "tanh"
+    learning_rate: float | Scheduled = 3e-3
+    learning_rate_decay: float = 1.0
+    max_grad_norm: float | None = 0.5
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.source()  # checks the groups
         for name, known in ("baseline", losses.BASELINES), ("ratio", ("step", "episode")):
             if getattr(self, name) not in known:
                 raise ConfigError(f"{name}={getattr(self, name)!r} must be one of {known}.")
@@ -84,64 +62,43 @@ class GRPO(Agent):
                 f"num_minibatches={self.num_minibatches} does not divide num_envs={self.num_envs}, "
                 "but each minibatch takes whole episodes."
             )
-        optimizers.check(self.optimizer, self.learning_rate, default=type(self).learning_rate)
-        networks.check(self.network, self.activation, self.dtype)
 
     def source(self) -> Groups:
         greedy = self.baseline == "remax"
         return Groups(num_envs=self.num_envs, group_size=self.group_size, first_is_greedy=greedy)
 
     def actor(self, spec: Spec) -> actors.Actor:
-        layers = self.hidden_sizes, self.activation
-        torso = networks.torso(self.network, spec.observation, *layers, dtype=self.dtype)
-        return actors.Actor(spec.action, torso)
+        return actors.Actor(spec.action, self.make_torso(spec))
 
     def policy(self, params: Any, spec: Spec, obs: Any) -> distrax.Distribution:
         """For a batch of normalised observations."""
         return self.actor(spec).apply(params, networks.encode(spec.observation, obs))
 
-    def init(self, key: jax.Array, spec: Spec) -> GRPOState:
+    def init(self, key: jax.Array, spec: Spec) -> AgentState:
         params = networks.init(self.actor(spec), key, spec)
-        return GRPOState(
-            params=params,
-            opt_state=optimizers.build(self.optimizer, 0.0, self.max_grad_norm).init(params),
-            obs_normalizer=ObsNormalizer.init(spec.observation, self.normalize_obs),
-            updates=jnp.int32(0),
-            spec=spec,
-        )
+        return AgentState.create(self, spec, params, self.make_optimizer().init(params))
 
-    def act(
-        self, state: GRPOState, memory: Any, obs: Any, key: jax.Array | None
-    ) -> tuple[Any, ...]:
+    def act(self, state: AgentState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
         policy = self.policy(state.params, state.spec, state.obs_normalizer(obs))
         action = policy.mode() if key is None else policy.sample(seed=key)
         return action, memory, policy.log_prob(action)
 
-    def update(
-        self, state: GRPOState, batch: Episodes, key: jax.Array, clock: Clock
-    ) -> tuple[GRPOState, Metrics]:
+    def update(self, state: AgentState, batch: Episodes, key: jax.Array, clock: Clock) -> Any:
         returns = batch.returns(self.gamma).reshape(-1, self.group_size)
         advantage = losses.group_advantage(returns, self.baseline).ravel()
         counts = batch.running & ~batch.greedy[:, None]
         obs = state.obs_normalizer(batch.obs)
-        samples = Sample(obs, batch.action, batch.extras, counts, advantage)
+        rows = Sample(obs, batch.action, batch.extras, counts, advantage)
         # One divisor for all minibatches, so that a step weighs the same in each.
         steps = replicas.mean(counts.sum(dtype=jnp.float32)) / self.num_minibatches
 
-        def step(state: GRPOState, minibatch: Sample) -> tuple[GRPOState, Metrics]:
-            now = clock.progress, state.updates
-            rate = schedules.value(self.learning_rate, *now, decay=self.learning_rate_decay)
-            grads, metrics = jax.grad(self.loss, has_aux=True)(
-                state.params, state.spec, minibatch, steps, now
-            )
-            optimizer = optimizers.build(self.optimizer, rate, self.max_grad_norm)
-            params, opt_state = optimizers.step(optimizer, state.params, grads, state.opt_state)
-            updates = optax.safe_increment(state.updates)
-            return state.replace(params=params, opt_state=opt_state, updates=updates), metrics
+        def step(state: AgentState, minibatch: Sample) -> tuple[AgentState, Metrics]:
+            now, gradient = (clock.progress, state.updates), jax.grad(self.loss, has_aux=True)
+            grads, metrics = gradient(state.params, state.spec, minibatch, steps, now)
+            optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
+            return apply_gradients(optimizer, state, grads), metrics
 
-        state, metrics = batches.epochs(
-            key, step, state, samples, self.num_minibatches, self.epochs
-        )
+        state, metrics = batches.epochs(key, step, state, rows, self.num_minibatches, self.epochs)
         state = state.replace(obs_normalizer=state.obs_normalizer.update(batch.obs))
         tied = (returns == returns[:, :1]).all(axis=1).mean()  # such a group teaches nothing
         return state, metrics | {"tied_groups": tied}

@@ -4,76 +4,52 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from jaxrl import Agent, Box, Clock, Discrete, Spec, Struct, field
+from jaxrl import Box, Clock, Discrete, Spec, field
+from jaxrl.agents.base import AgentState, GradientAgent, q_ensemble, shared
 from jaxrl.data import Dataset
-from jaxrl.parts import actors, critics, losses, networks, optimizers, schedules, targets
-from jaxrl.parts.networks import Activation, Torso
-from jaxrl.parts.normalizers import ObsNormalizer, RewardUnit
-from jaxrl.parts.optimizers import Optimizer
-from jaxrl.parts.schedules import Scheduled
+from jaxrl.parts import actors, critics, losses, networks, schedules, targets
+from jaxrl.parts.normalizers import RewardUnit
+from jaxrl.parts.updates import minimize
 from jaxrl.sources import Mixed, Offline, Transitions
 
 __all__ = ["IQL"]
 
-Metrics = dict[str, jax.Array]
 
-
-class IQLState(Struct):
-    params: dict[str, Any]  # "actor", "critic" and "value"
+class IQLState(AgentState):
     target_params: Any  # the critic's
-    opt_state: dict[str, optax.OptState]
-    obs_normalizer: ObsNormalizer
     reward_unit: RewardUnit
-    updates: jax.Array  # gradient steps so far
-    spec: Spec = field(static=True)
 
 
-class IQL(Agent):
-    """IQL, offline: values from the data's own actions, and cloning weighted by advantage.
+class IQL(GradientAgent):
+    """IQL, offline: expectile regression of V, and advantage-weighted regression of the policy.
 
     >>> run = jaxrl.train(agents.IQL(expectile=0.9), pendulum, data=data, steps=1_000)
     """
 
-    learning_rate: float | Scheduled = field(default=1e-3, min=0, help="Optimiser step size.")
-    learning_rate_decay: float = field(
-        default=0.0, min=0, max=1, help="Share of a plain rate lost by the end."
-    )
-    actor_rate_decay: float = field(
-        default=1.0, min=0, max=1, help="Share of the actor's rate also lost, along a cosine."
-    )
-    gamma: float = field(default=0.99, min=0, max=1, help="Discount factor.")
-    tau: float = field(default=0.005, min=0, max=1, help="How far the target moves per update.")
-    expectile: float = field(
-        default=0.7, min=0, max=1, help="0.5 fits V to Q's mean, 1 to its top."
-    )
-    inverse_temperature: float = field(default=3.0, min=0, help="Factor on advantages. 0 clones.")
-    max_weight: float = field(default=100.0, min=1e-9, help="Cap on a sample's weight.")
-    reward_scale: float = field(default=1.0, help="Factor on rewards, in their unit.")
-    reward_shift: float = field(default=0.0, help="Added to rewards after that.")
-    max_grad_norm: float | None = field(default=None, min=1e-9, help="Cap on each gradient norm.")
+    gamma: float = shared("gamma", 0.99)
+    tau: float = shared("tau", 0.005)
+    expectile: float = field(default=0.7, min=0, max=1, help="Of Q, that V fits. 0.5 is the mean.")
+    inverse_temperature: float = field(default=3.0, min=0, help="Beta, on advantages. 0 clones.")
+    max_weight: float = field(default=100.0, min=1e-9, help="Clip of the advantage weights.")
+    actor_rate_decay: float = field(default=1.0, min=0, max=1, help="Actor's cosine annealing.")
 
-    batch_size: int = field(default=256, static=True, min=1, help="Samples per update.")
-    held_out: float = field(default=0.1, static=True, help="Share of episodes, if there is no env.")
-    normalize_obs: bool = field(default=True, static=True, help="Standardise vector observations.")
-    reward_unit: str = field(default="rms", static=True, help="From the data: rms, returns or raw.")
+    batch_size: int = shared("batch_size", 256)
+    held_out: float = shared("held_out", 0.1)
+    reward_unit: str = shared("reward_unit", "rms")
+    reward_scale: float = shared("reward_scale", 1.0)
+    reward_shift: float = shared("reward_shift", 0.0)
 
-    online: bool = field(default=False, static=True, help="Also act, and learn from that.")
-    offline_share: float = field(default=0.5, static=True, help="Of a batch, if online.")
-    num_envs: int = field(default=1, static=True, min=1, help="Envs side by side, if online.")
-    buffer_size: int = field(default=100_000, static=True, min=1, help="Steps kept, if online.")
-    warmup_steps: int = field(default=1000, static=True, min=0, help="Before updates, if online.")
-    updates_per_step: float = field(default=1.0, static=True, help="Of all envs, if online.")
+    online: bool = shared("online", False)
+    offline_share: float = shared("offline_share", 0.5)
+    num_envs: int = shared("num_envs", 1)
+    buffer_size: int = shared("buffer_size", 100_000)
+    warmup_steps: int = shared("warmup_steps", 1000)
+    updates_per_step: float = shared("updates_per_step", 1.0)
 
-    num_critics: int = field(default=2, static=True, min=1, help="Q is the least of them.")
-    layer_norm: bool = field(default=False, static=True, help="LayerNorm in the critics and V.")
-    network: Torso = field(default="auto", static=True, help="Torso: auto, mlp, cnn or a module.")
-    critic_network: Torso | None = field(default=None, static=True, help="Q's, if unlike the rest.")
-    hidden_sizes: tuple[int, ...] = field(default=(64, 64), static=True, min=1, help="Widths.")
-    activation: Activation = field(default="relu", static=True, help="Hidden layers' activation.")
-    dtype: str = field(default="float32", static=True, help="Of hidden layers: or bfloat16.")
-    optimizer: Optimizer = field(default="adam", static=True, help="Name, or optax optimiser.")
+    num_critics: int = shared("num_critics", 2)
+    layer_norm: bool = shared("layer_norm", False)
+    critic_network: networks.Torso | None = shared("critic_network", None)
 
     action_spaces = (Box, Discrete)
     needs_bounds = True
@@ -81,28 +57,19 @@ class IQL(Agent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.source()  # checks its sizes
         RewardUnit.check(self.reward_unit)
-        optimizers.check(self.optimizer, self.learning_rate, default=type(self).learning_rate)
-        networks.check(self.network, self.activation, self.dtype)
-        networks.check(self.critic_network or self.network, self.activation, self.dtype)
 
     def source(self) -> Offline | Mixed:
         return Mixed.of(self).replace(random_warmup=False) if self.online else Offline.of(self)
 
-    def actor(self, spec: Spec) -> actors.BoundedActor:
-        layers = self.hidden_sizes, self.activation
-        torso = networks.torso(self.network, spec.observation, *layers, dtype=self.dtype)
-        return actors.BoundedActor(spec.action, torso)
+    def actor(self, spec: Spec) -> Any:
+        return actors.BoundedActor(spec.action, self.make_torso(spec))
 
-    def critic(self, spec: Spec) -> critics.Ensemble:
-        layers = self.hidden_sizes, self.activation, self.layer_norm, self.dtype
-        torso = networks.torso(self.critic_network or self.network, spec.observation, *layers)
-        return critics.Ensemble(spec.action, self.num_critics, torso, networks.MLP(*layers))
+    def critic(self, spec: Spec) -> Any:
+        return q_ensemble(self, spec)
 
-    def value(self, spec: Spec) -> critics.StateValue:
-        layers = self.hidden_sizes, self.activation, self.layer_norm, self.dtype
-        return critics.StateValue(networks.torso(self.network, spec.observation, *layers))
+    def value(self, spec: Spec) -> Any:
+        return critics.StateValue(self.make_torso(spec, layer_norm=self.layer_norm))
 
     def init(self, key: jax.Array, spec: Spec) -> IQLState:
         actor_key, critic_key, value_key = jax.random.split(key, 3)
@@ -112,78 +79,50 @@ class IQL(Agent):
             "critic": networks.init(self.critic(spec), critic_key, spec, action),
             "value": networks.init(self.value(spec), value_key, spec),
         }
-        optimizer = optimizers.build(self.optimizer, 0.0, self.max_grad_norm)
-        return IQLState(
-            params=params,
-            target_params=params["critic"],
-            opt_state={name: optimizer.init(part) for name, part in params.items()},
-            obs_normalizer=ObsNormalizer.init(spec.observation, self.normalize_obs, epsilon=1e-3),
-            reward_unit=RewardUnit.init(),
-            updates=jnp.int32(0),
-            spec=spec,
-        )
+        opt_state = {name: self.make_optimizer().init(part) for name, part in params.items()}
+        own = {"target_params": params["critic"], "reward_unit": RewardUnit.init()}
+        return IQLState.create(self, spec, params, opt_state, obs_epsilon=1e-3, **own)
 
     def observe_data(self, state: IQLState, data: Dataset) -> IQLState:
-        return state.replace(
-            obs_normalizer=state.obs_normalizer.update(data.obs),
-            reward_unit=RewardUnit.of(data, self.reward_unit),
-        )
+        unit = RewardUnit.of(data, self.reward_unit)
+        return state.replace(obs_normalizer=state.obs_normalizer.update(data.obs), reward_unit=unit)
 
-    def inputs(self, state: IQLState, obs: Any) -> Any:
-        """Raw observations as the networks take them."""
-        return networks.encode(state.spec.observation, state.obs_normalizer(obs))
-
-    def act(self, state: IQLState, memory: Any, obs: Any, key: jax.Array | None) -> tuple[Any, ...]:
-        policy: Any = self.actor(state.spec).apply(state.params["actor"], self.inputs(state, obs))
+    def act(self, state: IQLState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
+        policy = self.actor(state.spec).apply(state.params["actor"], self.inputs(state, obs))
         return policy.mode() if key is None else policy.sample(seed=key), memory, ()
 
-    def update(
-        self, state: IQLState, batch: Transitions, key: jax.Array, clock: Clock
-    ) -> tuple[IQLState, Metrics]:
-        spec, params, opt_state = state.spec, dict(state.params), dict(state.opt_state)
+    def update(self, state: IQLState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
+        spec, value = state.spec, self.value(state.spec).apply
         obs, next_obs = self.inputs(state, batch.obs), self.inputs(state, batch.next_obs)
-        value: Any = self.value(spec).apply
-        now = clock.progress, state.updates
-        rate = schedules.value(self.learning_rate, *now, decay=self.learning_rate_decay)
 
-        def descend(name: str, loss: Any, rate: jax.Array) -> Metrics:
-            (total, more), grads = jax.value_and_grad(loss, has_aux=True)(params[name])
-            optimizer = optimizers.build(self.optimizer, rate, self.max_grad_norm)
-            params[name], opt_state[name] = optimizers.step(
-                optimizer, params[name], grads, opt_state[name]
-            )
-            return {f"{name}_loss": total, **more}
-
-        def q_of(critic: Any) -> jax.Array:
-            q: Any = self.critic(spec).apply(critic, obs, batch.action)
+        def q_of(params: Any) -> jax.Array:
+            q = self.critic(spec).apply(params, obs, batch.action)
             return critics.chosen(q, batch.action) if isinstance(spec.action, Discrete) else q
 
-        def value_loss(weights: Any) -> tuple[jax.Array, Metrics]:
-            return losses.expectile_loss(q - value(weights, obs), self.expectile), {}
+        def value_loss(params: Any, state: IQLState) -> Any:
+            loss = losses.expectile_loss(target_q - value(params, obs), self.expectile)
+            return loss, {"value_loss": loss}
 
-        def actor_loss(weights: Any) -> tuple[jax.Array, Metrics]:
-            advantage = q - value(params["value"], obs)
+        def actor_loss(params: Any, state: IQLState) -> Any:
+            advantage = target_q - value(state.params["value"], obs)
             weight = losses.advantage_weight(advantage, self.inverse_temperature, self.max_weight)
-            policy: Any = self.actor(spec).apply(weights, obs)
+            policy = self.actor(spec).apply(params, obs)
+            loss = -(weight * policy.log_prob(batch.action)).mean()
             error = losses.action_error(policy.mode(), batch.action)
-            return -(weight * policy.log_prob(batch.action)).mean(), {"action_error": error}
+            return loss, {"actor_loss": loss, "action_error": error}
 
-        def critic_loss(weights: Any) -> tuple[jax.Array, Metrics]:
+        def critic_loss(params: Any, state: IQLState) -> Any:
             reward = state.reward_unit(batch.reward, self.reward_scale, self.reward_shift)
-            target = reward + batch.discount * value(params["value"], next_obs)
-            estimates = q_of(weights)
-            loss = losses.td_loss(estimates - target[None], batch.weight)
-            return loss, {"q_value": estimates.mean()}
+            q, next_value = q_of(params), value(state.params["value"], next_obs)
+            loss = losses.td_loss(q - (reward + batch.discount * next_value)[None], batch.weight)
+            return loss, {"critic_loss": loss, "q_value": q.mean()}
 
-        # V goes first, and the other two learn from the new V.
-        q = q_of(state.target_params).min(axis=0)
+        target_q, rate = q_of(state.target_params).min(axis=0), self.learning_rate_at(state, clock)
         cosine = schedules.Cosine(start=1.0, end=1 - self.actor_rate_decay)(clock.progress)
-        metrics = descend("value", value_loss, rate)
-        metrics |= descend("actor", actor_loss, rate * cosine)
-        metrics |= descend("critic", critic_loss, rate)
-        return state.replace(
-            params=params,
-            target_params=targets.follow(state.target_params, params["critic"], self.tau, clock),
-            opt_state=opt_state,
-            updates=optax.safe_increment(state.updates),
-        ), metrics
+        optimizer, annealed = self.make_optimizer(rate), self.make_optimizer(rate * cosine)
+        # V goes first, and the other two learn from the new V.
+        state, of_value = minimize(optimizer, value_loss, state, part="value")
+        state, of_actor = minimize(annealed, actor_loss, state, part="actor")
+        state, of_critic = minimize(optimizer, critic_loss, state, part="critic")
+        target = targets.follow(state.target_params, state.params["critic"], self.tau, clock)
+        return state.replace(target_params=target), of_value | of_actor | of_critic

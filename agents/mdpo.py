@@ -18,9 +18,9 @@ class MDPO(PPO):
     >>> run = jaxrl.train(agents.MDPO(), envs.make("CartPole-v1"), steps=100_000)
     """
 
-    step_size: float | Scheduled = field(default=0.2, min=0, help="The penalty is KL over this.")
+    step_size: float | Scheduled = field(default=0.2, min=0, help="Inverse of the KL's weight.")
     step_size_decay: float = field(
-        default=1.0, min=0, max=1, help="Share of a plain step size lost, linearly, by the end."
+        default=1.0, min=0, max=1, help="Linear annealing: the fraction of it lost by the end."
     )
 
     clip: ClassVar[None] = None  # type: ignore[misc, assignment]

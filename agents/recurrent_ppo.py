@@ -1,4 +1,4 @@
-"""PPO with a memory: a GRU, or a resettable S5 layer (Lu et al., 2023, arXiv:2303.03982)."""
+"""Recurrent PPO: a GRU, or a resettable S5 layer (Lu et al., 2023, arXiv:2303.03982)."""
 
 from typing import Any, NamedTuple
 
@@ -24,13 +24,13 @@ class History(NamedTuple):
 
 
 class RecurrentPPO(PPO):
-    """PPO for partial observations. A minibatch is the whole rollouts of some envs.
+    """PPO for partial observability (POMDPs), with truncated BPTT over each rollout.
 
     >>> run = jaxrl.train(agents.RecurrentPPO(memory="s5"), envs.make("Recall"), steps=50_000)
     """
 
-    memory: Memory = field(default="gru", static=True, help="After the torso: gru, s5 or a module.")
-    memory_size: int = field(default=64, static=True, min=1, help="Numbers that it keeps.")
+    memory: Memory = field(default="gru", static=True, help="Recurrent layer: gru, s5 or a module.")
+    memory_size: int = field(default=64, static=True, min=1, help="Size of the hidden state.")
 
     learning_rate: float | Scheduled = 3e-3
     hidden_sizes: tuple[int, ...] = (64,)
@@ -44,7 +44,7 @@ class RecurrentPPO(PPO):
         if self.num_envs % self.num_minibatches:
             raise ConfigError(
                 f"num_minibatches={self.num_minibatches} does not divide num_envs={self.num_envs}, "
-                "but with a memory each minibatch takes whole envs."
+                "but for a recurrent network each minibatch takes whole envs."
             )
 
     def model(self, spec: Spec) -> Any:

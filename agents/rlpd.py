@@ -3,6 +3,7 @@
 import math
 
 from jaxrl import Box, Spec, field
+from jaxrl.agents.base import shared
 from jaxrl.agents.sac import SAC, SACState
 from jaxrl.data import Dataset
 from jaxrl.sources import Mixed
@@ -16,10 +17,8 @@ class RLPD(SAC):
     >>> run = jaxrl.train(agents.RLPD(), pendulum, data=data, steps=300)
     """
 
-    offline_share: float = field(default=0.5, static=True, help="Of each batch.")
-    target_entropy: float | None = field(
-        default=None, help="If None: -dimensions / 2, or 0.5 log(actions)."
-    )
+    offline_share: float = shared("offline_share", 0.5)
+    target_entropy: float | None = field(default=None, help="If None: -dim(A) / 2, or 0.5 log|A|.")
 
     num_critics: int = 10
     layer_norm: bool = True

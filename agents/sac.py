@@ -7,103 +7,72 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl import Agent, Box, Clock, Discrete, Mean, Spec, Struct, field
-from jaxrl.parts import actors, critics, losses, networks, optimizers, schedules, targets
-from jaxrl.parts.networks import Activation, Torso
-from jaxrl.parts.normalizers import ObsNormalizer, RewardUnit
-from jaxrl.parts.optimizers import Optimizer
-from jaxrl.parts.schedules import Scheduled
+from jaxrl import Box, Clock, Discrete, Spec, field
+from jaxrl.agents.base import AgentState, GradientAgent, q_ensemble, shared
+from jaxrl.parts import actors, critics, losses, networks, optimizers, targets
+from jaxrl.parts.normalizers import RewardUnit
+from jaxrl.parts.updates import apply_gradients, every
 from jaxrl.sources import Replay, Rollout, Transitions
 
 __all__ = ["SAC", "SACState"]
 
-Metrics = dict[str, Any]
 
-
-class SACState(Struct):
-    """What SAC and its kin carry from one update to the next.
+class SACState(AgentState):
+    """Its `params` are "actor", "critic", and "temperature": the log of a factor on that field.
 
     >>> weights = agents.SAC().init(key, spec).params["actor"]
     """
 
-    params: dict[str, Any]  # "actor", "critic", and "temperature": the log of a factor on it
     target_params: Any  # the critic's
-    opt_state: dict[str, optax.OptState]
-    obs_normalizer: ObsNormalizer
     reward_unit: RewardUnit  # 1, unless the weights come from an offline run
-    updates: jax.Array  # gradient steps so far
-    spec: Spec = field(static=True)
 
 
-class SAC(Agent):
-    """SAC with a learned temperature and an ensemble of critics.
+class SAC(GradientAgent):
+    """SAC with automatic entropy tuning and an ensemble of critics.
 
     >>> run = jaxrl.train(agents.SAC(), envs.make("Pendulum-v1"), steps=5_000)
     """
 
-    learning_rate: float | Scheduled = field(default=1e-3, min=0, help="Optimiser step size.")
-    learning_rate_decay: float = field(
-        default=0.0, min=0, max=1, help="Share of a plain rate lost by the end."
-    )
-    gamma: float = field(default=0.99, min=0, max=1, help="Discount factor.")
-    tau: float = field(default=0.005, min=0, max=1, help="How far the target moves per update.")
-    temperature: float = field(default=0.2, min=0, help="First weight of the entropy.")
-    target_entropy: float | None = field(
-        default=None, help="If None: -dimensions, or 0.5 log(actions)."
-    )
-    reward_scale: float = field(default=1.0, help="Factor on rewards.")
-    reward_shift: float = field(default=0.0, help="Added to rewards after that.")
-    max_grad_norm: float | None = field(default=None, min=1e-9, help="Cap on a network's gradient.")
-    priority_exponent: float = field(default=0.6, min=0, max=1, help="Power of a TD error.")
-    importance_exponent: float = field(default=0.4, min=0, max=1, help="First bias correction.")
+    gamma: float = shared("gamma", 0.99)
+    tau: float = shared("tau", 0.005)
+    temperature: float = shared("temperature", 0.2)
+    learn_temperature: bool = field(default=True, static=True, help="Automatic entropy tuning.")
+    target_entropy: float | None = field(default=None, help="If None: -dim(A), or 0.5 log|A|.")
+    reward_scale: float = shared("reward_scale", 1.0)
+    reward_shift: float = shared("reward_shift", 0.0)
+    policy_delay: int = shared("policy_delay", 1)
 
-    num_envs: int = field(default=1, static=True, min=1, help="Envs stepped side by side.")
-    buffer_size: int = field(default=100_000, static=True, min=1, help="Transitions kept.")
-    batch_size: int = field(default=128, static=True, min=1, help="Samples per update.")
-    warmup_steps: int = field(default=1000, static=True, min=0, help="Steps before any update.")
-    random_warmup: bool = field(default=True, static=True, help="Take those at random.")
-    updates_per_step: float = field(default=1.0, static=True, help="Updates per step of all envs.")
-    policy_delay: int = field(default=1, static=True, min=1, help="Updates per actor step.")
-    n_step: int = field(default=1, static=True, min=1, help="Steps of reward in a target.")
-    prioritized: bool = field(default=False, static=True, help="Replay large errors more often.")
-    learn_temperature: bool = field(default=True, static=True, help="Steer to the target entropy.")
-    normalize_obs: bool = field(default=False, static=True, help="Standardise vector observations.")
+    num_envs: int = shared("num_envs", 1)
+    buffer_size: int = shared("buffer_size", 100_000)
+    batch_size: int = shared("batch_size", 128)
+    warmup_steps: int = shared("warmup_steps", 1000)
+    random_warmup: bool = field(default=True, static=True, help="Act at random in the warm-up.")
+    updates_per_step: float = shared("updates_per_step", 1.0)
+    n_step: int = shared("n_step", 1)
+    prioritized: bool = shared("prioritized", False)
+    priority_exponent: float = shared("priority_exponent", 0.6)
+    importance_exponent: float = shared("importance_exponent", 0.4)
 
-    num_critics: int = field(default=2, static=True, min=1, help="Size of the ensemble.")
+    num_critics: int = shared("num_critics", 2)
     num_min_critics: int = field(
-        default=2, static=True, min=1, help="How many a target is the least of."
+        default=2, static=True, min=1, help="Critics in the target's minimum: REDQ's random subset."
     )
-    layer_norm: bool = field(default=False, static=True, help="LayerNorm in the critics.")
-    network: Torso = field(default="auto", static=True, help="Torso: auto, mlp, cnn or a module.")
-    critic_network: Torso | None = field(default=None, static=True, help="If unlike the actor's.")
-    hidden_sizes: tuple[int, ...] = field(default=(64, 64), static=True, min=1, help="Widths.")
-    activation: Activation = field(default="relu", static=True, help="Hidden layers' activation.")
-    dtype: str = field(default="float32", static=True, help="Of hidden layers: or bfloat16.")
-    optimizer: Optimizer = field(default="adam", static=True, help="Name, or optax optimiser.")
+    layer_norm: bool = shared("layer_norm", False)
+    critic_network: networks.Torso | None = shared("critic_network", None)
+    normalize_obs: bool = False
 
     action_spaces = (Box, Discrete)
     needs_bounds = True
     weights = ("params", "target_params", "obs_normalizer", "reward_unit")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.source()  # checks the buffer's sizes
-        optimizers.check(self.optimizer, self.learning_rate, default=type(self).learning_rate)
-        networks.check(self.network, self.activation, self.dtype)
-        networks.check(self.critic_network or self.network, self.activation, self.dtype)
-
     def source(self) -> Replay:
         return Replay.of(self)
 
-    def actor(self, spec: Spec) -> actors.SoftActor:
-        layers = self.hidden_sizes, self.activation
-        torso = networks.torso(self.network, spec.observation, *layers, dtype=self.dtype)
-        return actors.SoftActor(spec.action, torso)
+    def actor(self, spec: Spec) -> Any:
+        return actors.SoftActor(spec.action, self.make_torso(spec))
 
-    def critic(self, spec: Spec) -> critics.Ensemble:
-        layers = self.hidden_sizes, self.activation, self.layer_norm, self.dtype
-        torso = networks.torso(self.critic_network or self.network, spec.observation, *layers)
-        return critics.Ensemble(spec.action, self.num_critics, torso, networks.MLP(*layers))
+    def critic(self, spec: Spec) -> Any:
+        return q_ensemble(self, spec)
 
     def optimizer_of(self, part: str, rate: Any) -> optax.GradientTransformation:
         # Clipped, the temperature's gradient would be little more than a sign.
@@ -118,74 +87,41 @@ class SAC(Agent):
             "critic": networks.init(self.critic(spec), critic_key, spec, action),
             "temperature": jnp.float32(0),
         }
-        return SACState(
-            params=params,
-            target_params=params["critic"],
-            opt_state={name: self.optimizer_of(name, 0.0).init(p) for name, p in params.items()},
-            obs_normalizer=ObsNormalizer.init(spec.observation, self.normalize_obs, epsilon=1e-3),
-            reward_unit=RewardUnit.init(),
-            updates=jnp.int32(0),
-            spec=spec,
-        )
+        opt_state = {name: self.optimizer_of(name, 0.0).init(p) for name, p in params.items()}
+        own = {"target_params": params["critic"], "reward_unit": RewardUnit.init()}
+        return SACState.create(self, spec, params, opt_state, obs_epsilon=1e-3, **own)
 
-    def inputs(self, state: SACState, obs: Any) -> Any:
-        """Raw observations as the networks take them."""
-        return networks.encode(state.spec.observation, state.obs_normalizer(obs))
-
-    def act(self, state: SACState, memory: Any, obs: Any, key: jax.Array | None) -> tuple[Any, ...]:
-        policy: Any = self.actor(state.spec).apply(state.params["actor"], self.inputs(state, obs))
+    def act(self, state: SACState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
+        policy = self.actor(state.spec).apply(state.params["actor"], self.inputs(state, obs))
         return policy.mode() if key is None else policy.sample(seed=key), memory, ()
 
     def observe(self, state: SACState, rollout: Rollout, clock: Clock) -> SACState:
         return state.replace(obs_normalizer=state.obs_normalizer.update(rollout.obs))
 
-    def update(
-        self, state: SACState, batch: Transitions, key: jax.Array, clock: Clock
-    ) -> tuple[SACState, Metrics]:
-        now, keys = (clock.progress, state.updates), jax.random.split(key, 3)
-        rate = schedules.value(self.learning_rate, *now, decay=self.learning_rate_decay)
+    def update(self, state: SACState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
+        def update_actor(state: SACState) -> Any:
+            grads, more = jax.grad(self.actor_loss, has_aux=True)(state.params, state, batch, last)
+            for part in ("actor", "temperature") if self.learn_temperature else ("actor",):
+                state = apply_gradients(self.optimizer_of(part, rate), state, grads[part], part)
+            return state, more
 
-        def descend(names: tuple[str, ...], grads: dict[str, Any]) -> dict[str, Any]:
-            params, opt = state.params, state.opt_state
-            return {
-                n: optimizers.step(self.optimizer_of(n, rate), params[n], grads[n], opt[n])
-                for n in names
-            }
+        keys, rate = jax.random.split(key, 3), self.learning_rate_at(state, clock)
+        keys, last = keys[:2], keys[2]
+        # Both gradients are taken at the weights from before this update.
+        grads, metrics = jax.grad(self.critic_loss, has_aux=True)(state.params, state, batch, keys)
+        state, more = every(clock, self.policy_delay, update_actor, state)
+        state = apply_gradients(self.optimizer_of("critic", rate), state, grads["critic"], "critic")
+        target = targets.follow(state.target_params, state.params["critic"], self.tau, clock)
+        return state.replace(target_params=target), metrics | more
 
-        def improve_actor(key: jax.Array) -> tuple[dict[str, Any], Metrics]:
-            grads, more = jax.grad(self.actor_loss, has_aux=True)(state.params, state, batch, key)
-            return descend(steered, grads), jax.tree.map(Mean.of, more)
-
-        def wait(_: jax.Array) -> tuple[dict[str, Any], Metrics]:
-            nothing = dict.fromkeys(("actor_loss", "entropy"), Mean(jnp.float32(0), jnp.float32(0)))
-            return {n: (state.params[n], state.opt_state[n]) for n in steered}, nothing
-
-        steered = ("actor", "temperature") if self.learn_temperature else ("actor",)
-        if self.policy_delay == 1:
-            moved, more = improve_actor(keys[2])
-        else:
-            moved, more = jax.lax.cond(clock.every(self.policy_delay), improve_actor, wait, keys[2])
-        grads, metrics = jax.grad(self.critic_loss, has_aux=True)(
-            state.params, state, batch, keys[:2]
-        )
-        moved |= descend(("critic",), grads)
-        return state.replace(
-            params=state.params | {name: part for name, (part, _) in moved.items()},
-            target_params=targets.follow(state.target_params, moved["critic"][0], self.tau, clock),
-            opt_state=state.opt_state | {name: opt for name, (_, opt) in moved.items()},
-            updates=optax.safe_increment(state.updates),
-        ), metrics | more
-
-    def critic_loss(
-        self, params: dict[str, Any], state: SACState, batch: Transitions, keys: jax.Array
-    ) -> tuple[jax.Array, Metrics]:
+    def critic_loss(self, params: Any, state: SACState, batch: Transitions, keys: jax.Array) -> Any:
         spec, fixed, next_obs = state.spec, state.params, self.inputs(state, batch.next_obs)
         temperature = self.temperature * jnp.exp(fixed["temperature"])
-        ahead, entropy = self.outlook(spec, fixed["actor"], state.target_params, next_obs, keys)
+        next_q, entropy = self.outlook(spec, fixed["actor"], state.target_params, next_obs, keys)
         reward = state.reward_unit(batch.reward, self.reward_scale, self.reward_shift)
-        target = reward + batch.discount * (ahead + temperature * entropy)
+        target = reward + batch.discount * (next_q + temperature * entropy)
         obs = self.inputs(state, batch.obs)
-        q: Any = self.critic(spec).apply(params["critic"], obs, batch.action)
+        q = self.critic(spec).apply(params["critic"], obs, batch.action)
         q = critics.chosen(q, batch.action) if isinstance(spec.action, Discrete) else q
         error = q - target[None]
         loss = losses.td_loss(error, batch.weight)
@@ -196,9 +132,7 @@ class SAC(Agent):
             "td_error": jnp.abs(error).mean(axis=0),
         }
 
-    def actor_loss(
-        self, params: dict[str, Any], state: SACState, batch: Transitions, key: jax.Array
-    ) -> tuple[jax.Array, Metrics]:
+    def actor_loss(self, params: Any, state: SACState, batch: Transitions, key: jax.Array) -> Any:
         """With the temperature's. Each takes its own part from `params`, the rest from `state`."""
         spec, fixed, obs = state.spec, state.params, self.inputs(state, batch.obs)
         value, entropy = self.outlook(spec, params["actor"], fixed["critic"], obs, key[None])
@@ -207,20 +141,18 @@ class SAC(Agent):
         metrics = {"actor_loss": loss, "entropy": entropy.mean()}
         return loss + params["temperature"] * surplus, metrics
 
-    def outlook(
-        self, spec: Spec, actor: Any, critic: Any, obs: Any, keys: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+    def outlook(self, spec: Spec, actor: Any, critic: Any, obs: Any, keys: jax.Array) -> Any:
         """The policy's Q and entropy in each state: exact if discrete, else from one sample.
 
-        Q is the least of the critics. Of a larger ensemble, it is the least of a few drawn with
-        the second key, or without one the mean.
+        Q is the minimum over the critics. Of a larger ensemble, it is that over a random subset
+        drawn with the second key, as in REDQ, or without one the mean.
         """
-        policy: Any = self.actor(spec).apply(actor, obs)
+        policy = self.actor(spec).apply(actor, obs)
         discrete = isinstance(spec.action, Discrete)
         action, log_prob = (
             (None, -policy.entropy()) if discrete else policy.sample_and_log_prob(seed=keys[0])
         )
-        q: Any = self.critic(spec).apply(critic, obs, action)
+        q = self.critic(spec).apply(critic, obs, action)
         if len(keys) > 1:
             q = critics.pessimistic(q, keys[1], self.num_min_critics)
         else:

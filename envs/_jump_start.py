@@ -28,8 +28,8 @@ def jump_start(
     """`env`, in which `guide` plays the first steps of each training episode, for any online agent.
 
     At first it plays all but the last of `stages` equal parts of its usual episode. It gives up one
-    more part whenever the mean return of `episodes` episodes is within the share `tolerance` of its
-    own, or after `patience` episodes at one stage. Evaluation never has its help.
+    more part whenever the mean return of `episodes` episodes is within `tolerance` (a fraction) of
+    its own, or after `patience` episodes at one stage. Evaluation never has its help.
 
     `guide` is a `Policy`, or a JAX function from one observation to an action in the env's units.
     Its steps are not learned from, and `steps` does not count them: the metric `guide_steps` does.
@@ -40,12 +40,12 @@ def jump_start(
     return JumpStart(env=env, guide=guide, stages=stages, **options)
 
 
-class Lesson(NamedTuple):
+class Curriculum(NamedTuple):
     guide_return: jax.Array
     guide_length: jax.Array
     stage: jax.Array
     waited: jax.Array  # episodes at this stage
-    total: jax.Array  # the returns of those not yet judged
+    total: jax.Array  # the returns of those not yet scored
     pending: jax.Array  # how many those are
 
 
@@ -72,33 +72,39 @@ class JumpStart(Wrapper):
                 "must match."
             )
 
-    def _first_lesson(self, key: jax.Array) -> Lesson:
+    def _start_curriculum(self, key: jax.Array) -> Curriculum:
         whole = _Guided(env=self.env, guide=self.guide, steps=self.max_episode_steps)
         keys = jax.random.split(jax.random.fold_in(key, _TRIALS), _TRIALS)
         (_, _, _, length), earned = jax.vmap(whole.lead)(keys)
         zero = jnp.float32(0)
-        return Lesson(earned.mean(), length.mean(dtype=jnp.float32) + 1, zero + 1, zero, zero, zero)
+        return Curriculum(
+            earned.mean(), length.mean(dtype=jnp.float32) + 1, zero + 1, zero, zero, zero
+        )
 
-    def _at(self, lesson: Lesson) -> Env:
-        share = jnp.maximum(1 - lesson.stage / self.stages, 0)
-        return _Guided(env=self.env, guide=self.guide, steps=jnp.round(lesson.guide_length * share))
+    def _at(self, curriculum: Curriculum) -> Env:
+        share = jnp.maximum(1 - curriculum.stage / self.stages, 0)
+        return _Guided(
+            env=self.env, guide=self.guide, steps=jnp.round(curriculum.guide_length * share)
+        )
 
-    def _next_lesson(self, lesson: Lesson, total: Any, episodes: Any) -> tuple[Any, dict[str, Any]]:
+    def _advance_curriculum(
+        self, curriculum: Curriculum, total: Any, episodes: Any
+    ) -> tuple[Any, dict[str, Any]]:
         total, count, waited = (
-            lesson.total + total,
-            lesson.pending + episodes,
-            lesson.waited + episodes,
+            curriculum.total + total,
+            curriculum.pending + episodes,
+            curriculum.waited + episodes,
         )
-        bar = lesson.guide_return - self.tolerance * jnp.abs(lesson.guide_return)
-        judged = count >= self.episodes
-        passed = (judged & (total >= bar * count)) | (waited >= self.patience)
-        after = lesson._replace(
-            stage=lesson.stage + passed,
+        bar = curriculum.guide_return - self.tolerance * jnp.abs(curriculum.guide_return)
+        scored = count >= self.episodes
+        passed = (scored & (total >= bar * count)) | (waited >= self.patience)
+        after = curriculum._replace(
+            stage=curriculum.stage + passed,
             waited=jnp.where(passed, 0, waited),
-            total=jnp.where(judged | passed, 0, total),
-            pending=jnp.where(judged | passed, 0, count),
+            total=jnp.where(scored | passed, 0, total),
+            pending=jnp.where(scored | passed, 0, count),
         )
-        guided: Any = self._at(lesson)
+        guided: Any = self._at(curriculum)
         return after, {"guide_steps": guided.steps}
 
 

@@ -14,15 +14,15 @@ from jaxrl._core.source import Source
 from jaxrl._core.spaces import Box, Discrete, MultiDiscrete
 from jaxrl._core.spec import Spec
 from jaxrl._core.struct import Struct, field
+from jaxrl._evaluation.evaluate import evaluate
+from jaxrl._evaluation.render import render
 from jaxrl._loading.policies import load_policy
 from jaxrl._loading.runs import load, resume
+from jaxrl._loop.loop import TrainState
+from jaxrl._loop.make_train import make_train
+from jaxrl._parallel.setup import setup
 from jaxrl._training.api import sweep, train
-from jaxrl._training.evaluation import evaluate
-from jaxrl._training.loop import TrainState
-from jaxrl._training.pure import make_train
-from jaxrl._training.rendering import render
 from jaxrl._training.run import Run
-from jaxrl._training.runtime import setup
 from jaxrl._training.sweep import Sweep
 from jaxrl._tuning.api import tune
 

@@ -3,6 +3,6 @@
 from jaxrl._data.dataset import Dataset
 from jaxrl._data.files import load
 from jaxrl._data.scores import normalized_score
-from jaxrl._training.collection import collect
+from jaxrl._evaluation.collect import collect
 
 __all__ = ["Dataset", "collect", "load", "normalized_score"]

@@ -80,7 +80,7 @@ def aggregates(
 def profiles(
     *sources: Any, metric: str | None = None, path: PathLike | None = None, ax: Any = None
 ) -> Any:
-    """The share of each method's runs that pass each score. Sources are as for `aggregates`.
+    """The fraction of each method's runs that pass each score. Sources are as for `aggregates`.
 
     >>> ax = plots.profiles(sweep, path="profiles.png")
     """
@@ -137,7 +137,7 @@ def _traces(sources: tuple[Any, ...], metric: str | None, trials: bool = False) 
     seen = [{(trace.source, trace.env) for trace in each.items} for each in found]
     clash = len(set().union(*seen)) < sum(map(len, seen))
     items = [
-        trace._replace(source=trace.source + f" #{number}" * clash)
+        trace._replace(source=f"{trace.source} #{number}") if clash else trace
         for number, each in enumerate(found, start=1)
         for trace in each.items
     ]

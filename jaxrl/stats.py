@@ -88,7 +88,7 @@ def optimality_gap(scores: Any, target: float = 1.0) -> Any:
 
 
 def performance_profile(scores: Any, thresholds: Any) -> np.ndarray:
-    """The share of runs that score above each threshold.
+    """The fraction of runs that score above each threshold.
 
     >>> print(stats.performance_profile([1, 2, 3, 4], thresholds=[0, 3]))
     [1.   0.25]

@@ -12,9 +12,9 @@ from types import ModuleType
 from typing import Any
 
 import jaxrl
+from jaxrl._evaluation.render import Recording
+from jaxrl._loop.make_train import TrainFunction, TrainResult
 from jaxrl._training.history import Timing
-from jaxrl._training.pure import TrainFunction, TrainResult
-from jaxrl._training.rendering import Recording
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "api.md"
 RETURNED = Recording, Timing, TrainFunction, TrainResult  # met only as results, so with no name

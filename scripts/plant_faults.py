@@ -109,7 +109,7 @@ FAULTS = {
         "offline_to_online",
     ),
     "evaluation-plays-on-after-an-ending": Fault(
-        "jaxrl/_training/evaluation.py",
+        "jaxrl/_evaluation/evaluate.py",
         "jnp.where(running, last_reward(reward, obs, terminated | truncated), 0)",
         "reward",
         "training",

@@ -8,6 +8,7 @@ from unittest import mock
 
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from jaxrl._core import tracing
 
@@ -45,6 +46,14 @@ def traces_are_kept():
     """Tracing afresh takes a second at each call, and most tests edit no code in between."""
     with mock.patch.object(tracing, "afresh", return_value=tracing.afresh()):
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compiled_once(tmp_path_factory):
+    """Many tests compile the same programs. Each worker keeps them on disk for this session."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()  # JAX decides at its first compilation, and remembers
 
 
 @pytest.fixture(autouse=True)

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl import _xla_cpu
 from jaxrl._core import platforms
-from jaxrl._training import compiler
-from jaxrl._training.programs import Programs
+from jaxrl._parallel.compiled import CompiledLoop
 from jaxrl.sources import Collector, Rollouts
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -41,19 +41,19 @@ def as_on_an_accelerator():
     XLA's CPU compiler moves what is constant out of a long loop but not out of a short one, which
     changes how they round. Its GPU compiler has no such pass.
     """
-    usual = compiler.options
+    usual = _xla_cpu.compiler_options
 
     def options(*args):
         chosen = usual(*args)
         chosen["xla_disable_hlo_passes"] += ",while-loop-invariant-code-motion"
         return chosen
 
-    with platforms.tracing_for("gpu"), mock.patch.object(compiler, "options", options):
+    with platforms.tracing_for("gpu"), mock.patch.object(_xla_cpu, "compiler_options", options):
         yield
 
 
 def lowered_advance(population):
-    return next(Programs(population, 1, None, 1).traced_advances())[1].lower()
+    return next(CompiledLoop(population, 1, None, 1).traced_advances())[1].lower()
 
 
 def stop_at(step):

@@ -12,9 +12,9 @@ from test_collector import Lottery, Remembering
 import jaxrl
 from jaxrl import agents, envs
 from jaxrl._core import platforms
-from jaxrl._training.population import Population
-from jaxrl._training.programs import Programs
-from jaxrl._training.task import Task
+from jaxrl._loop.problem import Problem
+from jaxrl._parallel.compiled import CompiledLoop
+from jaxrl._parallel.population import Population
 from jaxrl.envs import probes
 from jaxrl.parts import _draws, _rows, _scans, networks, targets
 from jaxrl.sources import Mixed, Offline, Replay, _resets
@@ -57,8 +57,8 @@ def problem(agent, with_env=True):
 
 
 def waits_of_sweep(agent, env, data=None):
-    task = Task.unprepared(agent, env, None, data).prepared(data)
-    programs = Programs(Population.of([task] * 4, range(4), jax.devices()[:1]), 100, None, 2)
+    task = Problem.unprepared(agent, env, None, data).prepared(data)
+    programs = CompiledLoop(Population.of([task] * 4, range(4), jax.devices()[:1]), 100, None, 2)
     return {block: waits(traced.jaxpr.jaxpr) for block, traced in programs.traced_advances()}
 
 
@@ -136,10 +136,10 @@ def advanced(programs, legs):
 )
 def test_blocks_give_the_bits_of_single_steps_and_the_cpus_result(agent):
     env, data = problem(agent, with_env=not isinstance(agent.source(), Offline))
-    task = Task.unprepared(agent, env, None, data).prepared(data)
+    task = Problem.unprepared(agent, env, None, data).prepared(data)
 
     def compiled():
-        programs = Programs(Population.single(task, 0), 200, None, 2)
+        programs = CompiledLoop(Population.single(task, 0), 200, None, 2)
         programs.compile()
         return programs
 

@@ -110,8 +110,12 @@ def test_the_examples_in_docstrings_run(module, given, tmp_path, monkeypatch):
 LAYERS = [  # as in docs/architecture.md, from the bottom up
     "_core",
     "_data",
+    "_xla_cpu",
     "parts",
     "sources",
+    "_evaluation",
+    "_loop",
+    "_parallel",
     "stats",
     "_plots",
     "loggers",

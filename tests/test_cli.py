@@ -240,6 +240,8 @@ def test_list(capsys):
         ("train iql Pendulum-v1", "learns from a data set"),
         ("train iql Pendulum-v1 --data missing.h5", "missing.h5: there is no such file"),
         ("train iql Pendulum-v1 --endings truncated", "needs it"),
+        ("trian ppo", "Did you mean 'train'"),
+        ("plot x --kind curve", "curves"),
         ("data inf x", "Did you mean 'info'"),
         ("data info x --colums a=b", "Did you mean '--columns'"),
         ("data info x --columns obs", "ROLE=NAME"),

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import (
-    ADAPTERS,
     ROOT,
     arrays,
     as_on_an_accelerator,
@@ -28,7 +27,7 @@ from helpers import (
 import jaxrl
 from jaxrl import Box, Discrete, MultiDiscrete, agents, envs
 from jaxrl._storage.checkpoints import Series
-from jaxrl._training.driver import Driver
+from jaxrl._training.trainer import Trainer
 from jaxrl.envs import probes
 from jaxrl.sources import Groups, Mixed, Offline
 
@@ -221,8 +220,8 @@ CASES = {
     "bc": Case(agents.BC(**OFFLINE), None, {}, budget=1000),
 }
 FILES = agents.names()
-# `make test` has these. The others build on them, or have quick tests of their own.
-QUICK = ["ppo", "sac", "td3", "dqn", "pqn", "iql", "cql", "ppo-accelerator"]
+# `make test` has one case of each agent. The other cases, and the `costly` checks, are `full`.
+QUICK = [*FILES, "ppo-accelerator"]
 FORMS = [*CASES, *(f"{name}-accelerator" for name in CASES)]
 costly = pytest.mark.costly
 SPACES = [Discrete(2), MultiDiscrete([2, 3]), Box(-3, 3, (2,))]
@@ -304,24 +303,32 @@ def test_every_agent_has_a_case():
     }
 
 
-@pytest.mark.parametrize("adapter", ["own", *(pytest.param(a, marks=costly) for a in ADAPTERS[1:])])
-def test_a_time_limit_is_not_an_ending(case, adapter):
-    if adapter == "brax" and isinstance(case.space, Discrete):
-        pytest.skip("Brax has no discrete actions")
-    env = counter_through(adapter, limit=5, slope=0.0, space=case.space)
-    value, run = learned_value(case, env, 0.0)
+class Ending(probes.Constant):
+    """Leaves its limit to the collector. `ends` is traced, so that both checks share a program."""
+
+    ends: bool
+
+    def step(self, key, state, action):
+        return jnp.ones(1), state, 1.0, self.ends, self.ends
+
+
+def test_a_time_limit_is_not_an_ending(case):
+    value, run = learned_value(case, Ending(ends=False, action_space=case.space), 1.0)
     assert value == pytest.approx(10, abs=0.2)
     assert run.returns[-1] == 5
 
 
-@costly
 def test_a_termination_is_an_ending(case):
-    class Ending(probes.Constant):
-        def step(self, key, state, action):
-            return jnp.ones(1), state, 1.0, True, True
-
-    value, _ = learned_value(case, Ending(action_space=case.space), 1.0)
+    value, _ = learned_value(case, Ending(ends=True, action_space=case.space), 1.0)
     assert value == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(("adapter", "name"), [("gymnax", "ppo"), ("brax", "ppo-box")])
+def test_an_adapters_time_limit_is_not_an_ending(adapter, name):
+    env = counter_through(adapter, limit=5, slope=0.0, space=CASES[name].space)
+    value, run = learned_value(CASES[name], env, 0.0)
+    assert value == pytest.approx(10, abs=0.2)
+    assert run.returns[-1] == 5
 
 
 @costly
@@ -397,6 +404,7 @@ def test_logging_and_evaluation_do_not_change_what_is_learned(case, train, run):
     assert other.returns[-1] == run.returns[-1]
 
 
+@costly
 def test_stopping_half_way_changes_nothing(case, pure, data):
     start = pure.init(case.agent, jax.random.key(0), data)
     whole, _ = pure.advance(case.agent, start, 4, data)
@@ -517,15 +525,16 @@ def test_metrics_are_finite(case, run):
 
 
 @pytest.mark.full
-def test_memory_does_not_grow_with_the_budget(case, env, data, size):
+def test_memory_does_not_grow_with_the_budget():
+    """No agent bears on this."""
+    agent, env = CASES["ppo"].agent, envs.make("CartPole-v1")
+
     def memory(steps):
-        train = jaxrl.make_train(env, steps=steps)
-        stats = (
-            jax.jit(train).lower(case.agent, jax.random.key(0), data).compile().memory_analysis()
-        )
+        train = jax.jit(jaxrl.make_train(env, steps=steps))
+        stats = train.lower(agent, jax.random.key(0)).compile().memory_analysis()
         return stats.temp_size_in_bytes + stats.output_size_in_bytes
 
-    assert memory(10_000 * size) == pytest.approx(memory(1000 * size), rel=0.01)
+    assert memory(1_280_000) == pytest.approx(memory(128_000), rel=0.01)
 
 
 @costly
@@ -542,7 +551,7 @@ def test_lowers_for_accelerators(case, pure, data, platform):
 @pytest.mark.parametrize("seeds", [1, pytest.param(3, marks=costly)])
 def test_training_moves_no_array_implicitly(case, env, data, run, size, seeds, monkeypatch):
     # The guard starts after compiling, since an env builds its spaces and constants eagerly.
-    monkeypatch.setattr(Driver, "run", jax.transfer_guard("disallow")(Driver.run))
+    monkeypatch.setattr(Trainer, "run", jax.transfer_guard("disallow")(Trainer.run))
     if seeds == 1:
         returns = jaxrl.train(case.agent, env, data=data, steps=4 * size).returns
     else:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ROOT, Fixed, assert_close
+from helpers import ROOT, Fixed, assert_close, matrix
 
 import jaxrl
 from jaxrl import ConfigError
@@ -116,9 +116,8 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("name", ["ppo", "sac", "iql"])
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("name", matrix(["ppo", "sac", "iql"], quick=["ppo"]))
+@pytest.mark.parametrize("processes", matrix([1, 2], quick=[2]))
 def test_four_devices(processes, name, python, tmp_path):
     import four_devices as job
 

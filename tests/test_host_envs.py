@@ -15,7 +15,7 @@ import jaxrl
 from jaxrl import ConfigError, envs
 from jaxrl.agents import DQN, GRPO, PPO, SAC, RecurrentPPO
 from jaxrl.sources import Collector, Replay
-from jaxrl.sources._hosted import serving
+from jaxrl.sources._python_env import serving
 
 full = pytest.mark.full
 with_envpool = pytest.mark.skipif(not importlib.util.find_spec("envpool"), reason="needs the extra")

@@ -9,8 +9,8 @@ from helpers import Fixed, assert_close, identical, lowered_advance
 
 import jaxrl
 from jaxrl import Box, ConfigError, Discrete, Mean, agents, envs
-from jaxrl._training.population import Population
-from jaxrl._training.task import Task
+from jaxrl._loop.problem import Problem
+from jaxrl._parallel.population import Population
 from jaxrl.agents import BC, CQL, IQL, TD3BC
 from jaxrl.data import Dataset, collect
 from jaxrl.envs import probes
@@ -220,7 +220,7 @@ def test_a_population_holds_one_copy_of_the_data():
     def lowered(rows):
         obs = np.zeros((rows, 1))
         data = Dataset.from_arrays(obs, obs + 4.5, obs, obs, terminated=np.arange(rows) % 9 == 0)
-        task = Task.unprepared(BC(hidden_sizes=(4,)), probes.Bandit(), None, data).prepared(data)
+        task = Problem.unprepared(BC(hidden_sizes=(4,)), probes.Bandit(), None, data).prepared(data)
         population = Population.of([task] * 16, range(16), jax.devices()).on_devices()
         return data, population, lowered_advance(population)
 

@@ -1,18 +1,15 @@
 import distrax
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 import rlax
-from helpers import assert_close, identical
+from helpers import assert_close
 
 import jaxrl
 from jaxrl import Box, Discrete, MultiDiscrete
-from jaxrl._training import compiler
 from jaxrl.parts import (
-    _cpu,
     _scans,
     actors,
     batches,
@@ -21,7 +18,9 @@ from jaxrl.parts import (
     normalizers,
     optimizers,
     schedules,
+    updates,
 )
+from jaxrl.parts._categorical import categorical
 
 KEY = jax.random.key(0)
 
@@ -144,112 +143,15 @@ def test_the_unrolled_categorical_is_distraxs(classes):
 
         return jax.value_and_grad(scalar)(logits), make(logits).mode(), make(logits).probs
 
-    assert_close(summary(_cpu.categorical), summary(distrax.Categorical))
-    draws = _cpu.categorical(logits).sample(seed=KEY, sample_shape=20_000)
+    assert_close(summary(categorical), summary(distrax.Categorical))
+    draws = categorical(logits).sample(seed=KEY, sample_shape=20_000)
     assert_close(jax.nn.one_hot(draws, classes).mean(0), jax.nn.softmax(logits), atol=0.015)
 
 
 def test_a_masked_class_is_never_drawn():
-    masked = _cpu.categorical(jnp.array([[-jnp.inf, 0, 0, -jnp.inf]]))
+    masked = categorical(jnp.array([[-jnp.inf, 0, 0, -jnp.inf]]))
     assert set(np.unique(masked.sample(seed=KEY, sample_shape=5000))) == {1, 2}
     assert masked.entropy()[0] == pytest.approx(np.log(2))
-
-
-@pytest.mark.parametrize(
-    ("layer", "shape", "rewritten"),
-    [
-        (nn.Dense(3), (5, 16), True),
-        (nn.Dense(16), (5, 3), True),
-        (nn.Dense(16), (5, 12), True),
-        (nn.Dense(3), (2, 5, 16), False),
-        (nn.Dense(3, precision="highest"), (5, 16), False),
-        (nn.Conv(4, (3, 3), 1, "VALID"), (2, 6, 7, 3), True),
-        (nn.Conv(4, (4, 3), 2), (2, 9, 12, 2), True),
-        (nn.Conv(4, (3, 3), padding=[(0, 2), (1, 0)]), (6, 7, 3), True),
-        (nn.Conv(4, (3, 3), kernel_dilation=2), (2, 6, 7, 3), False),
-        (nn.Conv(4, (3, 3), feature_group_count=2), (2, 6, 7, 2), False),
-        (nn.Conv(4, 3), (2, 6, 3), False),
-    ],
-)
-def test_the_fast_layers_are_flaxs(layer, shape, rewritten):
-    x, before = normal(*shape), repr(layer)
-    params = layer.init(KEY, x)
-
-    def with_gradients():
-        function = jax.jit(jax.value_and_grad(lambda *a: jnp.sin(layer.apply(*a)).sum(), (0, 1)))
-        return function(params, x), str(jax.make_jaxpr(lambda x: layer.apply(params, x))(x))
-
-    usual, usual_program = with_gradients()
-    with _cpu.fast_layers():
-        fast, fast_program = with_gradients()
-    assert_close(fast, usual)
-    assert (fast_program != usual_program) == rewritten
-    assert repr(layer) == before
-
-
-def test_the_one_kernel_threefry_gives_jaxs_numbers():
-    def draws(key):
-        keys = jax.random.split(jax.random.fold_in(key, 2**32 - 1), (3, 2))
-        many = jax.vmap(lambda key: jax.random.bits(key, (5, 1, 7), jnp.uint32))(keys[:, 1])
-        return many, jax.random.bits(keys[0, 0], ()), jax.random.bits(keys[1, 0], (0, 2), "uint8")
-
-    lowered = compiler.lower(jax.jit(draws).trace(KEY))
-    assert "while" not in lowered.as_text()
-    for key in map(jax.random.key, (0, 1, 2**31 - 1)):
-        assert identical(lowered.compile()(key), jax.jit(draws)(key))
-
-
-@pytest.mark.parametrize(
-    ("formula", "shapes", "dtype", "written_out"),
-    [
-        ("bi,io->bo", [(5, 3), (3, 7)], "float32", True),
-        ("bi,eio->ebo", [(5, 8), (2, 8, 7)], "float32", True),
-        ("imbe,oeim->mebo", [(3, 2, 5, 4), (6, 4, 3, 2)], "float32", True),
-        ("i,i->", [(2,), (2,)], "float32", True),
-        ("bi,io->bo", [(5, 9), (9, 7)], "float32", False),
-        ("bij,ijo->bo", [(5, 2, 2), (2, 2, 7)], "float32", False),
-        ("bi,io->bo", [(5, 3), (3, 7)], "bfloat16", False),
-        ("bi,io->bo", [(5, 3), (3, 7)], "int32", False),
-    ],
-)
-def test_a_product_of_few_terms_is_written_out(formula, shapes, dtype, written_out):
-    x, y = ((3 * normal(*shape, seed=i)).astype(dtype) for i, shape in enumerate(shapes))
-    product = jax.jit(lambda x, y: jnp.einsum(formula, x, y).astype("f"))
-    lowered = compiler.lower(product.trace(x, y))
-    assert ("stablehlo.dot_general" not in lowered.as_text()) == written_out
-    np.testing.assert_allclose(lowered.compile()(x, y), product(x, y), rtol=1e-5, atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("rows", "width", "devices", "members", "skipped", "products"),
-    [
-        (128, 64, 1, 1, ["parallel", "tree"], "in line"),
-        (256, 64, 1, 1, ["parallel", "tree"], "default"),
-        (256, 512, 1, 1, [], "Eigen"),
-        (256, 512, 1, 8, [], "default"),
-        (256, 512, 4, 1, ["parallel"], "in line"),
-        (256, 512, 4, 4, ["parallel", "tree"], "in line"),
-    ],
-)
-def test_only_large_work_with_cores_to_spare_goes_to_other_threads(
-    monkeypatch, rows, width, devices, members, skipped, products
-):
-    def layers(x, kernel):
-        once = jnp.tile(x, (2, 1)) @ kernel  # larger, but the loop outweighs it
-        return once, jax.lax.fori_loop(0, 8, lambda _, x: x @ kernel, x)
-
-    monkeypatch.setattr(compiler.runtime, "cores", lambda: 4)
-    traced = jax.jit(layers).trace(np.zeros((rows, width), "f"), np.eye(width, dtype="f"))
-    options = compiler.options(traced, devices, members)
-    assert [w for w in ("parallel", "tree") if w in options["xla_disable_hlo_passes"]] == skipped
-    assert ("xla_cpu_scheduler_type" in options) == (products == "in line")
-    assert ("xla_cpu_experimental_ynn_fusion_type" in options) == (products == "Eigen")
-    compiler.lower(traced).compile(options)  # XLA knows them
-
-
-@pytest.mark.parametrize("options", [{"xla_gone": True}, {"xla_cpu_scheduler_type": "GONE"}])
-def test_an_option_that_xla_does_not_know_is_left_out(options):
-    assert compiler.build(jax.jit(lambda x: x + 1).lower(1), options)(1) == 2
 
 
 @pytest.mark.parametrize("name", optimizers._NAMED)
@@ -277,6 +179,32 @@ def test_a_mean_in_pieces_has_the_wholes_value_and_gradient(size, in_pieces):
     found = jax.jit(jax.vmap(jax.value_and_grad(pieced)))
     assert_close(found(*inputs), jax.vmap(jax.value_and_grad(lambda *x: 3 * mean(*x)))(*inputs))
     assert ("while" in found.lower(*inputs).as_text()) == in_pieces
+
+
+def test_a_delayed_update_acts_and_reports_only_when_due():
+    def step(count):
+        return count + 1, {"loss": count * 2.0, "hits": jaxrl.Mean(3, 4)}
+
+    @jax.jit
+    def at(update):
+        return updates.every(jaxrl.Clock(0, 10, update), 3, step, jnp.int32(5))
+
+    assert jax.tree.map(float, at(2)) == (6, {"loss": (10, 1), "hits": (3, 4)})
+    assert jax.tree.map(float, at(3)) == (5, {"loss": (0, 0), "hits": (0, 0)})
+
+
+@pytest.mark.parametrize(("part", "counted"), [("actor", 0), ("critic", 1), (None, 1)])
+def test_a_gradient_step_moves_its_part_alone(part, counted):
+    def loss(params, state, slope):
+        return slope * sum(jax.tree.leaves(params)), {"slope": slope}
+
+    sgd, params = optax.sgd(0.5), {"actor": jnp.float32(1), "critic": jnp.float32(2)}
+    opt_state = sgd.init(params) if part is None else {n: sgd.init(x) for n, x in params.items()}
+    spec = jaxrl.Spec(Box(shape=(1,)), Discrete(2))
+    state = jaxrl.agents.base.AgentState.create(jaxrl.agents.BC(), spec, params, opt_state)
+    state, metrics = updates.minimize(sgd, loss, state, 4.0, part=part)
+    assert state.params == {n: x - 2 if part in (n, None) else x for n, x in params.items()}
+    assert (state.updates, metrics) == (counted, {"slope": 4})
 
 
 def test_a_recurrence_is_unrolled_on_accelerators_only():

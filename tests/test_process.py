@@ -6,7 +6,7 @@ import tomllib
 import pytest
 from helpers import ROOT
 
-from jaxrl._training.runtime import cores
+from jaxrl._core.resources import cores
 
 TINY_SWEEP = """
 agent = jaxrl.agents.PPO(num_envs=2, rollout_length=4, num_minibatches=1, hidden_sizes=())

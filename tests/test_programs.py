@@ -169,17 +169,17 @@ def live():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits memory maps.")
 def test_programs_are_freed_before_memory_maps_run_out(monkeypatch):
-    from jaxrl._core import memory
+    from jaxrl._core import resources
 
-    before = memory.share_of_maps_used()
+    before = resources.share_of_maps_used()
     with contextlib.ExitStack() as stack:
         for _ in range(500):
             stack.enter_context(mmap.mmap(-1, 4096))
-        assert 0 < before < memory.share_of_maps_used() < 1
+        assert 0 < before < resources.share_of_maps_used() < 1
     for size in 1, 2, 3:
         jaxrl.train(Fixed(num_envs=size), Pays(), steps=16, num_evals=1)
     count = live()
-    monkeypatch.setattr(memory, "share_of_maps_used", lambda: 0.9)
+    monkeypatch.setattr(resources, "share_of_maps_used", lambda: 0.9)
     jaxrl.train(Fixed(num_envs=8), Pays(), steps=16, num_evals=1)
     assert live() <= count - 4
 

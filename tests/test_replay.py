@@ -8,9 +8,9 @@ from helpers import Fixed, lowered_advance
 
 import jaxrl
 from jaxrl import Box, ConfigError, Discrete, MultiDiscrete, Spec, agents, envs
-from jaxrl._training import task
-from jaxrl._training.population import Population
-from jaxrl._training.task import Task
+from jaxrl._loop import problem
+from jaxrl._loop.problem import Problem
+from jaxrl._parallel.population import Population
 from jaxrl.envs import probes
 from jaxrl.parts import targets
 from jaxrl.sources import Offline, Replay, ReplayBuffer, Rollout
@@ -225,7 +225,7 @@ def test_a_budget_within_the_warm_up_warns():
 )
 def test_the_buffer_is_written_in_place(members, agent, name):
     agent = agent.replace(buffer_size=2_000_000, hidden_sizes=(8,), batch_size=8)
-    member = Task.unprepared(agent, envs.make(name), None, None)
+    member = Problem.unprepared(agent, envs.make(name), None, None)
     population = Population.of([member] * members, range(members), jax.devices()[:1])
     population = Population.single(member, 0) if members == 1 else population
     stats = lowered_advance(population).compile().memory_analysis()
@@ -285,8 +285,8 @@ def test_sizes_that_cannot_work_are_refused(agent, fields, message):
 
 
 def test_a_buffer_that_cannot_fit_is_refused(no_compiling, monkeypatch):
-    assert task.free_on(jax.devices()) > 2**20
-    monkeypatch.setattr(task, "free_on", lambda devices: 2**30)
+    assert problem.free_on(jax.devices()) > 2**20
+    monkeypatch.setattr(problem, "free_on", lambda devices: 2**30)
     env, agent = envs.make("Pendulum-v1"), agents.SAC(buffer_size=100_000_000)
     train = jaxrl.make_train(env, steps=2000)
     with no_compiling():

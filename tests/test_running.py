@@ -14,7 +14,7 @@ from helpers import ROOT, Fixed, identical, same_result, stop_at
 
 import jaxrl
 from jaxrl import ConfigError, NonFiniteError, field
-from jaxrl._training.programs import Programs
+from jaxrl._parallel.compiled import CompiledLoop
 from jaxrl.envs import probes
 from jaxrl.loggers import Logger, WandB
 from jaxrl.sources import Rollouts
@@ -94,7 +94,7 @@ def test_your_own_sigterm_handler_is_called_after_saving(tmp_path):
 
 def test_ctrl_c_while_compiling_leaves_a_folder_that_resumes(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Programs, "compile", lambda self: signal.raise_signal(signal.SIGINT))
+        patch.setattr(CompiledLoop, "compile", lambda self: signal.raise_signal(signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
             train(out=tmp_path)
     assert same_result(jaxrl.resume(tmp_path, agent=Fragile()), train())
@@ -131,9 +131,11 @@ def test_an_exit_or_a_failing_logger_does_not_either(tmp_path):
 
 
 def test_the_pace_of_a_warm_up_does_not_size_the_next_chunk(monkeypatch):
-    counts, advance = [], Programs.advance
+    counts, advance = [], CompiledLoop.advance
     monkeypatch.setattr(Rollouts, "idle_iterations", 30)
-    monkeypatch.setattr(Programs, "advance", lambda *args: counts.append(args[2]) or advance(*args))
+    monkeypatch.setattr(
+        CompiledLoop, "advance", lambda *args: counts.append(args[2]) or advance(*args)
+    )
     train(num_logs=1, num_evals=1)
     assert {30, 31} <= set(np.cumsum(counts))
 

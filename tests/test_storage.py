@@ -23,8 +23,8 @@ from jaxrl._cli import main
 from jaxrl._core import leaves
 from jaxrl._core.description import changes, describe
 from jaxrl._loading.objects import Foreign, build
+from jaxrl._loop import warm_start
 from jaxrl._storage import cadence, checkpoints
-from jaxrl._training import warm_start
 from jaxrl._training.history import History
 from jaxrl.agents import BC, PPO
 from jaxrl.agents.ppo import PPOState

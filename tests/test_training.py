@@ -9,7 +9,7 @@ from helpers import Fixed, identical
 
 import jaxrl
 from jaxrl import Box, ConfigError, Discrete, envs
-from jaxrl._training import driver
+from jaxrl._training import trainer
 from jaxrl.agents import PPO
 from jaxrl.envs import probes
 
@@ -72,7 +72,7 @@ def test_chunk_size_changes_nothing(monkeypatch):
         return run.state, run.metrics
 
     usual = train()
-    monkeypatch.setattr(driver, "_CHUNK_SECONDS", 0)
+    monkeypatch.setattr(trainer, "_CHUNK_SECONDS", 0)
     assert identical(train(), usual)
 
 

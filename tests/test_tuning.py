@@ -13,7 +13,7 @@ from helpers import Fixed, identical, same_result, stop_at
 
 import jaxrl
 from jaxrl import Box, ConfigError, field, plots
-from jaxrl._training.programs import Programs
+from jaxrl._parallel.compiled import CompiledLoop
 from jaxrl.agents import BC, PPO
 from jaxrl.envs import probes
 from jaxrl.tuning import PBT, Choice, Halving, LogUniform, Optuna, Uniform
@@ -50,7 +50,7 @@ def tune(agent=None, **options):
 @pytest.fixture
 def programs(monkeypatch):
     """The size of the population of each distinct training program, and of each batch."""
-    compiled, batches, original = {}, [], Programs.init
+    compiled, batches, original = {}, [], CompiledLoop.init
 
     def watch(method):
         def call(self, *args):
@@ -60,8 +60,8 @@ def programs(monkeypatch):
 
         return call
 
-    monkeypatch.setattr(Programs, "init", watch(original))
-    monkeypatch.setattr(Programs, "restore", watch(Programs.restore))
+    monkeypatch.setattr(CompiledLoop, "init", watch(original))
+    monkeypatch.setattr(CompiledLoop, "restore", watch(CompiledLoop.restore))
     return compiled, batches
 
 
@@ -157,7 +157,7 @@ def test_data_goes_to_the_agents_that_take_it_and_is_shared():
     data = jaxrl.data.collect("random", ENV, steps=50)
     agents = [Fixed(), *(BC(hidden_sizes=(), batch_size=4, learning_rate=x) for x in (0.1, 0.2))]
     sweep = jaxrl.sweep(None, ENV, steps=8, data=data, grid={"agent": agents})
-    assert [len(group) for group in sweep._job.groups] == [1, 2]
+    assert [len(group) for group in sweep._experiment.groups] == [1, 2]
     assert sweep.to_frame().agent.unique().tolist()[2] == "BC(learning_rate=0.2)"
 
 

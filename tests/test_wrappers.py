@@ -179,7 +179,7 @@ def test_wrapped_envs_are_stored_and_swept_and_keep_their_preset(tmp_path):
     assert label["env"] == "FrameStack ActionRepeat Randomized Hidden CartPole-v1"
     grid = {"env.length": [0.5, (1, 2)], "env.force_mag": [1, 20]}
     sweep = jaxrl.sweep(Fixed(), env, steps=40, grid=grid, out=tmp_path)
-    assert len(sweep._job.groups) == 1
+    assert len(sweep._experiment.groups) == 1
     assert len(set(sweep.returns[:, 0, -1].tolist())) == 4
     stored = jaxrl.load(tmp_path, agent=Fixed())
     assert stored.run(3, 0).env.env.env.ranges == {"length": (1, 2)}

@@ -13,22 +13,33 @@ from jaxrl import agents, envs
 from jaxrl._cli import data, flags, stored, train
 from jaxrl._cli.settings import Settings
 from jaxrl._core.errors import ConfigError, NonFiniteError, unknown, warn
-from jaxrl._training import programs
+from jaxrl._parallel import compiled
 
 
 class _Parser(argparse.ArgumentParser):
-    commands: Any
+    """Raises its errors, and lists its `flags`, which argparse keeps to itself."""
+
+    commands: Any = None
 
     def __init__(self, **options: Any) -> None:
+        self.flags: list[argparse.Action] = []
+        self._recording(self)
         super().__init__(**options, allow_abbrev=False)
         self.set_defaults(parser=self)
+
+    def add_argument_group(self, *args: Any, **options: Any) -> Any:
+        return self._recording(super().add_argument_group(*args, **options))
+
+    def add_mutually_exclusive_group(self, **options: Any) -> Any:
+        return self._recording(super().add_mutually_exclusive_group(**options))
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See `{self.prog} --help`.")
 
-    def _check_value(self, action: argparse.Action, value: Any) -> None:
-        if action.choices is not None and value not in action.choices:
-            raise unknown(action.dest, value, action.choices)
+    def _recording(self, group: Any) -> Any:
+        add = group.add_argument
+        group.add_argument = lambda *args, **options: self.flags.append(add(*args, **options))
+        return group
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         print("jaxrl: interrupted.", file=sys.stderr)
-        if argv is None and programs.is_compiling():  # which Python would wait for
+        if argv is None and compiled.is_compiling():  # which Python would wait for
             sys.stdout.flush()
             os._exit(130)
         return 130
@@ -64,20 +75,27 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         arguments.remove(files[0])
         arguments[1:1] = settings.positionals
     parser = _parser(arguments)
+    level = parser
+    for word in arguments:
+        if level.commands is None or word.startswith("-"):
+            break
+        if word not in level.commands.choices:
+            raise unknown("command", word, level.commands.choices)
+        level = level.commands.choices[word]
     if settings is not None:  # so that a flag overrides the file
-        command = parser.commands.choices[arguments[0]]
-        command.set_defaults(**settings.defaults(command))
+        level.set_defaults(**settings.defaults(level.flags))
     options, extra = parser.parse_known_args(arguments)
     if extra:
-        raise unknown("option", extra[0].partition("=")[0], options.parser._option_string_actions)
+        known = [name for action in options.parser.flags for name in action.option_strings]
+        raise unknown("option", extra[0].partition("=")[0], known)
     _warn_of_repeats(options.parser, arguments)
     return options
 
 
-def _warn_of_repeats(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+def _warn_of_repeats(parser: _Parser, arguments: list[str]) -> None:
     """They are allowed, since a script may override its usual flags by adding others."""
     given = [word.partition("=")[0] for word in arguments]
-    for action in parser._actions:
+    for action in parser.flags:
         count = sum(word in action.option_strings for word in given)
         if count > 1 and not isinstance(action, flags.Pairs):
             warn(f"{action.option_strings[0]} is given {count} times. Only the last counts.")
@@ -102,7 +120,7 @@ def _parser(arguments: list[str]) -> _Parser:
     stored.add_plot_flags(add(commands, "plot", stored.plot))
     text = "Describe or collect a data set."
     on_data = commands.add_parser("data", help=text, description=text)
-    data_commands = on_data.add_subparsers(dest="command", required=True)
+    data_commands = on_data.commands = on_data.add_subparsers(dest="command", required=True)
     data.add_info_flags(add(data_commands, "info", data.info))
     data.add_collect_flags(add(data_commands, "collect", data.collect))
     add(commands, "list", _list)

@@ -90,7 +90,7 @@ def add_collect_flags(parser: argparse.ArgumentParser) -> None:
         help="Fewer than the preset's, for medium data.",
     )
     add("--greedy", action="store_true", help="Take the best action, and not a sampled one.")
-    add("--epsilon", type=float, default=0.0, metavar="X", help="Share of random actions.")
+    add("--epsilon", type=float, default=0.0, metavar="X", help="Fraction of random actions.")
     add("--seed", type=int, default=0, metavar="S", help="(default: 0)")
     flags.add_env_params(parser)
 

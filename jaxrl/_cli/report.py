@@ -27,7 +27,7 @@ def result(found: Run | Sweep | Search, data: Any = None) -> None:
 
 
 def _scores(found: Run | Sweep, seeds: list[int], data: Any) -> None:
-    env = found.env if isinstance(found, Run) else found._job.members[0].task.simulator
+    env = found.env if isinstance(found, Run) else found._experiment.members[0].problem.simulator
     steps = found.steps.max(initial=0)
     if not steps or (isinstance(found, Sweep) and any(found.configs)):
         print(found)

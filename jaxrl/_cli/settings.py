@@ -24,8 +24,9 @@ class Settings(NamedTuple):
         except ValueError as error:
             raise ConfigError(f"{path} is not valid TOML: {error}.") from error
         for name in "agent", "env":
-            given = values.get(name, "-" * (name == "env"))
-            names = _each(given)
+            if name == "env" and name not in values:  # An offline agent needs none.
+                continue
+            names = _each(values.get(name))
             if not names or not all(each and isinstance(each, str) for each in names):
                 raise ConfigError(f"{path}: {name} must be a name, or a list of names.")
         return cls(path, values)
@@ -35,9 +36,9 @@ class Settings(NamedTuple):
         given = [self.values[name] for name in ("agent", "env") if name in self.values]
         return [each if isinstance(each, str) else ",".join(each) for each in given]
 
-    def defaults(self, parser: argparse.ArgumentParser) -> dict[str, Any]:
+    def defaults(self, actions: list[argparse.Action]) -> dict[str, Any]:
         """The file's values, checked as the flags of the same names are."""
-        options = {action.dest: action for action in parser._actions if action.option_strings}
+        options = {action.dest: action for action in actions if action.option_strings}
         options.pop("help")
         found: dict[str, Any] = {}
         flags.check_distinct(str(self.path), [key.replace("-", "_") for key in self.values])

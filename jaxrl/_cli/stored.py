@@ -12,7 +12,7 @@ from jaxrl._core import labels
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.files import as_path
 from jaxrl._data import scores
-from jaxrl._training import rendering
+from jaxrl._evaluation import render
 from jaxrl.tuning import Search
 
 
@@ -54,8 +54,8 @@ def evaluate(options: argparse.Namespace) -> None:
         runs = _runs(jaxrl.load(options.path), options.metric)
         title = f"{type(runs[0].agent).__name__} after {runs[0].state.steps:,} steps"
         policies = {f"seed {run.seed}": run.policy for run in runs}
-        if env is None and (judge := runs[0].eval_env or runs[0].env) is not None:
-            env = judge.replace(**params)
+        if env is None and (stored := runs[0].eval_env or runs[0].env) is not None:
+            env = stored.replace(**params)
     if env is None:
         raise ConfigError(f"{options.path} names no env to play in. Pass --env.")
     means = [
@@ -66,7 +66,7 @@ def evaluate(options: argparse.Namespace) -> None:
     report.returns(list(policies), means, scores.references(env.name))
     if options.render is not None:
         name, policy = list(policies.items())[np.argsort(means)[(len(means) - 1) // 2]]
-        path = options.render or f"episode{rendering.suffix_for(env)}"
+        path = options.render or f"episode{render.suffix_for(env)}"
         episode = jaxrl.render(policy, env, path, seed=options.seed)
         print(f"An episode of {name}, with a return of {episode.episode_return:.4g}: {path}")
 
@@ -77,7 +77,7 @@ def _runs(found: jaxrl.Run | jaxrl.Sweep | Search, metric: str | None) -> list[j
     sweep, row = found.test if isinstance(found, Search) else found, 0
     if len(sweep.configs) > 1:
         row = sweep._best(metric)[0]
-        print(f"The best config is {row}: {labels.text(sweep._job.plain_configs[row])}")
+        print(f"The best config is {row}: {labels.text(sweep._experiment.plain_configs[row])}")
     seeds = [seed for seed in sweep.seeds if sweep._number(row, seed) in sweep._places]
     runs = [sweep.run(row, seed) for seed in seeds]
     return [run for run in runs if run.failure is None] or runs

@@ -187,7 +187,8 @@ def changes(old: Any, new: Any, path: tuple[str, ...], static: bool = True) -> I
         yield Change(path, old, new, static)
     elif isinstance(old, list):
         if len(old) != len(new) or not any(isinstance(item, list | dict) for item in old):
-            yield from [Change(path, old, new, static)] * (old != new)
+            if old != new:
+                yield Change(path, old, new, static)
         else:
             for i, pair in enumerate(zip(old, new, strict=True)):
                 yield from changes(pair[0], pair[1], (*path, str(i)), static)

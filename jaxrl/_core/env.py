@@ -88,17 +88,19 @@ class Env(Struct):
         """The traced and the static keywords with which `envs.make` builds it, if it does."""
         return None
 
-    # A curriculum. The collector keeps a lesson, and trains in the env at that lesson.
+    # The collector keeps the state of an env's curriculum, and trains in the env at that stage.
 
-    def _first_lesson(self, key: jax.Array) -> Any:
+    def _start_curriculum(self, key: jax.Array) -> Any:
         return ()
 
-    def _at(self, lesson: Any) -> "Env":
+    def _at(self, curriculum: Any) -> "Env":
         return self
 
-    def _next_lesson(self, lesson: Any, total: Any, episodes: Any) -> tuple[Any, dict[str, Any]]:
+    def _advance_curriculum(
+        self, curriculum: Any, total: Any, episodes: Any
+    ) -> tuple[Any, dict[str, Any]]:
         """After `episodes` more, whose returns add up to `total`. Also returns metrics."""
-        return lesson, {}
+        return curriculum, {}
 
     def _head_start(self, state: Any) -> tuple[Any, Any]:
         """The return and the steps that lie behind a batch of starts."""

@@ -22,7 +22,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend import core
 
 from jaxrl._core import leaves
 
@@ -122,7 +122,9 @@ class _Reader:
 
         def use(atoms: Any) -> None:
             for atom in atoms:
-                self.read(np.asarray(atom.val) if isinstance(atom, Literal) else f"v{places[atom]}")
+                self.read(
+                    np.asarray(atom.val) if isinstance(atom, core.Literal) else f"v{places[atom]}"
+                )
 
         for equation in jaxpr.eqns:
             self.words.append(equation.primitive.name)

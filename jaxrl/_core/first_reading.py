@@ -102,8 +102,8 @@ class _Marked:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
 
-    def _at(self, lesson: Any) -> "_Marked":
-        return _Marked(self._env._at(lesson))
+    def _at(self, curriculum: Any) -> "_Marked":
+        return _Marked(self._env._at(curriculum))
 
 
 def acting(env: Any, spec: Spec) -> Any:

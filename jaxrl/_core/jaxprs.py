@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend import core
 
 from jaxrl._core import leaves
 
@@ -16,13 +16,17 @@ _WITH_RULES = "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"
 _keys: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
 
 
-def key(jaxpr: ClosedJaxpr) -> Hashable:
+def key(jaxpr: Any) -> Hashable:
     """Of its operations and the values of its constants. Python callbacks go by their own `==`."""
     if jaxpr not in _keys:
         walk = _Walk()
         # A frozenset remembers its hash.
         _keys[jaxpr] = walk.digest(jaxpr), frozenset(walk.numbers.items())
     return _keys[jaxpr]
+
+
+def _is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
 
 
 class _Walk:
@@ -39,14 +43,14 @@ class _Walk:
             self._digests[jaxpr] = hashlib.sha256(text.encode()).digest()
         return self._digests[jaxpr]
 
-    def _operations(self, jaxpr: Jaxpr) -> list[Any]:
+    def _operations(self, jaxpr: Any) -> list[Any]:
         places: dict[Any, int] = {}
 
         def variables(some: Any) -> list[Any]:
             return [
                 (
                     self._constant(v.val)
-                    if isinstance(v, Literal)
+                    if isinstance(v, core.Literal)
                     else places.setdefault(v, len(places)),
                     self._number(v.aval),
                 )
@@ -57,7 +61,7 @@ class _Walk:
         for each in jaxpr.eqns:
             params = each.params
             if each.primitive.name in _WITH_RULES:
-                params = {n: x for n, x in params.items() if isinstance(x, Jaxpr | ClosedJaxpr)}
+                params = {n: x for n, x in params.items() if _is_jaxpr(x)}
             found.append(self._parameter((each.primitive, each.ctx, *params.items())))
             found += variables(each.invars), variables(each.outvars)
         return [*found, variables(jaxpr.outvars)]
@@ -65,7 +69,7 @@ class _Walk:
     def _parameter(self, value: Any) -> Any:
         if isinstance(value, tuple):
             return list(map(self._parameter, value))
-        if isinstance(value, Jaxpr | ClosedJaxpr):
+        if _is_jaxpr(value):
             return self.digest(value)
         return self._number(value)
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from jaxrl._core.description import brief, changes
 
+RETURN = "return"  # the name of an evaluation's result, beside those of metrics
+
 
 def plain(configs: Sequence[Any], base: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
     """Described configs, with each value a number, a tuple, or a name that tells it apart.

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.interpreters.partial_eval import dce_jaxpr
+from jax.interpreters import partial_eval
 
 from jaxrl._core import files, first_reading, leaves
 from jaxrl._core.description import describe
@@ -66,7 +66,7 @@ def _used_to_act(policy: Any) -> set[str]:
         return [now.step(now.init_memory(), obs, key) for key in (None, jax.random.key(0))]
 
     program = jax.make_jaxpr(act)(policy.state).jaxpr
-    used = dce_jaxpr(program, [True] * len(program.outvars))[1]
+    used = partial_eval.dce_jaxpr(program, [True] * len(program.outvars))[1]
     return {name for name, is_used in zip(leaves.named(policy.state), used, strict=True) if is_used}
 
 

@@ -43,7 +43,8 @@ def checked(scores: Any, name: str = "scores", pooled: bool = False) -> tuple[np
         values = np.ma.zeros(0)
     if values.ndim not in (1, 2) or values.size == 0:
         seen = f"has shape {values.shape}" if values.size else f"is {type(scores).__name__}"
-        hint = " For a dict by task, pass pandas.DataFrame(it)." * isinstance(scores, Mapping)
+        hint = " For a dict by task, pass pandas.DataFrame(it)."
+        hint = hint if isinstance(scores, Mapping) else ""
         raise ConfigError(
             f"{name} must be numbers shaped (seed, task) or (seed,), but {seen}"
             f"{'' if values.size else ', with none'}.{hint}"
@@ -159,5 +160,5 @@ def _columns(labels: Tasks, tasks: Tasks, name: str) -> list[int] | slice:
 def _misfit(other: str, table: np.ndarray, swapped: bool) -> ConfigError:
     return ConfigError(
         f"{other}, but scores of shape {table.shape} have {table.shape[-1]} tasks."
-        + " Are the axes swapped? They must be (seed, task)." * swapped
+        + (" Are the axes swapped? They must be (seed, task)." if swapped else "")
     )

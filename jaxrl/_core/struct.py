@@ -1,5 +1,6 @@
 """Frozen pytree dataclasses whose fields carry help and a valid range."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -72,6 +73,7 @@ class Struct:
         super().__init_subclass__(**kwargs)
         _inherit_declarations(cls)
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        _resolve_annotations(cls)
         cls.__init__ = _refusing_unknown(cls.__init__)  # type: ignore[method-assign]
         _register(cls)
 
@@ -104,6 +106,15 @@ def _inherit_declarations(cls: type) -> None:
             annotations.setdefault(name, spec.type)
             setattr(cls, name, dataclasses.field(default=value, metadata=spec.metadata))
     cls.__annotations__ = annotations
+
+
+def _resolve_annotations(cls: type) -> None:
+    """Under `from __future__ import annotations` they are text. What cannot resolve stays so."""
+    if as_text := [spec for spec in fields(cls) if isinstance(spec.type, str)]:
+        with contextlib.suppress(Exception):  # Evaluating them may raise anything.
+            hints = typing.get_type_hints(cls)
+            for spec in as_text:
+                spec.type = hints[spec.name]
 
 
 def _refusing_unknown(init: Callable[..., None]) -> Callable[..., None]:

@@ -13,10 +13,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.backend import register_backend_cache
-from jax.extend.core import jaxpr_as_fun
+import jax.extend as jex
 
-from jaxrl._core import jaxprs, memory
+from jaxrl._core import jaxprs, resources
 
 # Part of the key of all JAX's traces, also those of a user's own `jit`, `scan` or `cond`.
 _version = jax.make_user_context(None)
@@ -55,7 +54,8 @@ class Cache:
     def __init__(self, size: int) -> None:
         self._size, self._lock = size, threading.Lock()
         self._programs: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
-        register_backend_cache(self, "jaxrl")  # for `jax.clear_caches`
+        with contextlib.suppress(AttributeError):  # It only lets `jax.clear_caches` reach this one.
+            jex.backend.register_backend_cache(self, "jaxrl")
 
     def get(self, key: Hashable) -> Any:
         with self._lock:
@@ -77,7 +77,7 @@ class Cache:
 
 def of_leaves(traced: Any, donated: Sequence[int] = ()) -> Any:
     """A new `jit` of what was traced, from leaves to leaves. Its machine code is freed with it."""
-    run = jaxpr_as_fun(traced.jaxpr)
+    run = jex.core.jaxpr_as_fun(traced.jaxpr)
 
     def program(*leaves: Any) -> Any:
         return run(*leaves)
@@ -99,7 +99,7 @@ _nothing = jax.jit(lambda: None)  # whose trace stands for all the settings that
 
 def make_room() -> None:
     """Call before compiling. Each kernel takes memory maps, and XLA crashes when they run out."""
-    if memory.share_of_maps_used() > 0.6:
+    if resources.share_of_maps_used() > 0.6:
         training.cache_clear()
         _small.cache_clear()
         gc.collect()

@@ -95,7 +95,7 @@ class Dataset:
             for name, values in leaves.named({role: getattr(self, role)}).items():
                 flat, name = np.reshape(values, (len(self), -1)).T, name.replace("/", "_")
                 for i, x in enumerate(flat):
-                    column = name + f"_{i}" * (np.ndim(values) > 1)
+                    column = f"{name}_{i}" if np.ndim(values) > 1 else name
                     while column in columns:  # as for the keys "a_b" and "a/b"
                         column += "'"
                     columns[column] = x

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from jaxrl._core.errors import ConfigError
-from jaxrl._core.memory import free_on_host
+from jaxrl._core.resources import free_on_host
 from jaxrl._data.arrays import rows_per_chunk
 
 
@@ -66,7 +66,7 @@ class Origin:
     def require_memory(self, size: float, verb: str = "declares") -> None:
         """Raise unless a file with `size` bytes of arrays can be loaded."""
         needed, free = 2 * size, free_on_host()  # as read, and as a data set
-        if free is not None and needed > free:
+        if needed > free:
             raise self.error(
                 f"it {verb} {size / 2**30:,.1f} GiB of data, and loading takes twice that, but "
                 f"{free / 2**30:,.1f} GiB of memory is free. Load a smaller part of it."

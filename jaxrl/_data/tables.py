@@ -87,7 +87,7 @@ def read(pieces: Iterator[Any], count: float, layout: Layout, decimal: str, orig
     roles = "; ".join(f"{role} is {origin.key(role)}" for role in found)
     taken = {"", *itertools.chain(*found.values())}
     unused = words.listed([name for name in layout.header if name not in taken])
-    origin = origin.noting(f"Columns: {roles}." + f" Unused: {unused}." * bool(unused))
+    origin = origin.noting(f"Columns: {roles}." + (f" Unused: {unused}." if unused else ""))
 
     def column(role: str) -> Any:
         parts = [(ids if role == "episode" else values)[name] for name in found[role]]

@@ -34,4 +34,4 @@ def in_order(names: list[str]) -> list[str]:
 
 
 def listed(names: Sequence[str], most: int = 30) -> str:
-    return ", ".join(map(repr, names[:most])) + ", ..." * (len(names) > most)
+    return ", ".join(map(repr, names[:most])) + (", ..." if len(names) > most else "")

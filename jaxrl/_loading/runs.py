@@ -16,16 +16,17 @@ from jaxrl._core.files import PathLike, as_path
 from jaxrl._core.struct import fields
 from jaxrl._data import files as data_files
 from jaxrl._loading import objects
+from jaxrl._loop.problem import DataLeftOut
+from jaxrl._parallel.devices import devices_for_run, devices_for_sweep
+from jaxrl._parallel.multihost import Hosts
 from jaxrl._storage import cadence, checkpoints, provenance
 from jaxrl._storage.folder import Folder
-from jaxrl._training import devices as placing
-from jaxrl._training import grid as grids
-from jaxrl._training import reporting, results, runner
-from jaxrl._training.hosts import Hosts
-from jaxrl._training.job import Job, StoredWeights
-from jaxrl._training.keeper import OBJECTS, OPTIONS, Keeper
-from jaxrl._training.reporting import Callback
-from jaxrl._training.task import DataLeftOut
+from jaxrl._training.callbacks import Callback, as_callbacks
+from jaxrl._training.checkpointing import OBJECTS, OPTIONS, RunWriter, read_snapshots
+from jaxrl._training.experiment import Experiment, StoredWeights
+from jaxrl._training.grid import expand
+from jaxrl._training.run_experiment import run_experiment
+from jaxrl._training.sweep import result_of
 from jaxrl._tuning import ranges, study
 from jaxrl._tuning.searcher import Searcher
 from jaxrl.parts import schedules
@@ -55,22 +56,24 @@ def load(
     record = opened.read()
     with objects.naming_damage(opened.record_file):
         given = _given(agent, env, eval_env, grid, configs)
-        job = _job(opened, record, given, objects.reopen)
+        experiment = _experiment(opened, record, given, objects.reopen)
         if data is not None:
             _check_data(opened, record, data)
         elif record["data"] is not None:
             names = DataLeftOut._fields
             data = DataLeftOut(*(objects.build(record["data"].get(name)) for name in names))
-    job = dataclasses.replace(job, data=data)
+    experiment = dataclasses.replace(experiment, data=data)
     with provenance.naming_changed_packages(record):
         if record["kind"] == "search":
-            return Searcher(_study(opened, record, job, space), opened, None, record).stored()
-        outcomes = Keeper(opened, job, None, record).outcomes()
-    if not outcomes:
+            return Searcher(
+                _study(opened, record, experiment, space), opened, None, record
+            ).stored()
+        snapshots = read_snapshots(opened, experiment)
+    if not snapshots:
         raise ConfigError(
             f"{opened.name} has no checkpoint yet. jaxrl.resume trains it from the start."
         )
-    result = results.of(job, outcomes)
+    result = result_of(experiment, list(snapshots.values()))
     failure = record["starts"][-1].get("failure")
     return result if failure is None else dataclasses.replace(result, failure=failure)
 
@@ -104,48 +107,52 @@ def resume(
         devices: The most to use. A data-parallel run keeps its number of replicas on any.
     """
     tracing.afresh()
-    opened, callbacks = Folder(as_path("folder", folder)), reporting.checked(callback)
+    opened, callbacks = Folder(as_path("folder", folder)), as_callbacks(callback)
     every, record = cadence.checked(checkpoint_every), opened.read()
     with objects.naming_damage(opened.record_file):
         is_search = record["kind"] == "search"
         if record["kind"] == "round" or (is_search and steps is not None):
             raise ConfigError("A search resumes only as a whole, and with its first budget.")
         if record["kind"] == "run":
-            chosen = placing.for_run(record["replicas"], devices)
+            chosen = devices_for_run(record["replicas"], devices)
         else:
-            chosen = placing.for_sweep(devices, len(record["seeds"]))
-    Hosts.of(chosen).by_leader(opened.lock)
+            chosen = devices_for_sweep(devices, len(record["seeds"]))
+    Hosts.of(chosen).on_primary(opened.lock)
     try:
         record = opened.read()  # as its last writer left it
         with objects.naming_damage(opened.record_file):
             given = _given(agent, env, eval_env, grid, configs)
-            job = _job(opened, record, given, objects.reopen if is_search else objects.for_resume)
+            experiment = _experiment(
+                opened, record, given, objects.reopen if is_search else objects.for_resume
+            )
             every = cadence.checked(record["checkpoint_every"]) if every is None else every
-            job = dataclasses.replace(job, data=_data(opened, record, data))
-            job = dataclasses.replace(job, init=_init(opened, record, job))
+            experiment = dataclasses.replace(experiment, data=_data(opened, record, data))
+            experiment = dataclasses.replace(experiment, init=_init(opened, record, experiment))
         with provenance.naming_changed_packages(record):
             if is_search:
-                searcher = Searcher(_study(opened, record, job, space), opened, every, record)
+                searcher = Searcher(
+                    _study(opened, record, experiment, space), opened, every, record
+                )
                 return searcher.run(chosen, callbacks, progress)
             if steps is not None:
-                later_steps = *job.later_steps, whole("steps", steps)
-                job = dataclasses.replace(job, later_steps=later_steps)
-            keeper = Keeper(opened, job, every, record)
+                later_steps = *experiment.later_steps, whole("steps", steps)
+                experiment = dataclasses.replace(experiment, later_steps=later_steps)
+            writer = RunWriter(opened, experiment, every, record)
             if steps is not None:
-                _check_budget(job, keeper)
-            return runner.run(job, chosen, keeper, callbacks, progress)
+                _check_budget(experiment, writer)
+            return run_experiment(experiment, chosen, writer, callbacks, progress)
     finally:
         opened.unlock()
 
 
 def _given(agent: Any, env: Any, eval_env: Any, grid: Any, configs: Any) -> dict[str, Any]:
-    axes = None if grid is None and configs is None else grids.expand(grid, configs)
+    axes = None if grid is None and configs is None else expand(grid, configs)
     return {"agent": agent, "env": env, "eval_env": eval_env, "configs": axes}
 
 
-def _job(
+def _experiment(
     folder: Folder, record: dict[str, Any], given: dict[str, Any], choose: Callable[..., Any]
-) -> Job:
+) -> Experiment:
     configs = given["configs"]
     if configs is not None and any(changes(record["configs"], describe(configs), ())):
         raise ConfigError(f"These are not the configs of {folder.name}. Its run.json lists them.")
@@ -153,10 +160,10 @@ def _job(
     if record["reading"] == 1:
         given = given | {name: first_reading.env_of(given[name]) for name in ("env", "eval_env")}
     chosen = {name: choose(name, record[name], given[name], folder.name) for name in OBJECTS}
-    return Job(**chosen, **{name: record[name] for name in OPTIONS}, data=None)
+    return Experiment(**chosen, **{name: record[name] for name in OPTIONS}, data=None)
 
 
-def _study(folder: Folder, record: dict[str, Any], base: Job, space: Any) -> study.Study:
+def _study(folder: Folder, record: dict[str, Any], base: Experiment, space: Any) -> study.Study:
     with objects.naming_damage(folder.record_file):
         given = None if space is None else ranges.checked(space)
         return study.Study(
@@ -167,12 +174,12 @@ def _study(folder: Folder, record: dict[str, Any], base: Job, space: Any) -> stu
         )
 
 
-def _init(folder: Folder, record: dict[str, Any], job: Job) -> StoredWeights | None:
+def _init(folder: Folder, record: dict[str, Any], experiment: Experiment) -> StoredWeights | None:
     try:
         return StoredWeights(folder.read_init()) if record["init"] else None
     except checkpoints.Damaged:
-        begun = Keeper(folder, job, None, record).outcomes()
-        if sum(len(each.members) for each in begun) < len(job.members):
+        begun = read_snapshots(folder, experiment)
+        if sum(len(each.members) for each in begun.values()) < len(experiment.members):
             raise
         return None  # no member needs it any more
 
@@ -218,15 +225,15 @@ def _check_data(folder: Folder, record: dict[str, Any], data: Any) -> None:
         )
 
 
-def _check_budget(job: Job, keeper: Keeper) -> None:
-    for member in job.members:
-        if (done := keeper.furthest(member) or 0) > member.plan.steps:
+def _check_budget(experiment: Experiment, writer: RunWriter) -> None:
+    for member in experiment.members:
+        if (done := writer.furthest(member) or 0) > member.schedule.steps:
             raise ConfigError(
-                f"steps={job.later_steps[-1]} is the new total, but {keeper.folder.name} has taken "
-                f"{done:,} steps already. Ask for more than that."
+                f"steps={experiment.later_steps[-1]} is the new total, but {writer.folder.name} "
+                f"has taken {done:,} steps already. Ask for more than that."
             )
-    beyond = [m for m in job.members if m.plan.stops[-1].iteration > m.plan.horizon]
-    if name := next(filter(None, (_spent_rate(member.task.agent) for member in beyond)), None):
+    beyond = [m for m in experiment.members if m.schedule.stops[-1].iteration > m.schedule.horizon]
+    if name := next(filter(None, (_spent_rate(member.problem.agent) for member in beyond)), None):
         warn(
             f"Schedules keep their first horizon, after which {name} holds a learning rate of "
             "zero, so the added steps teach nothing. To go on learning, pass an agent with a rate "

@@ -7,8 +7,9 @@ import numpy as np
 
 from jaxrl._core import labels
 from jaxrl._core.errors import ConfigError
+from jaxrl._core.labels import RETURN
 from jaxrl._loading.objects import naming_damage
-from jaxrl._plots.traces import RETURN, Trace, Traces, choose
+from jaxrl._plots.traces import Trace, Traces, choose
 from jaxrl._storage.folder import Folder
 from jaxrl._tuning import rounds
 from jaxrl._tuning.rounds import Round

@@ -51,7 +51,7 @@ def _check(path: Path) -> None:
 
 def words(text: str) -> str:
     """A user's text, which matplotlib must not take for a formula, or leave out of a legend."""
-    return "\N{ZERO WIDTH SPACE}" * text.startswith("_") + text.replace("$", r"\$")
+    return ("\N{ZERO WIDTH SPACE}" if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
 def title(quantity: str) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl._plots import canvas
-from jaxrl._plots.traces import Trace, Traces, band_name, spread
+from jaxrl._plots.traces import Trace, Traces, band_name, mean_and_band
 
 _MOST_COLOURS = 10
 _HIGHLIGHTED = 3  # where there are more curves than colours
@@ -48,7 +48,7 @@ def draw(traces: Traces, path: Any, ax: Any) -> Any:
 
 
 def _curve(panel: Any, trace: Trace, name: str, colour: str | None) -> None:
-    mean, low, high = np.reshape([spread(column) for column in trace.values.T], (-1, 3)).T
+    mean, low, high = np.reshape([mean_and_band(column) for column in trace.values.T], (-1, 3)).T
     if trace.lost:
         note = f"{trace.lost} without a result" if trace.complete else "unfinished"
         name = f"{name} ({note})".strip()

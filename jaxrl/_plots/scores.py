@@ -81,7 +81,7 @@ def profiles(scores: Scores, path: Any, ax: Any) -> Any:
         )
         (line,) = panel.plot(thresholds, share, label=canvas.words(str(name)))
         panel.fill_between(thresholds, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
-    panel.set(xlabel=canvas.title(scores.quantity), ylabel=f"Share of runs above it\n({_BAND})")
+    panel.set(xlabel=canvas.title(scores.quantity), ylabel=f"Fraction of runs above it\n({_BAND})")
     panel.legend(fontsize="small")
     panel.grid(alpha=0.3)
     return canvas.finish([panel], path)

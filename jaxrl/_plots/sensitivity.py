@@ -7,7 +7,7 @@ import numpy as np
 from jaxrl._core import labels
 from jaxrl._core.errors import ConfigError, unknown
 from jaxrl._plots import canvas
-from jaxrl._plots.traces import Trace, Traces, band_name, last, spread
+from jaxrl._plots.traces import Trace, Traces, band_name, last, mean_and_band
 
 
 def by_axis(traces: Traces, path: Any, ax: Any) -> Any:
@@ -33,7 +33,7 @@ def _against(panel: Any, name: str, items: list[Trace], traces: Traces, alone: b
 
     def dots(some: list[Trace], label: str, **style: Any) -> None:
         if some:
-            means = [spread(last(trace.values))[0] for trace in some]
+            means = [mean_and_band(last(trace.values))[0] for trace in some]
             panel.scatter([place[t.config[name]] for t in some], means, 16, label=label, **style)
 
     dots([t for t in items if not t.complete], "stopped early", color="0.6", facecolor="none")
@@ -44,7 +44,7 @@ def _against(panel: Any, name: str, items: list[Trace], traces: Traces, alone: b
     present = _values(sound, name)
     best = [traces.ranked([t for t in sound if t.config[name] == x])[0] for x in present]
     dots(sound * (len(best) < len(sound)), "each config", color="0.7")
-    mean, low, high = np.array([spread(trace.finals) for trace in best]).T
+    mean, low, high = np.array([mean_and_band(trace.finals) for trace in best]).T
     panel.errorbar(
         [place[x] for x in present],
         mean,
@@ -81,7 +81,7 @@ def heatmap(traces: Traces, x: str | None, y: str | None, path: Any, ax: Any) ->
         panel.set_xticks(range(len(columns)), _ticks(columns), **slant)
         panel.set_yticks(range(len(rows)), _ticks(rows))
         panel.set(xlabel=canvas.words(x), ylabel=canvas.words(y), title=canvas.words(env))
-        note = ", best over other axes" * (len(names) > 2)
+        note = ", best over other axes" if len(names) > 2 else ""
         panel.figure.colorbar(image, label=canvas.title(f"mean final {traces.quantity}{note}"))
     return canvas.finish(axes, path)
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxrl._core import labels
 from jaxrl._core.errors import unknown
+from jaxrl._core.labels import RETURN
 
-RETURN = "return"
 _FEWEST_SEEDS = 5  # for an interval
 
 
@@ -60,7 +60,7 @@ class Traces(NamedTuple):
         """Best first, as in `Sweep.best`."""
 
         def demerit(trace: Trace) -> tuple[float, float]:
-            mean = sign(self.quantity) * spread(last(trace.values))[0]
+            mean = sign(self.quantity) * mean_and_band(last(trace.values))[0]
             return trace.lost / len(trace.values), -np.nan_to_num(mean, nan=-np.inf)
 
         return sorted(items, key=demerit)
@@ -68,7 +68,7 @@ class Traces(NamedTuple):
 
 def choose(metric: str | None, names: Iterable[str], has_returns: bool) -> str:
     """`metric`, if it is among `names`. By default the return, or with no env a held-out loss."""
-    known = [RETURN] * has_returns + list(names)
+    known = [RETURN, *names] if has_returns else list(names)
     if metric is not None and metric not in known:
         raise unknown("metric", metric, known)
     if metric is not None or has_returns or not known:
@@ -85,7 +85,7 @@ def last(values: np.ndarray) -> np.ndarray:
     return values[..., -1] if values.shape[-1] else np.full(values.shape[:-1], np.nan)
 
 
-def spread(values: np.ndarray) -> np.ndarray:
+def mean_and_band(values: np.ndarray) -> np.ndarray:
     """The mean of the seeds that have a value, and the band that `band_name` names."""
     from scipy.stats import t as student
 
@@ -102,7 +102,7 @@ def spread(values: np.ndarray) -> np.ndarray:
 
 
 def band_name(drawn: Iterable[np.ndarray]) -> str:
-    """What `spread` gives for these values, which have seeds on their first axis."""
+    """What `mean_and_band` gives for these values, which have seeds on their first axis."""
     seeds = sorted({int(n) for x in drawn for n in np.ravel(np.isfinite(x).sum(axis=0)) if n})
     kinds = {
         "range" if n < _FEWEST_SEEDS else "Student's 95% interval": None for n in seeds if n > 1

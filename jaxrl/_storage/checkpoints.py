@@ -175,7 +175,7 @@ def _checkpointer(refusals: list[Exception], packed: bool = True) -> Any:
 def _keys(names: Any) -> list[str]:
     """Orbax makes paths of its keys, and the name of a metric or a layer can be any text."""
     keys = [f"{i}.{re.sub('[^A-Za-z0-9_]', '.', name)[:150]}" for i, name in enumerate(names)]
-    return [key + "_" * key.endswith("__lock") for key in keys]  # a suffix that it reserves
+    return [f"{key}_" if key.endswith("__lock") else key for key in keys]  # a reserved suffix
 
 
 def _crc(path: Path) -> int:

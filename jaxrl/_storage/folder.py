@@ -75,7 +75,7 @@ class Folder:
             )
         # Beside a lock, `init` is what a run left that was killed before it had begun.
         ours = [self.metrics_file, self._checkpoints, self.tensorboard, self.path / "round-1"]
-        for path in ours + [self._init] * (not self._lock_file.exists()):
+        for path in ours if self._lock_file.exists() else [*ours, self._init]:
             if path.exists():
                 raise ConfigError(f"A run would overwrite {path}. Choose another folder.")
 

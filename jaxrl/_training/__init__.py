@@ -1,1 +1,1 @@
-"""The loop, and the host code that drives it. `jaxrl` exports the public names."""
+"""The host's side of `train` and `sweep`: batches, logs, checkpoints and results."""

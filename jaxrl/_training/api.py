@@ -1,20 +1,21 @@
-"""`train` and `sweep`: check the input, drive the loop, and hand back the results."""
+"""`train` and `sweep`: the arguments that make an `Experiment`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxrl._core import tracing
+from jaxrl._core import checks, tracing
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
 from jaxrl._core.files import PathLike
+from jaxrl._parallel.devices import count_devices, devices_for_run, devices_for_sweep
 from jaxrl._storage import cadence
-from jaxrl._training import capacity, inputs, reporting, runner
-from jaxrl._training import devices as placing
-from jaxrl._training import grid as grids
-from jaxrl._training.job import Job
-from jaxrl._training.keeper import Keeper, new_folder
-from jaxrl._training.reporting import Callback
+from jaxrl._training import batching
+from jaxrl._training.callbacks import Callback, as_callbacks
+from jaxrl._training.checkpointing import RunWriter, new_folder
+from jaxrl._training.experiment import Experiment
+from jaxrl._training.grid import expand, seed_list
 from jaxrl._training.run import Run
+from jaxrl._training.run_experiment import run_experiment
 from jaxrl._training.sweep import Sweep
 
 
@@ -64,24 +65,24 @@ def train(
         progress: Whether to show a bar. By default, in terminals and notebooks.
     """
     tracing.afresh()
-    job = Job(
+    experiment = Experiment(
         agent=agent,
         env=env,
         eval_env=eval_env,
         data=data,
         configs=None,
-        seeds=[inputs.check_seed(seed)],
+        seeds=[checks.check_seed(seed)],
         steps=steps,
         num_evals=num_evals,
         num_logs=num_logs,
         eval_episodes=eval_episodes,
         init=init,
-        replicas=placing.count(devices),
+        replicas=count_devices(devices),
     )
-    chosen = placing.for_run(job.replicas)
-    keeper = _keeper(job, chosen, out, checkpoint_every)
-    run: Run = runner.run(job, chosen, keeper, reporting.checked(callback), progress)
-    return run
+    chosen = devices_for_run(experiment.replicas)
+    folder = new_folder(out, checkpoint_every, chosen)
+    writer = RunWriter(folder, experiment, cadence.checked(checkpoint_every)) if folder else None
+    return run_experiment(experiment, chosen, writer, as_callbacks(callback), progress)
 
 
 def sweep(
@@ -123,26 +124,21 @@ def sweep(
     The other arguments are those of `train`, and each member uses the keys of its solo run.
     """
     tracing.afresh()
-    job = Job(
+    experiment = Experiment(
         agent=agent,
         env=env,
         eval_env=eval_env,
         data=data,
-        configs=grids.expand(grid, configs),
-        seeds=grids.seed_list(seeds),
+        configs=expand(grid, configs),
+        seeds=seed_list(seeds),
         steps=steps,
         num_evals=num_evals,
         num_logs=num_logs,
         eval_episodes=eval_episodes,
         init=init,
-        max_memory=capacity.checked(max_memory),
+        max_memory=batching.as_bytes(max_memory),
     )
-    chosen = placing.for_sweep(devices, len(job.members))
-    keeper = _keeper(job, chosen, out, checkpoint_every)
-    result: Sweep = runner.run(job, chosen, keeper, reporting.checked(callback), progress)
-    return result
-
-
-def _keeper(job: Job, devices: list[Any], out: Any, every: Any) -> Keeper | None:
-    folder = new_folder(out, every, devices)
-    return None if folder is None else Keeper(folder, job, cadence.checked(every))
+    chosen = devices_for_sweep(devices, len(experiment.members))
+    folder = new_folder(out, checkpoint_every, chosen)
+    writer = RunWriter(folder, experiment, cadence.checked(checkpoint_every)) if folder else None
+    return run_experiment(experiment, chosen, writer, as_callbacks(callback), progress)

@@ -1,4 +1,4 @@
-"""Turns a sweep's `grid`, `configs` and `seeds` into checked tasks."""
+"""Turns a sweep's `grid`, `configs` and `seeds` into checked problems."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl._core import checks
 from jaxrl._core.agent import Agent
 from jaxrl._core.errors import ConfigError, unknown, whole
 from jaxrl._core.spaces import READING
 from jaxrl._core.spec import Spec
 from jaxrl._core.struct import fields
-from jaxrl._training import inputs
-from jaxrl._training.task import Task
+from jaxrl._loop.problem import Problem
 
 Config = dict[str, Any]
 ENV = "env."
@@ -42,7 +42,7 @@ def expand(
 def seed_list(seeds: Any, name: str = "seeds", first: int = 0) -> list[int]:
     if not isinstance(seeds, Sequence) and np.ndim(seeds) == 0:
         return list(range(first, first + whole(name, seeds)))
-    checked = [inputs.check_seed(seed) for seed in listed(name, seeds)]
+    checked = [checks.check_seed(seed) for seed in listed(name, seeds)]
     if len(set(checked)) < len(checked):
         raise ConfigError(f"{name}={checked} repeats a seed, which would count one run twice.")
     return checked
@@ -57,7 +57,7 @@ def listed(name: str, values: Any) -> list[Any]:
     return list(values)
 
 
-def tasks(
+def problems(
     agent: Any,
     env: Any,
     eval_env: Any,
@@ -65,34 +65,34 @@ def tasks(
     configs: list[Config],
     replicas: int = 1,
     reading: int = READING,
-) -> list[Task]:
-    """One task per config. Those that can share one prepared copy of the data do."""
+) -> list[Problem]:
+    """One problem per config. Those that can share one prepared copy of the data do."""
     pairs = [(_agent(agent, config), config.get("env", env)) for config in configs]
     for each in {id(each): each for _, each in pairs}.values():
-        inputs.check_envs(each, eval_env)
+        checks.check_envs(each, eval_env)
     # In a comparison of online and offline agents, the data is for the latter.
     takers = [_takes(learner, base, data) for learner, base in pairs]
     prepared: list[tuple[Any, Any]] = []
     result = []
     for config, (learner, base), takes in zip(configs, pairs, takers, strict=True):
         own_data = data if takes or not any(takers) else None
-        task = Task.unprepared(learner, base, eval_env, own_data, replicas, reading)
+        problem = Problem.unprepared(learner, base, eval_env, own_data, replicas, reading)
         use = (
             jax.tree.structure(learner.source()),
-            task.env.observation_space,
-            task.env.action_space,
+            problem.env.observation_space,
+            problem.env.action_space,
         )
         if not (
             ready := [each for other, each in prepared if own_data is not None and other == use]
         ):
-            ready = [task.prepared(own_data).data]
+            ready = [problem.prepared(own_data).data]
             prepared.append((use, ready[0]))
-        result.append(_with_env_parameters(task.replace(data=ready[0]), config, reading))
+        result.append(_with_env_parameters(problem.replace(data=ready[0]), config, reading))
     return result
 
 
 def _agent(base: Any, config: Config) -> Agent:
-    agent = inputs.check_is_agent(config.get("agent", base))
+    agent = checks.check_is_agent(config.get("agent", base))
     names, changes = [spec.name for spec in fields(agent)], {}
     for name, value in config.items():
         if name in names and name not in _WHOLE:
@@ -112,14 +112,14 @@ def _takes(agent: Agent, env: Any, data: Any) -> bool:
     return True
 
 
-def _with_env_parameters(task: Task, config: Config, reading: int) -> Task:
+def _with_env_parameters(problem: Problem, config: Config, reading: int) -> Problem:
     changes = {name.removeprefix(ENV): v for name, v in config.items() if name.startswith(ENV)}
     if not changes:
-        return task
-    if task.simulator is None:
+        return problem
+    if problem.simulator is None:
         raise ConfigError(f"{ENV}{next(iter(changes))} is an axis, but there is no env.")
-    env = task.env.replace(**changes)
-    env, spec = inputs.checked_spec(task.agent, env, reading)
-    if task.eval_env is not None:
-        inputs.check_same_spec(Spec.of(env), Spec.of(task.eval_env), env.name, "eval_env")
-    return task.replace(env=env, spec=spec)
+    env = problem.env.replace(**changes)
+    env, spec = checks.checked_spec(problem.agent, env, reading)
+    if problem.eval_env is not None:
+        checks.check_same_spec(Spec.of(env), Spec.of(problem.eval_env), env.name, "eval_env")
+    return problem.replace(env=env, spec=spec)

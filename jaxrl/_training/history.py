@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrl._core.labels import RETURN
 from jaxrl._core.leaves import Arrays
-from jaxrl._plots.traces import RETURN
-from jaxrl._training.plan import Plan
+from jaxrl._loop.eval_schedule import EvalSchedule
 
 
 class Timing(NamedTuple):
@@ -64,11 +64,11 @@ class History:
     def all_failed(self) -> bool:
         return len(self.failures) == self.members
 
-    def give_up(self, plan: Plan) -> None:
-        """Fill the rest of the plan with NaN."""
-        for step in plan.log_steps.tolist():
+    def give_up(self, schedule: EvalSchedule) -> None:
+        """Fill the rest of the schedule with NaN."""
+        for step in schedule.log_steps.tolist():
             self.logs.setdefault(step, np.full((len(self.names), self.members), np.nan, "f"))
-        for step in plan.eval_steps.tolist():
+        for step in schedule.eval_steps.tolist():
             self.returns.setdefault(step, np.full(self.members, np.nan, "f"))
 
     def at(self, step: int, member: int) -> dict[str, float]:
@@ -90,10 +90,10 @@ class History:
             failure=self.failures.get(member),
         )
 
-    def continued(self, plan: Plan, names: list[str]) -> "History":
+    def continued(self, schedule: EvalSchedule, names: list[str]) -> "History":
         """Without what only an interruption added, and with the metrics `names` before its own."""
         names = list(dict.fromkeys([*names, *self.names]))
-        logs, evaluations = set(plan.log_steps), set(plan.eval_steps)
+        logs, evaluations = set(schedule.log_steps), set(schedule.eval_steps)
         return dataclasses.replace(
             self,
             names=names,

@@ -1,8 +1,7 @@
 """The progress bar, for terminals and notebooks."""
 
-import importlib.util
 import sys
-from typing import Any, Self
+import warnings
 
 import numpy as np
 
@@ -17,17 +16,13 @@ class Progress:
     """
 
     def __init__(self, enabled: bool | None, label: str, steps: int) -> None:
-        from tqdm import tqdm
+        with warnings.catch_warnings(action="ignore"):  # that a notebook lacks ipywidgets
+            from tqdm.auto import tqdm
 
         in_notebook = _in_notebook()
         watched = in_notebook or (sys.stderr is not None and sys.stderr.isatty())
         shown = watched if enabled is None else bool(enabled)
-        bar_type: Any = tqdm
-        if shown and in_notebook and importlib.util.find_spec("ipywidgets"):
-            from tqdm.notebook import tqdm as widget
-
-            bar_type = widget
-        self._bar = bar_type(
+        self._bar = tqdm(
             desc=label,
             total=steps,
             unit=" steps",
@@ -38,10 +33,7 @@ class Progress:
             disable=not shown,
         )
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         self._bar.close()
 
     def skip(self, steps: int) -> None:

@@ -9,14 +9,15 @@ from jaxrl._core import labels
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
 from jaxrl._core.files import PathLike
+from jaxrl._core.labels import RETURN
 from jaxrl._core.policy import Policy
+from jaxrl._loop import loop
+from jaxrl._loop.loop import TrainState
+from jaxrl._loop.problem import label, place
 from jaxrl._plots import curves, traces
-from jaxrl._plots.traces import RETURN, Trace, Traces, last
-from jaxrl._training import loop
+from jaxrl._plots.traces import Trace, Traces, last
 from jaxrl._training.history import Timing
-from jaxrl._training.loop import TrainState
-from jaxrl._training.outcome import Outcome
-from jaxrl._training.task import label, place
+from jaxrl._training.snapshot import Snapshot
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -63,11 +64,12 @@ class Run:
         name, _, values = curve(self, None, self.env is not None)
         parts = [self._title, f"seed {self.seed}", f"{self.state.steps:,} steps"]
         parts += [f"{name} {value:.4g}" for value in values[-1:]]
-        return f"Run({', '.join(parts + [self.failure or 'unfinished'] * (not self.finished))})"
+        parts += [] if self.finished else [self.failure or "unfinished"]
+        return f"Run({', '.join(parts)})"
 
     def _repr_html_(self) -> str:
         rows: list[Any] = [("seed", self.seed), ("steps", f"{self.state.steps:,}")]
-        rows += [("unfinished", self.failure or "interrupted")] * (not self.finished)
+        rows += [] if self.finished else [("unfinished", self.failure or "interrupted")]
         finals = {RETURN: self.returns} if self.env is not None else {}
         rows += [(name, float(last(x))) for name, x in (finals | self.metrics).items()]
         return labels.table(f"Run: {self._title}", [*rows, ("time", self.timing)])
@@ -93,19 +95,19 @@ class Run:
         )
 
 
-def run_of(outcome: Outcome, index: int, timing: Timing) -> Run:
-    member, state = outcome.members[index], outcome.state_of(index)
-    own = outcome.history.curves(index)
+def run_of(snapshot: Snapshot, index: int, timing: Timing) -> Run:
+    member, state = snapshot.members[index], snapshot.state_of(index)
+    own = snapshot.history.curves(index)
     return Run(
         **own._asdict(),
-        policy=loop.policy(member.task, state),
+        policy=loop.policy(member.problem, state),
         state=state,
         timing=timing,
-        agent=member.task.agent,
-        env=member.task.simulator,
-        eval_env=member.task.eval_env,
+        agent=member.problem.agent,
+        env=member.problem.simulator,
+        eval_env=member.problem.eval_env,
         seed=member.seed,
-        finished=outcome.finished and own.failure is None,
+        finished=snapshot.finished and own.failure is None,
     )
 
 

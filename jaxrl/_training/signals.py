@@ -39,9 +39,6 @@ class Signals:
     def note(self, number: int) -> None:
         self.received = max(self.received, number)  # SIGTERM outranks Ctrl-C
 
-    def note_ctrl_c(self) -> None:
-        self.note(signal.SIGINT)
-
     def _handle(self, number: int, frame: Any) -> None:
         if number == self.received == signal.SIGINT:
             raise KeyboardInterrupt

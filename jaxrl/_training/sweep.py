@@ -1,6 +1,7 @@
 """What `sweep` returns."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -11,14 +12,15 @@ from jaxrl._core import labels
 from jaxrl._core.description import describe
 from jaxrl._core.errors import ConfigError, unknown, warn
 from jaxrl._core.files import PathLike
+from jaxrl._core.labels import RETURN
+from jaxrl._loop.problem import place
 from jaxrl._plots import curves, traces
 from jaxrl._plots.traces import Trace, Traces, last
 from jaxrl._training import ragged
-from jaxrl._training.history import Timing
-from jaxrl._training.job import Job
-from jaxrl._training.outcome import Outcome
+from jaxrl._training.experiment import Experiment
+from jaxrl._training.history import History, Timing
 from jaxrl._training.run import Run, curve, reported, run_of
-from jaxrl._training.task import place
+from jaxrl._training.snapshot import Snapshot
 
 _SHOWN = 10  # configs in a summary
 Ranking = str | Callable[[Run], float] | None
@@ -45,8 +47,8 @@ class Sweep:
     timing: Timing  # of the whole population
     failed: np.ndarray  # (config, seed): whether it stopped being finite
     finished: bool  # False if it was interrupted
-    _job: Job
-    _places: dict[int, tuple[Outcome, int]]  # by the number of each member that has begun
+    _experiment: Experiment
+    _places: dict[int, tuple[Snapshot, int]]  # by the number of each member that has begun
 
     def run(self, config: int | dict[str, Any], seed: int) -> Run:
         """One member. `config` is an entry of `configs` or its index; `seed` is one of `seeds`."""
@@ -73,7 +75,7 @@ class Sweep:
         table = np.stack([trace.finals for trace in self._traces(metric).items], axis=1)
         if by is None:
             return table
-        configs = self._job.plain_configs
+        configs = self._experiment.plain_configs
         if not all(by in config for config in configs):
             raise unknown("axis", by, [n for n in configs[0] if all(n in c for c in configs)])
         # Each agent may have a budget of its own, and still face the same tasks.
@@ -99,7 +101,7 @@ class Sweep:
         return pandas.DataFrame(
             {"config": row, **axes, **config, "seed": seed, "step": step}
             | {labels.metric_column(n, axes): x[row, column, i] for n, x in columns.items()}
-            for row, config in enumerate(self._job.plain_configs)
+            for row, config in enumerate(self._experiment.plain_configs)
             for column, seed in enumerate(self.seeds)
             for i, step in enumerate(steps[row, : ragged.length(steps[row])])
         )
@@ -113,24 +115,25 @@ class Sweep:
     def __repr__(self) -> str:
         name, rows = self._summary()
         lines = [f"  {mean:10.4g}  {config}  {note}".rstrip() for mean, _, config, note in rows]
-        more = [f"  and {len(self.configs) - _SHOWN} more"] * (len(self.configs) > _SHOWN)
+        more = [f"  and {len(self.configs) - _SHOWN} more"] if len(self.configs) > _SHOWN else []
         return "\n".join([f"Sweep({self._title}). Mean final {name}:", *lines, *more])
 
     def _repr_html_(self) -> str:
         name, rows = self._summary()
-        title = f"Sweep: {self._title}" + f". The best {_SHOWN}:" * (len(self.configs) > _SHOWN)
+        title = f"Sweep: {self._title}"
+        title += f". The best {_SHOWN}:" if len(self.configs) > _SHOWN else ""
         return labels.table(title, rows, [f"mean final {name}", "range over seeds", "config", ""])
 
     @property
     def _title(self) -> str:
         return (
-            f"{self._job.label}, {len(self.configs)} configs x {len(self.seeds)} seeds, "
-            f"{self.steps.max(initial=0):,} steps{', unfinished' * (not self.finished)}"
+            f"{self._experiment.label}, {len(self.configs)} configs x {len(self.seeds)} seeds, "
+            f"{self.steps.max(initial=0):,} steps{'' if self.finished else ', unfinished'}"
         )
 
     @property
     def _has_returns(self) -> bool:
-        return any(group[0].task.simulator is not None for group in self._job.groups)
+        return any(group[0].problem.simulator is not None for group in self._experiment.groups)
 
     def _summary(self) -> tuple[str, list[tuple[float, str, str, str]]]:
         """For the best configs: the mean, the range, the name and the failures."""
@@ -142,7 +145,7 @@ class Sweep:
                 (
                     float(own.mean()) if len(own) else np.nan,
                     f"{own.min():.4g} to {own.max():.4g}" if len(own) > 1 else "",
-                    labels.text(self._job.plain_configs[row]),
+                    labels.text(self._experiment.plain_configs[row]),
                     f"({failures} failed)" if failures else "",
                 )
             )
@@ -150,11 +153,14 @@ class Sweep:
 
     def _traces(self, metric: str | None, trials: bool = False) -> Traces:
         name, steps, values = curve(self, metric, self._has_returns)
-        items, ends = [], self._job.ends
-        for row, config in enumerate(self._job.plain_configs):
-            task, end = self._job.members[row * len(self.seeds)].task, ragged.length(steps[row])
-            source = "" if "agent" in config else type(task.agent).__name__
-            env = config.get("env") or place(task.simulator)
+        items, ends = [], self._experiment.ends
+        for row, config in enumerate(self._experiment.plain_configs):
+            problem, end = (
+                self._experiment.members[row * len(self.seeds)].problem,
+                ragged.length(steps[row]),
+            )
+            source = "" if "agent" in config else type(problem.agent).__name__
+            env = config.get("env") or place(problem.simulator)
             complete = steps[row].max(initial=0) == ends[row]
             items.append(
                 Trace(source, env, config, steps[row, :end], values[row, :, :end], complete)
@@ -192,15 +198,40 @@ class Sweep:
             name, _, values = curve(self, metric, self._has_returns)
             merits = traces.sign(name) * last(values)
         # Of an interrupted sweep, a config that has ended is not compared with one half-way.
-        behind = self.steps.max(axis=1, initial=0) < self._job.ends
+        behind = self.steps.max(axis=1, initial=0) < self._experiment.ends
         behind = (behind & ~behind.all())[:, None]
         valid = np.ma.masked_array(merits, self.failed | behind | ~np.isfinite(merits))
-        if len({config.get("env") for config in self._job.plain_configs}) > 1:
+        if len({config.get("env") for config in self._experiment.plain_configs}) > 1:
             warn("The best config is chosen across envs, whose returns may not compare.")
         if valid.count() == 0:
             raise ConfigError("Every member has failed or has no finite value, so none is best.")
         row = int(ragged.ranked(valid)[0])
         return row, self.seeds[valid[row].argsort(kind="stable")[(valid[row].count() - 1) // 2]]
+
+
+def result_of(experiment: Experiment, snapshots: list[Snapshot]) -> Run | Sweep:
+    timing = functools.reduce(Timing._plus, (each.history.timing for each in snapshots))
+    if not experiment.is_sweep:
+        return run_of(snapshots[0], 0, timing)
+    places = {m.number: (each, i) for each in snapshots for i, m in enumerate(each.members)}
+    found = {number: each.history.curves(i) for number, (each, i) in places.items()}
+    nothing, seeds = History(1, []).curves(0), len(experiment.seeds)
+    members = [found.get(member.number, nothing) for member in experiment.members]
+    steps, returns = ragged.table([(each.steps, {RETURN: each.returns}) for each in members], seeds)
+    log_steps, metrics = ragged.table([(each.log_steps, each.metrics) for each in members], seeds)
+    return Sweep(
+        configs=experiment.configs or [],
+        seeds=experiment.seeds,
+        returns=returns[RETURN],
+        steps=steps,
+        metrics=metrics,
+        log_steps=log_steps,
+        timing=timing,
+        failed=np.reshape([each.failure is not None for each in members], (-1, seeds)),
+        finished=len(places) == len(members) and all(each.finished for each in snapshots),
+        _experiment=experiment,
+        _places=places,
+    )
 
 
 def _same(first: dict[str, Any], second: dict[str, Any]) -> bool:

@@ -7,11 +7,11 @@ from jaxrl._core import tracing
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
 from jaxrl._core.files import PathLike
+from jaxrl._parallel.devices import devices_for_sweep
 from jaxrl._storage import cadence
-from jaxrl._training import capacity, grid, keeper, reporting
-from jaxrl._training import devices as placing
-from jaxrl._training.job import Job
-from jaxrl._training.reporting import Callback
+from jaxrl._training import batching, checkpointing, grid
+from jaxrl._training.callbacks import Callback, as_callbacks
+from jaxrl._training.experiment import Experiment
 from jaxrl._training.run import Run
 from jaxrl._tuning import methods, ranges
 from jaxrl._tuning.methods import Method
@@ -68,7 +68,7 @@ def tune(
     checked = ranges.checked(space)
     if eval_env is None and any(str(name).startswith(grid.ENV) for name in checked):
         eval_env = env  # or the easiest task would win
-    base = Job(
+    base = Experiment(
         agent=agent,
         env=env,
         eval_env=eval_env,
@@ -80,7 +80,7 @@ def tune(
         num_logs=num_logs,
         eval_episodes=eval_episodes,
         init=init,
-        max_memory=capacity.checked(max_memory),
+        max_memory=batching.as_bytes(max_memory),
     )
     study = Study(
         base=base,
@@ -91,10 +91,10 @@ def tune(
         metric=metric,
         search_seed=search_seed,
     )
-    chosen = placing.for_sweep(devices, study.trials * len(tuning_seeds))
-    folder = keeper.new_folder(out, checkpoint_every, chosen)
+    chosen = devices_for_sweep(devices, study.trials * len(tuning_seeds))
+    folder = checkpointing.new_folder(out, checkpoint_every, chosen)
     searcher = Searcher(study, folder, cadence.checked(checkpoint_every))
-    return searcher.run(chosen, reporting.checked(callback), progress)
+    return searcher.run(chosen, as_callbacks(callback), progress)
 
 
 def _test_seeds(given: int | Sequence[int], taken: list[int]) -> list[int]:

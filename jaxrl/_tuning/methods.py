@@ -15,7 +15,7 @@ from jaxrl._tuning.ranges import Choice, LogUniform, Point, Ranges
 from jaxrl._tuning.rounds import Round, best_rows
 
 
-class Problem(NamedTuple):
+class SearchProblem(NamedTuple):
     space: Ranges
     trials: int
     seeds: int  # how many each trial runs with
@@ -35,7 +35,7 @@ class Method(Struct):
     def _check(self, space: Ranges) -> None:
         """Raise a `ConfigError` if it cannot search this space."""
 
-    def _next(self, problem: Problem, rounds: list[Round]) -> Round | None:
+    def _next(self, problem: SearchProblem, rounds: list[Round]) -> Round | None:
         raise NotImplementedError
 
 
@@ -45,7 +45,7 @@ class Random(Method):
     >>> method = tuning.Random()  # for `jaxrl.tune`
     """
 
-    def _next(self, problem: Problem, rounds: list[Round]) -> Round | None:
+    def _next(self, problem: SearchProblem, rounds: list[Round]) -> Round | None:
         shares = problem.random(rounds).random((problem.trials, len(problem.space)))
         return None if rounds else _first(_points(problem.space, shares), [problem.steps])
 
@@ -56,7 +56,7 @@ class Sobol(Method):
     >>> method = tuning.Sobol()  # for `jaxrl.tune`
     """
 
-    def _next(self, problem: Problem, rounds: list[Round]) -> Round | None:
+    def _next(self, problem: SearchProblem, rounds: list[Round]) -> Round | None:
         return None if rounds else _first(_sobol(problem, problem.space), [problem.steps])
 
 
@@ -69,7 +69,7 @@ class Halving(Method):
     factor: int = field(default=4, static=True, min=2, help="One trial in this many goes on.")
     rounds: int = field(default=3, static=True, min=2, help="Each ends `factor` times as late.")
 
-    def _next(self, problem: Problem, rounds: list[Round]) -> Round | None:
+    def _next(self, problem: SearchProblem, rounds: list[Round]) -> Round | None:
         if len(rounds) == self.rounds:
             return None
         end = problem.share_of_steps(float(self.factor) ** (len(rounds) + 1 - self.rounds))
@@ -115,7 +115,7 @@ class PBT(Method):
             ):
                 raise ConfigError(f"start[{name!r}] must be a range of numbers within {whole}.")
 
-    def _next(self, problem: Problem, rounds: list[Round]) -> Round | None:
+    def _next(self, problem: SearchProblem, rounds: list[Round]) -> Round | None:
         if len(rounds) == self.generations:
             return None
         end = problem.share_of_steps((len(rounds) + 1) / self.generations)
@@ -152,7 +152,7 @@ class Optuna(Method):
     def _check(self, space: Ranges) -> None:
         import_extra("optuna", "optuna", "Searching with Optuna")
 
-    def _next(self, problem: Problem, rounds: list[Round]) -> Round | None:
+    def _next(self, problem: SearchProblem, rounds: list[Round]) -> Round | None:
         import optuna
 
         done = sum(len(each.points) for each in rounds)
@@ -167,7 +167,7 @@ class Optuna(Method):
         first = _first(points, [problem.steps], min(self.batch, problem.trials) * problem.seeds)
         return dataclasses.replace(first, trials=[done + number for number in first.trials])
 
-    def _ask(self, problem: Problem, rounds: list[Round], count: int) -> list[Point]:
+    def _ask(self, problem: SearchProblem, rounds: list[Round], count: int) -> list[Point]:
         """From a new study that is told the rounds so far, so that Optuna need store nothing."""
         from optuna import create_study, distributions, samplers
 
@@ -211,7 +211,7 @@ def _first(points: list[Point], budgets: list[int], width: int | None = None) ->
     return Round(list(range(len(points))), points, budgets, width=width)
 
 
-def _sobol(problem: Problem, space: Ranges) -> list[Point]:
+def _sobol(problem: SearchProblem, space: Ranges) -> list[Point]:
     from scipy.stats import qmc
 
     sequence = qmc.Sobol(len(space), rng=problem.random([]))

@@ -40,7 +40,7 @@ class Uniform:
             raise ConfigError(f"{self} needs low below high.")
 
     def _at(self, share: float) -> float:
-        """The value that has this share of the range below it."""
+        """The value that has this fraction of the range below it."""
         low, high = map(self._to_scale, (self.low, self.high + self.integer))
         value = self._from_scale(low + share * (high - low))
         return self._within(math.floor(value) if self.integer else value)

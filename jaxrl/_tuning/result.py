@@ -12,13 +12,14 @@ from jaxrl._core.agent import Agent
 from jaxrl._core.description import describe
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.files import PathLike
+from jaxrl._core.labels import RETURN
+from jaxrl._loop.problem import place
 from jaxrl._plots import sensitivity, traces
-from jaxrl._plots.traces import RETURN, Traces
+from jaxrl._plots.traces import Traces
 from jaxrl._training.grid import Config
 from jaxrl._training.history import Timing
 from jaxrl._training.run import Run
 from jaxrl._training.sweep import Sweep
-from jaxrl._training.task import place
 from jaxrl._tuning import ranges, rounds
 from jaxrl._tuning.rounds import Round
 from jaxrl._tuning.study import Study
@@ -54,7 +55,7 @@ class Search:
     @property
     def agent(self) -> Agent:
         """The agent with `config`."""
-        return self.test._job.members[0].task.agent
+        return self.test._experiment.members[0].problem.agent
 
     @property
     def test(self) -> Sweep:
@@ -157,6 +158,6 @@ class Search:
         if not trials:
             return self.test._traces(metric or self._study.metric)
         traces.choose(metric, [self._quantity], has_returns=False)
-        task = self._study.extremes.members[0].task
-        names = type(task.agent).__name__, place(task.simulator)
+        problem = self._study.extremes.members[0].problem
+        names = type(problem.agent).__name__, place(problem.simulator)
         return rounds.traces(self._tuning, describe(self._study.space), *names, self._quantity)

@@ -17,7 +17,9 @@ class Round:
 
     trials: list[int]  # the number of each point
     points: list[Point]
-    budgets: list[int]  # as for a `Plan`: the search's, and then where it has paused and will
+    budgets: list[
+        int
+    ]  # as for an `EvalSchedule`: the search's, and then where it has paused and will
     parents: list[int] | None = None  # for each, the row of the round before that it goes on from
     width: int | None = None  # members in a batch
     is_test: bool = False

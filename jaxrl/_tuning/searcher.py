@@ -5,17 +5,18 @@ from typing import Any
 
 from jaxrl._core.description import describe
 from jaxrl._core.errors import ConfigError
+from jaxrl._parallel.multihost import Hosts
 from jaxrl._plots import traces
 from jaxrl._storage.folder import Folder
-from jaxrl._training import keeper, results, runner
-from jaxrl._training.capacity import Capacity
+from jaxrl._training import batching, checkpointing
+from jaxrl._training.callbacks import Callback
+from jaxrl._training.checkpointing import RunWriter
+from jaxrl._training.experiment import Experiment
 from jaxrl._training.history import Timing
-from jaxrl._training.hosts import Hosts
-from jaxrl._training.job import Job
-from jaxrl._training.keeper import Keeper
-from jaxrl._training.reporting import Callback
 from jaxrl._training.run import curve
-from jaxrl._training.sweep import Sweep
+from jaxrl._training.run_experiment import run_experiment, warn_of_interruption
+from jaxrl._training.signals import Signals
+from jaxrl._training.sweep import Sweep, result_of
 from jaxrl._tuning.result import Search
 from jaxrl._tuning.rounds import Round
 from jaxrl._tuning.study import OPTIONS, Study
@@ -48,15 +49,15 @@ class Searcher:
                 self._rounds = [each for each in [study.next_round([])] if each]
                 self._check(devices)
             if self._folder is not None:
-                hosts.by_leader(lambda: self._begin(devices))
+                hosts.on_primary(lambda: self._begin(devices))
             while not self._finished:
-                job = study.job(self._rounds, index, sweep)
-                training = runner.Runner(job, devices, self._keeper(job), callbacks, progress)
-                sweep = training.run()
+                experiment = study.experiment(self._rounds, index, sweep)
+                writer, signals = self._writer(experiment), Signals()
+                sweep = run_experiment(experiment, devices, writer, callbacks, progress, signals)
                 if sweep.finished:
                     self._end_round(index, sweep)
-                    hosts.by_leader(self._write)
-                if training.interrupted or not sweep.finished:
+                    hosts.on_primary(self._write)
+                if signals.received or not sweep.finished:
                     break
                 index += 1
         except KeyboardInterrupt:
@@ -66,17 +67,17 @@ class Searcher:
             if self._folder is not None:
                 self._folder.unlock()
         if not self._finished:
-            runner.warn_of_interruption("The search", getattr(self._folder, "name", None))
+            warn_of_interruption("The search", self._folder)
         return self._result(sweep if self._finished else None)
 
     def _check(self, devices: list[Any]) -> None:
         """What tracing finds, in the first round and in any other program that may come."""
-        study, first = self._study, self._study.job(self._rounds, 0)
-        jobs = [first] if len(study.extremes.groups) == 1 else [first, study.extremes]
-        for job in jobs:
-            for group in job.groups:
-                names = Capacity(job, devices, False).check(group).metric_names
-                has_env = group[0].task.simulator is not None
+        study, first = self._study, self._study.experiment(self._rounds, 0)
+        experiments = [first] if len(study.extremes.groups) == 1 else [first, study.extremes]
+        for experiment in experiments:
+            for group in experiment.groups:
+                names = batching.check(experiment, group, devices).metric_names
+                has_env = group[0].problem.simulator is not None
                 if study.metric is None and not has_env:
                     raise ConfigError(
                         "With no env there are no returns to rank by. Name one of the metrics, "
@@ -87,14 +88,14 @@ class Searcher:
     def _begin(self, devices: list[Any]) -> None:
         study, earlier = self._study, None if self._is_new else self._record
         assert self._folder is not None
-        self._record = keeper.record_of(study.base, self._every, devices, earlier) | {
+        self._record = checkpointing.record_of(study.base, self._every, devices, earlier) | {
             "kind": "search",
             "space": describe(study.space),
             "method": describe(study.method),
             **{name: getattr(study, name) for name in OPTIONS},
         }
         if self._is_new:
-            keeper.claim(self._folder, study.extremes)
+            checkpointing.claim(self._folder, study.extremes)
         self._write()
 
     def _end_round(self, index: int, sweep: Sweep) -> None:
@@ -114,20 +115,22 @@ class Searcher:
             self._folder.follow()
             self._folder.write(self._record | progress)
 
-    def _keeper(self, job: Job) -> Keeper | None:
+    def _writer(self, experiment: Experiment) -> RunWriter | None:
         if self._folder is None:
             return None
-        folder = self._folder.below(job.stage)
-        return Keeper(folder, job, self._every, folder.read() if folder.holds_a_run else None)
+        folder = self._folder.below(experiment.stage)
+        return RunWriter(
+            folder, experiment, self._every, folder.read() if folder.holds_a_run else None
+        )
 
     def _reopen(self, index: int) -> Sweep:
-        job = self._study.job(self._rounds, index)
-        stored = self._keeper(job)
-        assert stored is not None
-        outcomes = stored.outcomes()
-        sweep: Any = results.of(job, outcomes) if outcomes else None
+        experiment = self._study.experiment(self._rounds, index)
+        assert self._folder is not None
+        folder = self._folder.below(experiment.stage)
+        snapshots = list(checkpointing.read_snapshots(folder, experiment).values())
+        sweep: Any = result_of(experiment, snapshots) if snapshots else None
         if sweep is None or not sweep.finished:
-            raise ConfigError(f"{stored.folder.name} has lost the checkpoint of its end.")
+            raise ConfigError(f"{folder.name} has lost the checkpoint of its end.")
         return sweep
 
     def _ended(self) -> int:

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 
 from jaxrl._core.errors import ConfigError, whole
-from jaxrl._training.job import Job
+from jaxrl._training.experiment import Experiment
 from jaxrl._training.sweep import Sweep
 from jaxrl._tuning import ranges, rounds
-from jaxrl._tuning.methods import PBT, Method, Problem
+from jaxrl._tuning.methods import PBT, Method, SearchProblem
 from jaxrl._tuning.ranges import Ranges
 from jaxrl._tuning.rounds import Round
 
@@ -19,7 +19,7 @@ OPTIONS = ("trials", "test_seeds", "metric", "search_seed")
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Study:
-    base: Job  # with the tuning seeds, and no configs
+    base: Experiment  # with the tuning seeds, and no configs
     space: Ranges
     method: Method
     trials: int
@@ -39,17 +39,17 @@ class Study:
             raise ConfigError(f"{fixed[0]} cannot be searched: trials must face the same task.")
 
     @functools.cached_property
-    def extremes(self) -> Job:
-        """A job with every bound and choice, so that a bad one is found before any training."""
+    def extremes(self) -> Experiment:
+        """With every bound and choice, so that a bad one is found before any training."""
         configs = [ranges.config(self.space, point) for point in ranges.extremes(self.space)]
-        job = dataclasses.replace(self.base, configs=configs)
-        if len(job.groups) > 1 and isinstance(self.method, PBT):
+        experiment = dataclasses.replace(self.base, configs=configs)
+        if len(experiment.groups) > 1 and isinstance(self.method, PBT):
             static = next(filter(self._is_static, self.space), "the space")
             raise ConfigError(
                 f"The values of {static} need different programs, but PBT copies states between "
                 "trials. Search only traced fields with it."
             )
-        return job
+        return experiment
 
     def next_round(self, done: list[Round]) -> Round | None:
         """The method's rounds, and then the winner's test."""
@@ -58,7 +58,7 @@ class Study:
             return proposed
         return next(iter(self._tests(tuning)[len(done) - len(tuning) :]), None)
 
-    def job(self, known: list[Round], index: int, before: Sweep | None = None) -> Job:
+    def experiment(self, known: list[Round], index: int, before: Sweep | None = None) -> Experiment:
         """The sweep of one round. `before` is that of the round before, if it goes on from it."""
         now, starts = known[index], None
         seeds = self.test_seeds if now.is_test else self.base.seeds
@@ -77,10 +77,10 @@ class Study:
         )
 
     @property
-    def _problem(self) -> Problem:
+    def _problem(self) -> SearchProblem:
         self.method._check(self.space)
-        sources = [member.task.source for member in self.extremes.members]
-        return Problem(
+        sources = [member.problem.source for member in self.extremes.members]
+        return SearchProblem(
             space=self.space,
             trials=self.trials,
             seeds=len(self.base.seeds),

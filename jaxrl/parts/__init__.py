@@ -12,6 +12,7 @@ from jaxrl.parts import (
     replicas,
     schedules,
     targets,
+    updates,
 )
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "replicas",
     "schedules",
     "targets",
+    "updates",
 ]

@@ -5,14 +5,15 @@ one for every step is one for the whole scan if it runs before the loop. So the 
 what follows from its input alone (keys, noise, indices, counters) is moved out, as a `vmap`.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import JaxprEqn, Literal, Var, primitives
+from jax.extend import core
 
 from jaxrl._core.leaves import is_key
 
@@ -61,6 +62,8 @@ def exact_scan(step: Step, start: Any, xs: Any) -> tuple[Any, Any]:
 
 def kept_scan(step: Step, start: Any, xs: Any) -> tuple[Any, Any]:
     """`jax.lax.scan` that stays a loop even of one turn, so nothing fuses across its ends."""
+    from jax.experimental.xla_metadata import set_xla_metadata
+
     with set_xla_metadata(**{_KEEP_LOOP: "true"}):
         return jax.lax.scan(set_xla_metadata(**{_KEEP_LOOP: None})(step), start, xs)
 
@@ -94,9 +97,9 @@ class _Split:
         self._carry, self._x = self._jaxpr.invars[:carried], self._jaxpr.invars[carried:]
         self._of_carry, self._of_x = set(self._carry), set(self._x)
         self._of_consts = {v for v, x in self._consts.items() if isinstance(x, jax.core.Tracer)}
-        self._constant: list[JaxprEqn] = []
-        self._ahead: list[JaxprEqn] = []
-        self._rest: list[JaxprEqn] = []
+        self._constant: list[core.JaxprEqn] = []
+        self._ahead: list[core.JaxprEqn] = []
+        self._rest: list[core.JaxprEqn] = []
         names = {var: var for var in (*self._consts, *self._jaxpr.invars)}
         self._outputs = self._sort(self._jaxpr, names)
         read = [var for each in _needed(self._rest, self._outputs) for var in each.invars]
@@ -117,25 +120,25 @@ class _Split:
         """For each result of `ahead`, whether it is free of the step's closed-over tracers."""
         return [var not in self._of_consts for var in self._drawn]
 
-    def _sort(self, jaxpr: Any, names: dict[Var, Any]) -> list[Any]:
+    def _sort(self, jaxpr: Any, names: dict[core.Var, Any]) -> list[Any]:
         """Files each equation under new variables, and returns those of the outputs."""
 
         def renamed(atoms: Any) -> list[Any]:
-            return [atom if isinstance(atom, Literal) else names[atom] for atom in atoms]
+            return [atom if isinstance(atom, core.Literal) else names[atom] for atom in atoms]
 
         for equation in jaxpr.eqns:
             inputs = renamed(equation.invars)
             follows_x = _any(inputs, self._of_x)
             stays = bool(equation.effects) or _any(inputs, self._of_carry)
             stays |= follows_x and not self._is_worth_keeping(equation)
-            if follows_x and stays and equation.primitive is primitives.jit_p:
+            if follows_x and stays and equation.primitive is core.primitives.jit_p:
                 inner = equation.params["jaxpr"]
-                consts = [Var(var.aval) for var in inner.jaxpr.constvars]
+                consts = [core.Var(var.aval) for var in inner.jaxpr.constvars]
                 self._consts.update(zip(consts, inner.consts, strict=True))
                 formal = (*inner.jaxpr.constvars, *inner.jaxpr.invars)
                 outputs = self._sort(inner.jaxpr, dict(zip(formal, consts + inputs, strict=True)))
             else:
-                outputs = [Var(var.aval) for var in equation.outvars]
+                outputs = [core.Var(var.aval) for var in equation.outvars]
                 part = self._rest if stays else self._ahead if follows_x else self._constant
                 part.append(equation.replace(invars=inputs, outvars=outputs))
                 (self._of_carry if stays else self._of_x if follows_x else set()).update(outputs)
@@ -143,30 +146,32 @@ class _Split:
             names.update(zip(equation.outvars, outputs, strict=True))
         return renamed(jaxpr.outvars)
 
-    def _is_worth_keeping(self, equation: JaxprEqn) -> bool:
+    def _is_worth_keeping(self, equation: core.JaxprEqn) -> bool:
         is_broadcast = equation.primitive is jax.lax.broadcast_in_dim_p
         given: Any = equation.invars[0].aval
         largest = given.size if is_broadcast else _LARGEST
         results: Any = [var.aval for var in equation.outvars]
         return all(0 < each.size <= largest and self._may_keep(each.dtype) for each in results)
 
-    def _run(self, equations: list[JaxprEqn], given: dict[Var, Any], outputs: list[Any]) -> Any:
+    def _run(
+        self, equations: list[core.JaxprEqn], given: dict[core.Var, Any], outputs: list[Any]
+    ) -> Any:
         given, needed = self._consts | given, _needed(self._constant + equations, outputs)
         part = self._jaxpr.replace(constvars=[], invars=list(given), outvars=outputs, eqns=needed)
         return jax.core.eval_jaxpr(part, [], *given.values())
 
 
-def _needed(equations: list[JaxprEqn], outputs: list[Any]) -> list[JaxprEqn]:
-    read, kept = {var for var in outputs if isinstance(var, Var)}, []
+def _needed(equations: list[core.JaxprEqn], outputs: list[Any]) -> list[core.JaxprEqn]:
+    read, kept = {var for var in outputs if isinstance(var, core.Var)}, []
     for each in reversed(equations):
         if each.effects or _any(each.outvars, read):
-            read.update(var for var in each.invars if isinstance(var, Var))
+            read.update(var for var in each.invars if isinstance(var, core.Var))
             kept.append(each)
     return kept[::-1]
 
 
-def _any(atoms: Any, variables: set[Var]) -> bool:
-    return any(isinstance(atom, Var) and atom in variables for atom in atoms)
+def _any(atoms: Any, variables: set[core.Var]) -> bool:
+    return any(isinstance(atom, core.Var) and atom in variables for atom in atoms)
 
 
 def _types(tree: Any) -> Any:

@@ -30,7 +30,7 @@ def pattern(cycle: Sequence[Hashable], count: int) -> Pattern:
     """The first `count` labels of `cycle` over and over, with what repeats written once."""
     times, rest = divmod(count, max(len(cycle), 1))
     unit = cycle[0] if len(cycle) == 1 else _compressed(tuple(cycle))
-    return [(unit, times)] * (times > 0) + _compressed(tuple(cycle[:rest]))
+    return ([(unit, times)] if times else []) + _compressed(tuple(cycle[:rest]))
 
 
 def _compressed(labels: tuple[Hashable, ...]) -> Pattern:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxrl._core.spaces import Box, Discrete, Space
-from jaxrl.parts import _cpu
+from jaxrl.parts._categorical import categorical
 from jaxrl.parts.networks import dense, flat, unprivileged
 
 __all__ = [
@@ -34,7 +34,7 @@ def _outputs(features: jax.Array, *shape: int) -> jax.Array:
 
 
 class PolicyHead(nn.Module):
-    """Features to a distribution over actions: categorical, or Gaussian with a learned spread.
+    """Features to a distribution over actions: categorical, or Gaussian with a learned log std.
 
     >>> head, features = actors.PolicyHead(spec.action), jnp.ones((8, 16))
     >>> entropy = head.apply(head.init(key, features), features).entropy()
@@ -54,10 +54,10 @@ class PolicyHead(nn.Module):
             normal = distrax.Normal(mean, jnp.broadcast_to(jnp.exp(log_std), mean.shape))
             return distrax.Independent(normal, len(space.shape))
         if isinstance(space, Discrete):
-            return _cpu.categorical(_outputs(features, space.n))
+            return categorical(_outputs(features, space.n))
         exists = jnp.arange(max(space.sizes))[None] < jnp.array(space.sizes)[:, None]
         logits = jnp.where(exists[None], _outputs(features, *exists.shape), -1e9)
-        return distrax.Independent(_cpu.categorical(logits), 1)
+        return distrax.Independent(categorical(logits), 1)
 
 
 class Actor(nn.Module):
@@ -135,7 +135,7 @@ class SquashedNormal:
 
 
 class SoftActor(nn.Module):
-    """Maps a batch to a `SquashedNormal` whose spread depends on the state, or to a categorical.
+    """Maps a batch to a `SquashedNormal` whose std depends on the state, or to a categorical.
 
     >>> model = actors.SoftActor(jaxrl.Box(-1, 1, (2,)), networks.MLP())
     >>> action, log_prob = model.apply(model.init(key, obs), obs).sample_and_log_prob(seed=key)
@@ -148,16 +148,16 @@ class SoftActor(nn.Module):
     def __call__(self, obs: Any) -> Any:
         space, features = self.action_space, self.torso(unprivileged(obs))
         if isinstance(space, Discrete):
-            return _cpu.categorical(_outputs(features, space.n))
-        mean, spread = jnp.unstack(_outputs(features, 2, *space.shape), axis=1)
+            return categorical(_outputs(features, space.n))
+        mean, raw_std = jnp.unstack(_outputs(features, 2, *space.shape), axis=1)
         # A smooth bound to [-5, 2], since a clip would lose the gradient. It starts near -0.6.
-        return SquashedNormal(mean, -5 + 7 * nn.sigmoid(spread + 0.5))
+        return SquashedNormal(mean, -5 + 7 * nn.sigmoid(raw_std + 0.5))
 
 
 class BoundedActor(nn.Module):
     """Maps a batch to a categorical, or to a Gaussian whose mean is in [-1, 1].
 
-    The Gaussian is not squashed, so actions at the bounds have an ordinary likelihood. Its spread
+    The Gaussian is not squashed, so actions at the bounds have an ordinary likelihood. Its std
     is learned, and the same in every state.
 
     >>> model = actors.BoundedActor(jaxrl.Box(-1, 1, (2,)), networks.MLP())

@@ -12,6 +12,8 @@ from jaxrl.parts import networks
 
 __all__ = ["Ensemble", "QNetwork", "StateValue", "chosen", "pessimistic"]
 
+_VECTORS = 2  # axes of a batch of them
+
 
 class StateValue(nn.Module):
     """Maps a batch to the value of each state.
@@ -87,10 +89,10 @@ class Ensemble(nn.Module):
             return networks.dense(1, 0.1, name="values")(networks.flat(features))[:, 0]
 
         own: Any = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
-        # Shared inputs make the first layers one product, whose result must then be transposed.
+        # Shared inputs make the first layers one matmul, whose result must then be transposed.
         # That pays for images, while vectors are cheaper to copy.
         inputs, axis = (obs, action), None
-        if all(x.ndim <= 2 for x in jax.tree.leaves(obs)):
+        if all(x.ndim <= _VECTORS for x in jax.tree.leaves(obs)):
             inputs, axis = jax.tree.map(lambda x: jax.lax.broadcast(x, [self.size]), inputs), 0
         return nn.vmap(critic, in_axes=axis, axis_size=self.size, **own)(self, *inputs)
 

@@ -216,7 +216,7 @@ def cql_gap(values: jax.Array, data_value: jax.Array) -> jax.Array:
 
 
 def action_error(action: jax.Array, wanted: jax.Array) -> jax.Array:
-    """The mean squared difference of box actions, or the share of discrete ones that differ.
+    """The mean squared difference of box actions, or the fraction of discrete ones that differ.
 
     >>> print(losses.action_error(jnp.array([0, 1]), jnp.array([0, 0])))
     0.5

@@ -16,7 +16,7 @@ from jaxrl._core import images, platforms
 from jaxrl._core.errors import ConfigError, unknown, warn
 from jaxrl._core.spaces import Box, is_space, unprivileged
 from jaxrl._core.spec import Spec, encode
-from jaxrl.parts import _cpu
+from jaxrl._xla_cpu.layers import convolve, dense_dot
 
 __all__ = [
     "CNN",
@@ -90,7 +90,7 @@ def dense(size: int, scale: float = math.sqrt(2), **options: Any) -> nn.Dense:
 
     >>> model = nn.Sequential([networks.dense(64), nn.tanh, networks.dense(1, scale=0.1)])
     """
-    return nn.Dense(size, kernel_init=orthogonal(scale), dot_general=_cpu.dense_dot, **options)
+    return nn.Dense(size, kernel_init=orthogonal(scale), dot_general=dense_dot, **options)
 
 
 def flat(batch: jax.Array) -> jax.Array:
@@ -191,7 +191,7 @@ class CNN(nn.Module):
                 "VALID",
                 dtype=self.dtype,
                 kernel_init=orthogonal(),
-                conv_general_dilated=_cpu.convolve,
+                conv_general_dilated=convolve,
             )
             x = _activate(conv(x), self.activation, self.layer_norm)
         return x

@@ -100,7 +100,7 @@ class ObsNormalizer(Struct):
 
 
 class RewardScaler(Struct):
-    """Divides rewards by the spread of the discounted return, so that values stay near 1.
+    """Divides rewards by the standard deviation of the discounted return, to keep values near 1.
 
     >>> reward, done = jnp.ones((5, 2)), jnp.zeros((5, 2), bool)
     >>> scaler = normalizers.RewardScaler.init(num_envs=2).update(reward, done, gamma=0.99)

@@ -16,7 +16,7 @@ from jaxrl.parts import replicas
 
 __all__ = ["Optimizer", "build", "check", "step"]
 
-#: A name, a function from a learning rate to an optimiser, or a finished optimiser, as in
+#: A name, a function from a learning rate to an optimiser, or an instantiated optimiser, as in
 #: `PPO(optimizer=optax.adamw)`.
 Optimizer: TypeAlias = (
     str | Callable[..., optax.GradientTransformation] | optax.GradientTransformation
@@ -117,8 +117,8 @@ def check(optimizer: Any, learning_rate: Any, default: Any) -> None:
     if isinstance(optimizer, optax.GradientTransformation):
         if isinstance(learning_rate, jax.Array) or learning_rate != default:
             raise ConfigError(
-                "A finished optimizer has its own rate, so learning_rate would do nothing. Pass a "
-                "function of the rate instead, such as optimizer=optax.adamw."
+                "An instantiated optimizer has its own rate, so learning_rate would do nothing. "
+                "Pass a function of the rate instead, such as optimizer=optax.adamw."
             )
     elif isinstance(optimizer, str):
         if optimizer not in _NAMED:

@@ -26,7 +26,7 @@ Memory = str | nn.Module
 
 
 class GRU(nn.Module):
-    """A gated recurrent unit (Cho et al., 2014). All steps' inputs go through one product.
+    """A gated recurrent unit (Cho et al., 2014). All steps' inputs go through one matmul.
 
     >>> inputs = jnp.zeros((2, 16)), jnp.ones((5, 2, 8)), jnp.zeros((5, 2), bool)
     >>> outputs, memory = recurrent.GRU().apply(recurrent.GRU().init(key, *inputs), *inputs)

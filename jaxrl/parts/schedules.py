@@ -67,7 +67,7 @@ def value(
 ) -> jax.Array:
     """The value of a setting now, `updates` gradient steps into training.
 
-    A plain number loses the share `decay` of itself, linearly, by the end. A schedule does not.
+    A plain number loses the fraction `decay` of itself, linearly, by the end. A schedule does not.
 
     >>> print(schedules.value(2.0, progress=0.25, updates=0, decay=1.0))
     1.5

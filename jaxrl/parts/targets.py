@@ -14,7 +14,7 @@ __all__ = ["follow"]
 
 
 def follow(target: Any, online: Any, tau: ArrayLike, clock: Clock, period: int = 1) -> Any:
-    """Move `target` the share `tau` of the way to `online`, at every `period`-th update.
+    """Polyak averaging: `target` moves `tau` of the way to `online`, each `period`-th update.
 
     Call it in each `update`. A `tau` of 1 is a hard copy.
 

@@ -5,9 +5,9 @@ from jaxrl.sources._collector import Collector
 from jaxrl.sources._groups import Episodes, Groups
 from jaxrl.sources._mixed import Mixed
 from jaxrl.sources._offline import Offline
+from jaxrl.sources._on_policy import Rollouts
 from jaxrl.sources._replay import Replay
 from jaxrl.sources._rollout import Rollout
-from jaxrl.sources._rollouts import Rollouts
 
 __all__ = [
     "Collector",

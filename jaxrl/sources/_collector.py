@@ -11,7 +11,7 @@ from jaxrl._core.errors import ConfigError
 from jaxrl._core.host_env import HostEnv
 from jaxrl._core.struct import Struct
 from jaxrl.sources import _non_finite, _stepping
-from jaxrl.sources._hosted import HostCollector
+from jaxrl.sources._python_env import HostCollector
 from jaxrl.sources._resets import Starts
 from jaxrl.sources._rollout import Rollout
 
@@ -29,15 +29,15 @@ class Collector(Struct):
     episode_return: jax.Array
     episode_length: jax.Array
     starts: Starts  # unused where resets are cheap
-    lesson: Any = ()  # of an env that has a curriculum
+    lesson: Any = ()  # the state of the env's curriculum, if it has one
 
     @classmethod
     def start(cls, env: Env, key: jax.Array, num_envs: int, memory: Any = ()) -> Any:
         """Reset `num_envs` envs. A recurrent agent passes its `init_memory` as `memory`."""
         if isinstance(env, HostEnv):
             return HostCollector.start(env, num_envs, memory)
-        lesson = env._first_lesson(key)
-        env = env._at(lesson)
+        curriculum = env._start_curriculum(key)
+        env = env._at(curriculum)
         obs, env_state = reset_batch(env, jax.random.split(key, num_envs))
         earned, elapsed = env._head_start(env_state)
         return cls(
@@ -47,7 +47,7 @@ class Collector(Struct):
             episode_return=jnp.full(num_envs, earned, jnp.float32),
             episode_length=jnp.full(num_envs, elapsed, jnp.int32),
             starts=Starts(pool=(obs, env_state), used=jnp.int32(num_envs)),
-            lesson=lesson,
+            lesson=curriculum,
         )
 
     def collect(
@@ -56,7 +56,7 @@ class Collector(Struct):
         """Let the agent take `length` steps in each env.
 
         The metrics are `episode_return` and `episode_length`, over the episodes that ended, and
-        `non_finite_obs`, the share of steps with NaN or infinity in an observation.
+        `non_finite_obs`, the fraction of steps with NaN or infinity in an observation.
         """
         actor = _stepping.Actor(env._at(self.lesson), agent, agent_state)
         collector, (rollout, so_far) = actor.run(self, key, length)
@@ -68,9 +68,9 @@ class Collector(Struct):
             name: Mean(jnp.where(rollout.done, value, 0).sum(), episodes)
             for name, value in zip(("episode_return", "episode_length"), so_far, strict=True)
         }
-        lesson, more = env._next_lesson(self.lesson, *metrics["episode_return"])
+        curriculum, more = env._advance_curriculum(self.lesson, *metrics["episode_return"])
         return (
-            collector.replace(lesson=lesson),
+            collector.replace(lesson=curriculum),
             rollout.replace(memory=self.memory),
             metrics | faults | more,
         )

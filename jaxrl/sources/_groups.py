@@ -99,7 +99,7 @@ class Groups(Source):
         return Phases(cycle=(None,), wait=_resets.is_costly(env))
 
     def init(self, agent: Agent, agent_state: Any, env: Env, data: Any, key: jax.Array) -> Any:
-        return env._first_lesson(key)
+        return env._start_curriculum(key)
 
     def iterate(
         self,
@@ -112,15 +112,15 @@ class Groups(Source):
         clock: Clock,
     ) -> tuple[Any, Any, dict[str, Any]]:
         start_key, collect_key, update_key = jax.random.split(key, 3)
-        lesson, member = env._at(source_state), jnp.arange(self.num_envs) % self.group_size
+        staged, member = env._at(source_state), jnp.arange(self.num_envs) % self.group_size
         memory = agent.init_memory(agent_state, self.num_envs)
-        start = Collector.start(lesson, start_key, self.num_envs, memory)
+        start = Collector.start(staged, start_key, self.num_envs, memory)
         drawn = {name: getattr(start, name) for name in _START}
         start = start.replace(**batches.take(drawn, jnp.arange(self.num_envs) - member))
         greedy = (member == 0) & self.first_is_greedy
         actor = _SomeGreedy(agent=agent, greedy=greedy) if self.first_is_greedy else agent
         length = self.steps_per_iteration // self.num_envs
-        _, rollout, seen = start.collect(lesson, actor, agent_state, collect_key, length)
+        _, rollout, seen = start.collect(staged, actor, agent_state, collect_key, length)
 
         running = jnp.cumsum(rollout.done, axis=0) - rollout.done == 0
         steps = {"obs": rollout.obs, "action": rollout.action, "extras": rollout.extras}
@@ -132,7 +132,7 @@ class Groups(Source):
         }
         episodes = {name: Mean(total, jnp.int32(self.num_envs)) for name, total in totals.items()}
         episodes[NON_FINITE] = seen[NON_FINITE]
-        source_state, more = env._next_lesson(source_state, *episodes["episode_return"])
+        source_state, more = env._advance_curriculum(source_state, *episodes["episode_return"])
         agent_state, metrics = agent.update(agent_state, batch, update_key, clock)
         return agent_state, source_state, episodes | more | metrics
 

@@ -16,9 +16,9 @@ from jaxrl.sources._replay import Replay
 
 
 class Mixed(Replay):
-    """`Replay`, with the share `offline_share` of each batch drawn uniformly from a `Dataset`.
+    """`Replay`, with the fraction `offline_share` of each batch drawn uniformly from a `Dataset`.
 
-    Those samples come last, span one step and have a weight of 1. A share of 0 needs no data.
+    Those samples come last, span one step and have a weight of 1. A fraction of 0 needs no data.
 
     >>> source = sources.Mixed.of(agents.SAC()).replace(offline_share=0.25)
     """

@@ -36,7 +36,7 @@ class _Phase(NamedTuple):
 class Offline(Source):
     """Each iteration calls `update` once, on `Transitions` drawn uniformly from a `Dataset`.
 
-    With no env, the share `held_out` of the episodes is not trained on. The metrics that `update`
+    With no env, a fraction `held_out` of the episodes is not trained on. The metrics that `update`
     gives on those are logged as `held_out_<name>`.
 
     >>> source = sources.Offline(batch_size=256, gamma=0.99)

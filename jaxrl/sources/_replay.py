@@ -21,7 +21,7 @@ from jaxrl.parts import _draws, _scans
 from jaxrl.sources import _resets
 from jaxrl.sources._buffer import LARGEST_SIZE, ReplayBuffer, Transitions
 from jaxrl.sources._collector import Collector, check_online
-from jaxrl.sources._hosted import HostCollector
+from jaxrl.sources._python_env import HostCollector
 
 
 class ReplayState(Struct):

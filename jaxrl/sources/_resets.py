@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxprs_in_params
+from jax.extend import core
 
 from jaxrl._core.env import Env, reset_batch
 from jaxrl._core.struct import Struct
@@ -31,7 +31,7 @@ def _work(jaxpr: Any) -> float:
             return math.inf
         is_matmul = each.primitive in (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p)
         sizes = [var.aval.size for var in (each.invars if is_matmul else []) + each.outvars]
-        inner = sum(map(_work, jaxprs_in_params(each.params)))
+        inner = sum(map(_work, core.jaxprs_in_params(each.params)))
         turns = each.params["length"] if each.primitive is jax.lax.scan_p else 1
         total += turns * inner if inner else max([_PER_OPERATION, *sizes])
     return total

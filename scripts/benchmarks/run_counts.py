@@ -13,8 +13,8 @@ from workloads import WORKLOADS, Workload
 def of_sweep(work: Workload) -> dict[str, float]:
     """The program that most of a `sweep` is spent in, and the one that starts it."""
     from jaxrl._core import platforms
-    from jaxrl._training.population import Population
-    from jaxrl._training.programs import Programs
+    from jaxrl._parallel.compiled import CompiledLoop
+    from jaxrl._parallel.population import Population
 
     class OnTheCard(Population):
         def put(self, own: Any, shared: Any) -> tuple[Any, Any]:  # where nothing can be put
@@ -23,10 +23,10 @@ def of_sweep(work: Workload) -> dict[str, float]:
 
             return super().put(*jax.tree.map(shape, (own, shared)))
 
-    task = _task(work)[0]
+    problem = _problem(work)[0]
     with platforms.tracing_for("gpu"):
-        population = OnTheCard.of([task] * work.seeds, range(work.seeds), [h100.card()])
-        programs = Programs(population, 1000, None, 32)
+        population = OnTheCard.of([problem] * work.seeds, range(work.seeds), [h100.card()])
+        programs = CompiledLoop(population, 1000, None, 32)
     block, traced = next(programs.traced_advances())
     advance, init = traced.lower().compile(), next(programs.traced_others()).lower().compile()
     found = h100.per_iteration(h100.Program(advance.as_text()).count(), block.length)
@@ -38,16 +38,18 @@ def of_make_train(work: Workload) -> dict[str, float]:
     """A turn of the loop that most of the run is spent in. Like Rejax's, it returns its state."""
     import jaxrl
     from jaxrl._core import platforms
-    from jaxrl._training import loop
-    from jaxrl._training.plan import Plan
+    from jaxrl._loop import loop
+    from jaxrl._loop.eval_schedule import EvalSchedule
 
-    task, data = _task(work)
-    train = jaxrl.make_train(task.env, steps=work.steps)
+    problem, data = _problem(work)
+    train = jaxrl.make_train(problem.env, steps=work.steps)
     keys = jax.random.split(jax.random.key(0), work.seeds)
-    program = h100.compiled(jax.vmap(lambda key: train(task.agent, key, data).state), keys)
-    plan = Plan.make(task.source, [work.steps], num_evals=10, num_logs=100)
+    program = h100.compiled(jax.vmap(lambda key: train(problem.agent, key, data).state), keys)
+    schedule = EvalSchedule.make(problem.source, [work.steps], num_evals=10, num_logs=100)
     with platforms.tracing_for("gpu"):
-        blocks = loop.blocks_of(task, [stop.iteration for stop in plan.stops if stop.evaluate])
+        blocks = loop.blocks_of(
+            problem, [stop.iteration for stop in schedule.stops if stop.evaluate]
+        )
     turn = max(h100.Program(program.as_text()).turns_of_unknown_loops())
     return h100.per_iteration(turn, blocks.kinds[0].length) | h100.memory(program)
 
@@ -63,13 +65,13 @@ def of_rejax(work: Workload) -> dict[str, float]:
     return h100.per_iteration(count, work.steps // size) | h100.memory(program)
 
 
-def _task(work: Workload) -> tuple[Any, Any]:
+def _problem(work: Workload) -> tuple[Any, Any]:
     from run_jaxrl import agent_of, env_and_data
 
-    from jaxrl._training.task import Task
+    from jaxrl._loop.problem import Problem
 
     env, data = env_and_data(work)
-    return Task.unprepared(agent_of(work), env, None, data).prepared(data), data
+    return Problem.unprepared(agent_of(work), env, None, data).prepared(data), data
 
 
 if __name__ == "__main__":

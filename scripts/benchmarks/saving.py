@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import jaxrl
-from jaxrl._training.driver import Driver
-from jaxrl._training.keeper import Keeper
-from jaxrl._training.reporting import Reporter
+from jaxrl._training.callbacks import Reporter
+from jaxrl._training.checkpointing import RunWriter
+from jaxrl._training.trainer import Trainer
 from jaxrl.agents import DQN, PPO
 
 WORKLOADS = {
@@ -42,7 +42,7 @@ def measure(name: str) -> None:
 
         return call
 
-    Keeper.begin, Driver._save = timed(Keeper.begin), timed(Driver._save)
+    RunWriter.begin, Trainer._save = timed(RunWriter.begin), timed(Trainer._save)
     Reporter.report, Reporter.close = timed(Reporter.report), timed(Reporter.close)
     with tempfile.TemporaryDirectory() as out:
         start = time.perf_counter()

@@ -1,0 +1,173 @@
+"""What the agents have in common: fields and their checks. Each algorithm is in its own file."""
+
+from typing import Any, ClassVar, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from jaxrl import Agent, Clock, ConfigError, Spec, Struct, field
+from jaxrl.parts import critics, networks, optimizers, schedules
+from jaxrl.parts.networks import Activation, Torso
+from jaxrl.parts.normalizers import ObsNormalizer
+from jaxrl.parts.optimizers import Optimizer
+from jaxrl.parts.schedules import Scheduled
+
+__all__ = ["AgentState", "GradientAgent", "q_ensemble", "shared"]
+
+
+class GradientAgent(Agent):
+    """An agent with networks and an optimiser. It has no `source`, `init`, `act` or `update`.
+
+    A subclass changes a default by giving only the value, as in `activation = "tanh"`.
+
+    >>> isinstance(agents.PPO(), agents.base.GradientAgent)
+    True
+    """
+
+    learning_rate: float | Scheduled = field(default=1e-3, min=0, help="Learning rate.")
+    learning_rate_decay: float = field(
+        default=0.0,
+        min=0,
+        max=1,
+        help="Linear annealing: the fraction of the rate lost by the end.",
+    )
+    max_grad_norm: float | None = field(
+        default=None, min=1e-9, help="Gradient clipping by global norm, for each optimiser."
+    )
+    normalize_obs: bool = field(default=True, static=True, help="Normalise vector observations.")
+    network: Torso = field(default="auto", static=True, help="Torso: auto, mlp, cnn or a module.")
+    hidden_sizes: tuple[int, ...] = field(
+        default=(64, 64), static=True, min=1, help="Widths of the hidden layers."
+    )
+    activation: Activation = field(default="relu", static=True, help="Hidden layers' activation.")
+    dtype: str = field(default="float32", static=True, help="Compute dtype: float32 or bfloat16.")
+    optimizer: Optimizer = field(default="adam", static=True, help="Name, or optax optimiser.")
+
+    weights: ClassVar[tuple[str, ...]] = ("params", "obs_normalizer")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.source()  # checks its sizes
+        optimizers.check(self.optimizer, self.learning_rate, default=type(self).learning_rate)
+        for network in self.network, getattr(self, "critic_network", None) or self.network:
+            networks.check(network, self.activation, self.dtype)
+
+    def inputs(self, state: Any, obs: Any) -> Any:
+        """Raw observations as the networks take them: normalised and encoded."""
+        return networks.encode(state.spec.observation, state.obs_normalizer(obs))
+
+    def make_torso(
+        self, spec: Spec, network: Torso | None = None, layer_norm: bool = False
+    ) -> nn.Module:
+        """The torso that `network` names, or else the field of that name."""
+        layers = self.hidden_sizes, self.activation, layer_norm, self.dtype
+        return networks.torso(network or self.network, spec.observation, *layers)
+
+    def make_optimizer(self, learning_rate: ArrayLike = 0.0) -> optax.GradientTransformation:
+        """With gradient clipping. Its state does not depend on the rate."""
+        return optimizers.build(self.optimizer, learning_rate, self.max_grad_norm)
+
+    def learning_rate_at(self, state: Any, clock: Clock) -> jax.Array:
+        """After its schedule or its annealing."""
+        now = clock.progress, state.updates
+        return schedules.value(self.learning_rate, *now, decay=self.learning_rate_decay)
+
+
+class AgentState(Struct):
+    """What every `GradientAgent` carries from one update to the next. A subclass adds its own.
+
+    >>> state = agents.base.AgentState.create(agent, spec, params={}, opt_state=())
+    """
+
+    params: Any  # a network's, or a dict of them by name: "actor", "critic"
+    opt_state: Any  # likewise
+    obs_normalizer: ObsNormalizer
+    updates: jax.Array  # gradient steps so far: the critic's, if there are several optimisers
+    spec: Spec = field(static=True)
+
+    @classmethod
+    def create(
+        cls,
+        agent: GradientAgent,
+        spec: Spec,
+        params: Any,
+        opt_state: Any,
+        obs_epsilon: float = 0.0,
+        **fields: Any,
+    ) -> Self:
+        """Before any update. The normaliser adds `obs_epsilon` to each standard deviation."""
+        return cls(
+            params=params,
+            opt_state=opt_state,
+            obs_normalizer=ObsNormalizer.init(spec.observation, agent.normalize_obs, obs_epsilon),
+            updates=jnp.int32(0),
+            spec=spec,
+            **fields,
+        )
+
+
+def q_ensemble(agent: Any, spec: Spec) -> critics.Ensemble:
+    """The critics of an agent with the fields `num_critics`, `critic_network` and `layer_norm`.
+
+    >>> agents.base.q_ensemble(agents.SAC(num_critics=5), spec).size
+    5
+    """
+    torso = agent.make_torso(spec, agent.critic_network, agent.layer_norm)
+    joint = networks.MLP(agent.hidden_sizes, agent.activation, agent.layer_norm, agent.dtype)
+    return critics.Ensemble(spec.action, agent.num_critics, torso, joint)
+
+
+def shared(name: str, default: Any, help: str | None = None) -> Any:
+    """A `field` that several agents have, with the help, range and staticness that all give it.
+
+    >>> class Discounting(agents.BC):
+    ...     gamma: float = agents.base.shared("gamma", 0.99)
+    """
+    if name not in _SHARED:
+        raise ConfigError(f"{name!r} is none of {', '.join(_SHARED)}. Use jaxrl.field for it.")
+    options, text = _SHARED[name]
+    return field(default=default, help=help or text, **options)
+
+
+_FRACTION, _COUNT, _STATIC = {"min": 0, "max": 1}, {"static": True, "min": 1}, {"static": True}
+_SHARED: dict[str, tuple[dict[str, Any], str]] = {
+    "gamma": (_FRACTION, "Discount factor."),
+    "tau": (_FRACTION, "Polyak averaging coefficient of the target networks. 1 is a hard copy."),
+    "clip": ({"min": 0}, "Clip range of the probability ratio."),
+    "entropy_coef": ({"min": 0}, "Weight of the entropy bonus."),
+    "temperature": ({"min": 0}, "Initial entropy temperature (alpha)."),
+    "epsilon_start": (_FRACTION, "Initial epsilon of epsilon-greedy exploration."),
+    "epsilon_end": (_FRACTION, "Final epsilon."),
+    "epsilon_fraction": ({"min": 1e-9}, "Fraction of the run over which epsilon is annealed."),
+    "target_noise": ({"min": 0}, "Standard deviation of the target policy smoothing noise."),
+    "target_noise_clip": ({"min": 0}, "Clip of the target policy smoothing noise."),
+    "reward_scale": ({}, "Factor on rewards."),
+    "reward_shift": ({}, "Added to rewards, after scaling."),
+    # Rollouts
+    "num_envs": (_COUNT, "Parallel envs."),
+    "rollout_length": (_COUNT, "Steps of each env in a rollout."),
+    "epochs": (_COUNT, "Epochs over each rollout."),
+    "num_minibatches": (_COUNT, "Minibatches in an epoch."),
+    # Replay
+    "buffer_size": (_COUNT, "Capacity of the replay buffer, in transitions."),
+    "batch_size": (_COUNT, "Transitions in an update."),
+    "warmup_steps": ({"static": True, "min": 0}, "Env steps before the first update."),
+    "updates_per_step": (_STATIC, "Updates per step of all envs: the UTD ratio x num_envs."),
+    "n_step": (_COUNT, "Length of the n-step returns."),
+    "policy_delay": (_COUNT, "Critic updates per actor update."),
+    "prioritized": (_STATIC, "Prioritised experience replay (PER)."),
+    "priority_exponent": (_FRACTION, "PER's alpha."),
+    "importance_exponent": (_FRACTION, "PER's initial beta, annealed to 1."),
+    # Data sets
+    "held_out": (_STATIC, "Fraction of episodes held out for validation, if there is no env."),
+    "reward_unit": (_STATIC, "Reward normalisation, from the data: rms, returns or raw."),
+    "online": (_STATIC, "Fine-tune online. Only then do the envs and the buffer count."),
+    "offline_share": (_STATIC, "Fraction of each online batch that is from the data set."),
+    # Critics
+    "num_critics": (_COUNT, "Size of the Q ensemble. 2 is clipped double Q-learning."),
+    "critic_network": (_STATIC, "The critic's torso, if unlike the actor's."),
+    "layer_norm": (_STATIC, "LayerNorm in the default torsos of the value networks."),
+}

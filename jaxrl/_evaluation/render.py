@@ -1,0 +1,138 @@
+"""Records one episode to watch."""
+
+import base64
+import dataclasses
+import html
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl._core import files, leaves, tracing
+from jaxrl._core.checks import check_policy, check_seed
+from jaxrl._core.env import Env, last_reward, reset_batch, step_batch
+from jaxrl._core.env_check import check_traced
+from jaxrl._core.errors import ConfigError, whole
+from jaxrl._core.files import PathLike
+from jaxrl._core.host_env import HostEnv
+from jaxrl._core.policy import Policy
+from jaxrl._evaluation.evaluate import act, first_memory
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Recording:
+    """One episode as a GIF or a web page. A notebook plays it."""
+
+    episode_return: float
+    steps: int
+    suffix: str  # ".gif" or ".html"
+    _content: bytes
+
+    def save(self, path: PathLike) -> None:
+        with files.replacing(_checked_path(path, self.suffix)) as partial:
+            partial.write_bytes(self._content)
+
+    def __repr__(self) -> str:
+        return f"Recording({self.steps:,} steps, return {self.episode_return:.4g}, {self.suffix})"
+
+    def _repr_html_(self) -> str:
+        if self.suffix == ".html":
+            page = html.escape(self._content.decode())
+            return f'<iframe srcdoc="{page}" width="100%" height="500" style="border:0"></iframe>'
+        data = base64.b64encode(self._content).decode()
+        return f'<img alt="{self!r}" src="data:image/gif;base64,{data}">'
+
+
+def render(
+    policy: Policy, env: Env, path: PathLike | None = None, *, seed: int = 0, max_steps: int = 1000
+) -> Recording:
+    """Play one greedy episode: that of `evaluate(policy, env, episodes=1, seed=seed)`.
+
+    It is a GIF, or for Brax a page with its 3D viewer, which loads scripts from the internet.
+
+    >>> recording = jaxrl.render(run.policy, env, "cartpole.gif")
+    """
+    tracing.afresh()
+    check_traced(env)
+    if isinstance(env, HostEnv):
+        raise ConfigError(f"{env.name} is not written in JAX. Use Gymnasium's RecordVideo for it.")
+    suffix = suffix_for(env)
+    if path is not None:
+        _checked_path(path, suffix)
+    key, limit = jax.random.key(check_seed(seed)), whole("max_steps", max_steps)
+    moments, pictures, total = [], [], 0.0
+    for obs, state, reward in _episode(check_policy(policy, env), env, key, limit):
+        total += reward
+        moments.append((obs, state))
+        if suffix == ".gif":
+            pictures.append(_picture(env, obs, state))
+    content = _gif(pictures, env._frame_seconds) if pictures else env._viewer(moments).encode()
+    recording = Recording(total, len(moments) - 1, suffix, content)
+    if path is not None:
+        recording.save(path)
+    return recording
+
+
+def suffix_for(env: Env) -> str:
+    return ".html" if env._has_viewer else ".gif"
+
+
+def _episode(policy: Any, env: Env, key: jax.Array, limit: int) -> Iterator[tuple[Any, Any, float]]:
+    def on_host(tree: Any) -> Any:
+        return jax.tree.map(lambda x: x[0] if leaves.is_key(x) else np.asarray(x)[0], tree)
+
+    reset_key, step_key = jax.random.split(key)
+    obs, state = _reset(env, jax.random.split(reset_key, 1))
+    memory = first_memory(policy, 1)
+    yield on_host(obs), on_host(state), 0.0
+    for elapsed in range(limit):
+        memory, (obs, state, reward, *ends) = _step(
+            policy, env, step_key, elapsed, memory, obs, state
+        )
+        yield on_host(obs), on_host(state), float(on_host(reward))
+        if any(on_host(ends)):
+            return
+
+
+_reset = tracing.jit(reset_batch)
+
+
+@tracing.jit
+def _step(policy: Any, env: Env, key: Any, elapsed: Any, memory: Any, obs: Any, state: Any) -> Any:
+    action, memory = act(policy, memory, obs)
+    keys = jax.random.split(jax.random.fold_in(key, elapsed), 1)
+    obs, state, reward, *ends = step_batch(env, keys, state, action, jnp.int32(elapsed))
+    return memory, (obs, state, last_reward(reward, obs, ends[0] | ends[1]), *ends)
+
+
+def _picture(env: Env, obs: Any, state: Any) -> Any:
+    from PIL import Image
+
+    pixels = np.asarray(env.render(obs, state))
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3:
+        raise ConfigError(
+            f"{env.name}.render gave {pixels.dtype}{list(pixels.shape)}, but a picture is "
+            "uint8[height, width, 3]."
+        )
+    return Image.fromarray(pixels).quantize(64, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE)
+
+
+def _gif(pictures: list[Any], seconds: float) -> bytes:
+    # Browsers slow down anything under 20 ms. The last picture stays, to mark the end.
+    durations = [max(20, round(1000 * seconds))] * (len(pictures) - 1) + [1000]
+    file = io.BytesIO()
+    pictures[0].save(
+        file, "GIF", save_all=True, append_images=pictures[1:], duration=durations, loop=0
+    )
+    return file.getvalue()
+
+
+def _checked_path(path: PathLike, suffix: str) -> Path:
+    file = files.as_path("path", path)
+    if file.suffix.lower() != suffix or not file.parent.is_dir():
+        raise ConfigError(f"{file} must end in {suffix}, and be in a folder that exists.")
+    return file

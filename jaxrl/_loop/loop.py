@@ -1,0 +1,178 @@
+"""The one training loop: pure `init`, `advance` and `evaluate`, for a single member."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl._core import first_reading, platforms
+from jaxrl._core.agent import Agent, Clock
+from jaxrl._core.env import NoEnv
+from jaxrl._core.host_env import HostEnv
+from jaxrl._core.policy import Policy
+from jaxrl._core.source import Source
+from jaxrl._core.struct import Struct, field
+from jaxrl._evaluation.evaluate import run_episodes
+from jaxrl._loop import warm_start
+from jaxrl._loop.blocks import Block, Blocks
+from jaxrl._loop.metrics import Totals, as_totals
+from jaxrl._loop.problem import Problem
+from jaxrl._loop.warm_start import Weights
+from jaxrl._xla_cpu import layers
+
+# Each stream of keys is folded from the run's key, and then by iteration. So neither the size of a
+# chunk nor the number of evaluations can change what is learned.
+_AGENT, _SOURCE, _TRAIN, _EVALUATE, _REPLICA = range(5)
+
+
+class TrainState(Struct):
+    """Everything that a run carries from one iteration to the next.
+
+    >>> weights = run.state.agent.params
+    >>> int(run.state.steps)
+    9216
+    """
+
+    agent: Any  # the agent's state: weights, optimiser and normalisers
+    source: Any  # the source's state: running episodes
+    key: jax.Array  # never advanced
+    clock: Clock
+    totals: Totals  # metrics summed since the last log
+    steps_per_iteration: int = field(static=True)
+
+    @property
+    def steps(self) -> Any:
+        """The steps taken so far, as an int64 on the host."""
+        return np.asarray(self.clock.iteration, np.int64) * self.steps_per_iteration
+
+
+def init(
+    problem: Problem, key: jax.Array, horizon: Any, weights: Weights | None, replica: Any = None
+) -> TrainState:
+    """Replicas start from the same weights, and then draw from keys of their own."""
+    agent = _learner(problem)
+    agent_state = agent.init(jax.random.fold_in(key, _AGENT), problem.spec)
+    agent_state = _source(problem).introduce(agent, agent_state, problem.data)
+    if weights is not None:
+        agent_state = warm_start.apply(agent, agent_state, weights)
+    if replica is not None:
+        key = jax.random.fold_in(jax.random.fold_in(key, _REPLICA), replica)
+    state = _around(problem, agent_state, key, horizon)
+    blocks = blocks_of(problem)
+    phase = blocks and blocks.kinds[0].cycle[0]  # `advance` reuses this trace
+    totals = _iterate.eval_shape(phase, problem, agent_state, state.source, key, state.clock)[2]
+    return state.replace(totals=_cleared(totals))
+
+
+def abstract_state(metric_names: Iterable[str], problem: Problem) -> TrainState:
+    """A state of the right shapes, to fill from a checkpoint. It traces no update."""
+    agent_state = _learner(problem).init(jax.random.key(0), problem.spec)
+    return _around(problem, agent_state, jax.random.key(0), 0).replace(
+        totals=_cleared(metric_names)
+    )
+
+
+def _around(problem: Problem, agent_state: Any, key: jax.Array, horizon: Any) -> TrainState:
+    agent, source_key = _learner(problem), jax.random.fold_in(key, _SOURCE)
+    return TrainState(
+        agent=agent_state,
+        source=_source(problem).init(agent, agent_state, problem.env, problem.data, source_key),
+        key=key,
+        clock=Clock(jnp.int32(0), jnp.asarray(horizon, jnp.int32)),
+        totals={},
+        steps_per_iteration=_source(problem).steps_per_iteration * problem.replicas,
+    )
+
+
+def _cleared(names: Iterable[str]) -> Totals:
+    return {name: jnp.zeros(2, jnp.float32) for name in names}
+
+
+@jax.jit(static_argnums=0)
+def _iterate(
+    phase: Hashable,
+    problem: Problem,
+    agent_state: Any,
+    source_state: Any,
+    key: jax.Array,
+    clock: Clock,
+) -> tuple[Any, Any, Totals]:
+    key = jax.random.fold_in(jax.random.fold_in(key, _TRAIN), clock.iteration)
+    agent, source = _learner(problem), _source(problem)
+    source = source if phase is None else source._in_phase(phase)
+    env = first_reading.acting(problem.env, problem.spec)
+    with layers.fast_layers():
+        agent_state, source_state, metrics = source.iterate(
+            agent, agent_state, source_state, env, problem.data, key, clock
+        )
+    return agent_state, source_state, as_totals(metrics)
+
+
+def _learner(problem: Problem) -> Agent:
+    """With x64 on, a float64 hyperparameter would widen the state that it touches."""
+    agent = problem.share_of_agent
+    return jax.tree.map(lambda x: jnp.float32(x) if jnp.result_type(x) == np.float64 else x, agent)
+
+
+def _source(problem: Problem) -> Source:
+    return problem.share_of_source(_learner(problem))
+
+
+def blocks_of(problem: Problem, stops: Sequence[int] = ()) -> Blocks | None:
+    """None where one loop with branches is better: on CPU, or if each step calls Python anyway."""
+    if platforms.default() == "cpu" or problem.acts_on_host:
+        return None
+    agent = problem.share_of_agent
+    source = problem.share_of_source(agent)
+    phases = source._phases(agent, problem.env)
+    return None if phases is None else Blocks.of(phases, source.idle_iterations, stops)
+
+
+def advance(
+    problem: Problem,
+    state: TrainState,
+    iterations: jax.Array | Block,
+    record: Callable[[Any, jax.Array, Totals], Any],
+    records: Any,
+    blocks: Blocks | None = None,
+) -> tuple[TrainState, Any]:
+    """Train for one `Block`, or for a traced number of iterations, in `blocks` if there are any.
+
+    Each iteration's metrics go through `records = record(records, iteration, totals)`.
+    """
+
+    def step(phase: Hashable, iteration: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        clock = state.clock._replace(iteration=iteration)
+        *states, totals = _iterate(phase, problem, carry[0], carry[1], state.key, clock)
+        return *states, record(carry[2], iteration, totals)
+
+    start, carry = state.clock.iteration, (state.agent, state.source, records)
+    if isinstance(iterations, Block):
+        end, carry = start + iterations.length, iterations.run(step, start, carry)
+    else:
+        end = start + jnp.maximum(jnp.asarray(iterations, jnp.int32), 0)
+        if blocks is None:
+            carry = jax.lax.fori_loop(start, end, lambda i, carry: step(None, i, carry), carry)
+        else:
+            carry = blocks.advance(step, start, end, carry)
+    clock = state.clock._replace(iteration=end)
+    return state.replace(agent=carry[0], source=carry[1], clock=clock), carry[2]
+
+
+def policy(problem: Problem, state: TrainState) -> Policy:
+    return Policy._of(problem.agent, state.agent, problem.env.action_space, problem.spec)
+
+
+def evaluate(problem: Problem, state: TrainState, episodes: int) -> jax.Array:
+    """The mean return of the greedy policy, or NaN if there is no JAX env to play in."""
+    if isinstance(problem.evaluation_env, HostEnv | NoEnv):
+        return jnp.float32(jnp.nan)
+    return run_episodes(
+        policy(problem, state), problem.evaluation_env, evaluation_key(state), episodes
+    ).mean()
+
+
+def evaluation_key(state: TrainState) -> jax.Array:
+    return jax.random.fold_in(jax.random.fold_in(state.key, _EVALUATE), state.clock.iteration)

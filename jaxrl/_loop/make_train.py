@@ -1,0 +1,211 @@
+"""Training as one pure function, for a user's own `jit`, `vmap` and `scan`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl._core import checks, first_reading, platforms, tracing
+from jaxrl._core.agent import Agent
+from jaxrl._core.env import Env
+from jaxrl._core.errors import ConfigError, whole
+from jaxrl._core.host_env import HostEnv
+from jaxrl._core.policy import Policy
+from jaxrl._core.struct import Struct, field
+from jaxrl._data.dataset import Dataset
+from jaxrl._loop import loop, metrics, warm_start
+from jaxrl._loop.eval_schedule import EvalSchedule
+from jaxrl._loop.loop import TrainState
+from jaxrl._loop.metrics import Totals
+from jaxrl._loop.problem import Problem
+from jaxrl.parts import _rows
+
+
+class TrainResult(Struct):
+    """What the function from `make_train` returns: a pytree with the fields of a `Run`."""
+
+    returns: jax.Array
+    metrics: dict[str, jax.Array]
+    policy: Policy
+    state: TrainState
+    _schedule: EvalSchedule = field(static=True)
+
+    @property
+    def steps(self) -> np.ndarray:
+        """The step at which each of `returns` was taken."""
+        return self._schedule.eval_steps
+
+    @property
+    def log_steps(self) -> np.ndarray:
+        """The step at which each value of a metric was logged."""
+        return self._schedule.log_steps
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainFunction:
+    """What `make_train` returns. Call it, or drive `init` and `advance` from a loop of your own."""
+
+    _env: Env | None
+    _eval_env: Env | None
+    _steps: int
+    _num_evals: int
+    _num_logs: int
+    _eval_episodes: int
+    _version: int  # of the code, which is traced once, as by `jax.jit`
+    _last: list[Any] = dataclasses.field(default_factory=list)  # see `_with_data`
+
+    def __call__(
+        self, agent: Agent, key: jax.Array, data: Any = None, init: Any = None
+    ) -> TrainResult:
+        """Train from `key`. `jax.random.key(s)` gives the run of `train(seed=s)`."""
+        problem, schedule = self._prepare(agent, data, first_reading.reading_of_run(init))
+        problem.check_memory(jax.local_devices()[:1])
+        weights, episodes = warm_start.weights_of(init, agent), self._eval_episodes
+        return _train(
+            problem, key, weights, schedule=schedule, episodes=episodes, version=self._version
+        )
+
+    def init(self, agent: Agent, key: jax.Array, data: Any = None, init: Any = None) -> TrainState:
+        """The state before the first iteration. Schedules span the `steps` of `make_train`."""
+        problem, schedule = self._prepare(agent, data, first_reading.reading_of_run(init))
+        problem.check_memory(jax.local_devices()[:1])
+        weights = warm_start.weights_of(init, agent)
+        return _init(problem, key, schedule.horizon, weights, version=self._version)
+
+    def advance(
+        self, agent: Agent, state: TrainState, iterations: Any, data: Any = None
+    ) -> tuple[TrainState, dict[str, jax.Array]]:
+        """Train for `iterations` more. Returns the state, and each metric's mean over them."""
+        problem, _ = self._prepare(
+            agent, data, first_reading.reading_of(getattr(state.agent, "spec", None))
+        )
+        if not isinstance(iterations, jax.core.Tracer):
+            iterations = whole("iterations", iterations, minimum=0)
+        return _advance(problem, state, iterations, version=self._version)
+
+    def _prepare(self, agent: Agent, data: Any, reading: int) -> tuple[Problem, EvalSchedule]:
+        problem = Problem.unprepared(agent, self._env, self._eval_env, data, reading=reading)
+        problem = self._with_data(problem, data)
+        if problem.acts_on_host:
+            raise ConfigError(f"{problem.env.name} steps in Python, which is not pure. Use train.")
+        return problem, EvalSchedule.make(
+            problem.source, [self._steps], self._num_evals, self._num_logs
+        )
+
+    def _with_data(self, problem: Problem, data: Any) -> Problem:
+        """Preparing reads every row, which a loop over `advance` is not to do at each call."""
+        source = jax.tree.structure(problem.source)
+        if self._last and self._last[0] is data and self._last[1] == source:
+            return problem.replace(data=self._last[2])
+        problem = problem.prepared(data)
+        if isinstance(data, Dataset) and not any(
+            isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((data, problem.data))
+        ):
+            self._last[:] = data, source, problem.data
+        return problem
+
+
+def make_train(
+    env: Env | None = None,
+    *,
+    steps: int,
+    num_evals: int = 10,
+    eval_episodes: int = 32,
+    eval_env: Env | None = None,
+    num_logs: int = 100,
+) -> TrainFunction:
+    """The training of `train` as a pure function `(agent, key, data=None, init=None)`.
+
+    >>> train = jaxrl.make_train(env, steps=20_000)
+    >>> returns = jax.jit(jax.vmap(lambda key: train(agent, key).returns))
+    >>> returns(jax.random.split(key, 2)).shape
+    (2, 10)
+
+    Like a jitted function, it keeps the code that it first traced. After an edit, make another.
+    """
+    version = tracing.afresh()
+    checks.check_envs(env, eval_env)
+    if isinstance(used := env if eval_env is None else eval_env, HostEnv):
+        raise ConfigError(
+            f"{used.name} is not written in JAX, so a pure function cannot evaluate in it. Use "
+            "train, or leave out the env and call evaluate on the policy afterwards."
+        )
+    return TrainFunction(
+        env,
+        eval_env,
+        whole("steps", steps),
+        whole("num_evals", num_evals),
+        whole("num_logs", num_logs),
+        whole("eval_episodes", eval_episodes),
+        version,
+    )
+
+
+def _for_the_platform(function: Callable[..., Any], *args: Any) -> Any:
+    """Which one that is, the caller's own `jit` decides. So both forms are traced."""
+    form = functools.partial(function, *args)
+    return platforms.choose(cpu=form, accelerator=form)
+
+
+@tracing.jit
+def _init(problem: Problem, key: jax.Array, horizon: Any, weights: Any) -> TrainState:
+    return _for_the_platform(loop.init, problem, key, horizon, weights)
+
+
+@tracing.jit
+def _advance(
+    problem: Problem, state: TrainState, iterations: Any
+) -> tuple[TrainState, dict[str, Any]]:
+    def add(sums: jax.Array, _: jax.Array, totals: Totals) -> jax.Array:
+        return sums + metrics.stacked(totals)
+
+    def advance() -> Any:
+        zeros = jnp.zeros_like(metrics.stacked(state.totals))
+        return loop.advance(problem, state, iterations, add, zeros, loop.blocks_of(problem))
+
+    state, sums = _for_the_platform(advance)
+    curves = metrics.curves(metrics.unstacked(state.totals, sums[None]))
+    state = state.replace(totals=metrics.unstacked(state.totals, sums))
+    return state, {name: curve[0] for name, curve in curves.items()}
+
+
+@functools.partial(tracing.jit, static=["schedule", "episodes"])
+def _train(
+    problem: Problem, key: jax.Array, weights: Any, schedule: EvalSchedule, episodes: int
+) -> TrainResult:
+    state, logs, returns = _for_the_platform(_follow, problem, key, weights, schedule, episodes)
+    return TrainResult(
+        returns=returns,
+        metrics=metrics.curves(metrics.unstacked(state.totals, logs)),
+        policy=loop.policy(problem, state),
+        state=state.replace(totals=metrics.unstacked(state.totals, logs[-1])),
+        _schedule=schedule,
+    )
+
+
+def _follow(
+    problem: Problem, key: jax.Array, weights: Any, schedule: EvalSchedule, episodes: int
+) -> Any:
+    """Stops only to evaluate. Each iteration adds its metrics to the log that it falls in."""
+    log_ends = np.array([stop.iteration for stop in schedule.stops if stop.log], np.int32)
+    eval_ends = [stop.iteration for stop in schedule.stops if stop.evaluate]
+    blocks = loop.blocks_of(problem, eval_ends)
+
+    def log(logs: jax.Array, iteration: jax.Array, totals: Totals) -> jax.Array:
+        row = jnp.searchsorted(log_ends, iteration, side="right", method="scan_unrolled")
+        sums = jax.lax.dynamic_index_in_dim(logs, row) + metrics.stacked(totals)[None]
+        return _rows.write(logs, sums, row)
+
+    def to_next_evaluation(carry: Any, iterations: Any) -> Any:
+        state, logs = loop.advance(problem, carry[0], iterations, log, carry[1], blocks)
+        return (state, logs), loop.evaluate(problem, state, episodes)
+
+    state = loop.init(problem, key, schedule.horizon, weights)
+    logs = jnp.zeros((len(log_ends), len(state.totals), 2), jnp.float32)
+    lengths = np.diff(eval_ends, prepend=0).astype(np.int32)
+    (state, logs), returns = jax.lax.scan(to_next_evaluation, (state, logs), lengths)
+    return state, logs, returns

@@ -1,0 +1,123 @@
+"""What one run trains with, checked before anything compiles."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jaxrl._core import checks, first_reading
+from jaxrl._core.agent import Agent
+from jaxrl._core.env import Env, NoEnv
+from jaxrl._core.errors import ConfigError
+from jaxrl._core.host_env import HostEnv
+from jaxrl._core.resources import free_on
+from jaxrl._core.source import Source
+from jaxrl._core.spaces import READING
+from jaxrl._core.spec import Spec
+from jaxrl._core.struct import Struct, field, fields
+
+
+class DataLeftOut(NamedTuple):
+    """Stands for the data of a stored run that is only to be opened."""
+
+    observation_space: Any
+    action_space: Any
+
+
+class Problem(Struct):
+    """It is an argument of the compiled program, not a constant."""
+
+    agent: Agent
+    env: Env
+    eval_env: Env | None
+    data: Any  # as the agent's source prepared it
+    spec: Spec = field(static=True)  # made while the bounds of images are no tracers
+    replicas: int = field(default=1, static=True)  # that share each iteration
+
+    @classmethod
+    def unprepared(
+        cls,
+        agent: Agent,
+        env: Env | None,
+        eval_env: Env | None,
+        data: Any,
+        replicas: int = 1,
+        reading: int = READING,
+    ) -> "Problem":
+        """Checked, but without its data yet. The envs have passed `checks.check_envs`."""
+        source = checks.check_is_agent(agent).source()
+        if not isinstance(data, DataLeftOut):
+            source.check(env, data)
+        if env is None and eval_env is None and not hasattr(data, "action_space"):
+            raise ConfigError("Training needs an env, such as envs.make('CartPole-v1').")
+        simulator = eval_env if env is None else env
+        env = NoEnv.like(data) if simulator is None else simulator
+        env, spec = checks.checked_spec(agent, env, reading)
+        eval_env = first_reading.env_of(eval_env) if reading == 1 else eval_env
+        return cls(agent=agent, env=env, eval_env=eval_env, data=None, spec=spec, replicas=replicas)
+
+    def prepared(self, data: Any) -> "Problem":
+        """With its data. This reads every row."""
+        if isinstance(data, DataLeftOut):
+            return self
+        return self.replace(data=self.source.prepare(self.simulator, data))
+
+    @property
+    def source(self) -> Source:
+        return self.agent.source().for_env(self.env)
+
+    @property
+    def share_of_agent(self) -> Agent:
+        """The agent that one replica runs."""
+        if self.replicas == 1:
+            return self.agent
+        share = self.source.share(self.replicas)
+        try:
+            return _shrunk(self.agent, share)
+        except ConfigError as error:
+            sizes = ", ".join(f"{name}={size}" for name, size in share.items())
+            raise ConfigError(f"Each of {self.replicas} devices gets {sizes}. {error}") from error
+
+    def share_of_source(self, agent: Agent) -> Source:
+        """The source that one replica runs, from its `share_of_agent`."""
+        share = self.source.share(self.replicas) if self.replicas > 1 else {}
+        return _shrunk(agent.source(), share).for_env(self.env)
+
+    @property
+    def evaluation_env(self) -> Env:
+        """Where the policy is evaluated."""
+        return self.env if self.eval_env is None else self.eval_env
+
+    @property
+    def acts_on_host(self) -> bool:
+        """Whether training itself, and not only evaluation, steps an env in Python."""
+        return isinstance(self.env, HostEnv) and self.agent.source().acts
+
+    @property
+    def simulator(self) -> Env | None:
+        return None if isinstance(self.env, NoEnv) else self.env
+
+    @property
+    def label(self) -> str:
+        return label([self.agent], [self.simulator])
+
+    def check_memory(self, devices: Sequence[Any]) -> None:
+        if (free := free_on(devices)) is not None:
+            self.source.check_memory(self.env, free)
+
+
+def _shrunk(whole: Any, share: dict[str, Any]) -> Any:
+    """An agent need not have fields for the sizes of its source."""
+    sizes = {spec.name: share[spec.name] for spec in fields(whole) if spec.name in share}
+    return whole.replace(**sizes) if sizes else whole
+
+
+def place(env: Env | None) -> str:
+    return "data alone" if env is None else env.name
+
+
+def label(agents: Sequence[Agent], envs: Sequence[Env | None]) -> str:
+    def some(names: Iterable[str], kind: str) -> str:
+        distinct = list(dict.fromkeys(names))
+        return " and ".join(distinct) if len(distinct) < 3 else f"{len(distinct)} {kind}"
+
+    learners = some((type(agent).__name__ for agent in agents), "agents")
+    return f"{learners} on {some(map(place, envs), 'envs')}"

@@ -1,0 +1,1 @@
+"""Runs the loop for a population, on any devices and processes."""

@@ -1,0 +1,219 @@
+"""Traces and compiles the loop's programs for a population."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl import _xla_cpu
+from jaxrl._core import jaxprs, leaves, platforms, tracing
+from jaxrl._loop import health, loop, metrics
+from jaxrl._loop.blocks import Block
+from jaxrl._loop.health import Health
+from jaxrl._loop.loop import TrainState
+from jaxrl._loop.metrics import Totals
+from jaxrl._loop.problem import Problem
+from jaxrl._loop.warm_start import Weights
+from jaxrl._parallel.population import Population, join, split
+
+_THREADS = "jaxrl-compiler"
+
+
+class CompiledLoop:
+    """Seeds, leaves and the horizon are arguments, so one program serves any other values.
+
+    On CPU one program advances by any number of iterations. An accelerator gets one for each kind
+    of `Block`, and the host starts those in turn without waiting for any.
+    """
+
+    def __init__(
+        self, population: Population, horizon: int, weights: Weights | None, episodes: int
+    ) -> None:
+        """Traces, which raises what is wrong with a problem."""
+        self.population, self._episodes = population.on_devices(), episodes
+        _, self._start = population.put(None, (np.int32(horizon), jax.device_get(weights)))
+        self._chunks: dict[tuple[int, bool], Any] = {}
+        self._platform = platforms.default()
+        with self._tracing():
+            self._traced_init = _init.trace(self.population, self._start)
+            self._blocks = loop.blocks_of(population.first_problem)
+        self._shapes = join(*population.put(*split(self._traced_init.out_info)))
+        self.metric_names = list(self._shapes.totals)
+        self.size, self.state_bytes = np.size(population.seeds), leaves.size_in_bytes(self._shapes)
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        with tracing.current(), platforms.tracing_for(self._platform):
+            yield
+
+    def traced_advances(self) -> Iterator[tuple[Block | None, Any]]:
+        """Each program that trains, under its block, or under None if it takes a count."""
+        arguments = self._arguments_of_advance
+        for block in self._blocks.kinds if self._blocks else [None]:
+            with self._tracing():
+                traced = _advance.trace(*arguments, block)
+            yield block, traced
+
+    @property
+    def _arguments_of_advance(self) -> tuple[Any, ...]:
+        return self.population, self._shapes, self._healthy, self._chunk(0, False)
+
+    def traced_others(self) -> Iterator[Any]:
+        """The programs that initialise and evaluate."""
+        yield self._traced_init
+        with self._tracing():
+            traced = _evaluate.trace(self.population, self._shapes, self._episodes)
+        yield traced
+
+    def compile(self) -> None:
+        devices = self.population.devices
+        here = sum(each.process_index == jax.process_index() for each in devices)
+        # XLA releases the GIL, so each program compiles while the next is traced.
+        pool = ThreadPoolExecutor(thread_name_prefix=_THREADS)
+
+        def start(traced: Any, options: dict[str, Any] | None, *args: Any) -> tuple[Any, Any]:
+            given = jax.tree.leaves(args)
+            places = tuple(getattr(leaf, "sharding", None) for leaf in given)
+            key = jaxprs.key(traced.jaxpr), places, repr(options), _xla_cpu.is_on()
+            if (found := tracing.training.get(key)) is not None:
+                return traced, pool.submit(lambda: found)
+            tracing.make_room()
+            donated = [i for i, x in enumerate(jax.tree.leaves(traced.args_info)) if x.donated]
+            lowered = _xla_cpu.lower(tracing.of_leaves(traced, donated).trace(*given))
+            return traced, pool.submit(
+                lambda: tracing.training.put(key, _xla_cpu.build(lowered, options))
+            )
+
+        def finish(traced: Any, experiment: Future[Any]) -> Any:
+            self._executables.append(experiment.result())
+            return tracing.on_trees(experiment.result(), traced)
+
+        self._executables: list[Any] = []
+        try:
+            advances, options = {}, None
+            for block, traced in self.traced_advances():
+                options = options or _xla_cpu.compiler_options(
+                    traced, here, self.size // len(devices)
+                )
+                advances[block] = start(traced, options, self._arguments_of_advance)
+            # The first may add up a whole data set, which other threads should share.
+            others = self.traced_others()
+            init = start(next(others), None, self.population, self._start)
+            evaluate = start(next(others), options, self.population, self._shapes)
+            self._advances = {block: finish(*each) for block, each in advances.items()}
+            self._init, self._evaluate = finish(*init), finish(*evaluate)
+        finally:
+            pool.shutdown(wait=False)  # Ctrl-C is not to wait for the compiler
+
+    @functools.cached_property
+    def _healthy(self) -> Health:
+        """The health of members in which nothing has gone wrong."""
+        found = health.healthy(
+            self._shapes.agent, self._shapes.totals, np.shape(self.population.seeds)
+        )
+        healthy: Health = self.population.put(found, None)[0]
+        return healthy
+
+    @property
+    def working_bytes(self) -> int:
+        """What the most demanding of the compiled programs needs beside the state."""
+        found = [each.memory_analysis() for each in self._executables]
+        on_a_device = max(each.temp_size_in_bytes if each else 0 for each in found)
+        return int(on_a_device) * len(self.population.devices)
+
+    def init(self) -> TrainState:
+        state: TrainState = self._init(self.population, self._start)
+        return state
+
+    def restore(self, arrays: leaves.Arrays) -> TrainState:
+        """The state from `Population.arrays`, which any devices may have made."""
+        arrays, wanted = self.population.padded(arrays), leaves.named(self._shapes)
+        # Sums of metrics do not bear on learning, so an agent may have gained or lost some.
+        sums = {n: np.zeros(x.shape, x.dtype) for n, x in leaves.under(wanted, ["totals"]).items()}
+        stale = leaves.under(arrays, ["totals"]).keys() - sums.keys()
+        arrays = sums | {name: x for name, x in arrays.items() if name not in stale}
+        state = leaves.fill(self._shapes, arrays, "the checkpoint")
+        return join(*self.population.put(*split(state)))
+
+    def advance(
+        self, state: TrainState, count: int, new_log: bool, done: int
+    ) -> tuple[TrainState, Health, jax.Array]:
+        """`count` iterations after the `done` that the state has had. It does not wait for them.
+
+        The state is donated, so its metric totals are also returned apart, stacked.
+        """
+        found = self._healthy
+        for block in self._blocks.split(done, done + count) if self._blocks else [None]:
+            chunk = self._chunk(0 if block else count, new_log)
+            state, found, sums = self._advances[block](self.population, state, found, chunk)
+            new_log = False
+        return state, found, sums
+
+    def in_blocks(self, iterations: float) -> int:
+        """About so many, and at least one: in whole blocks, if there is room for any."""
+        length = self._blocks.kinds[0].length if self._blocks else 1
+        return max(1, int(iterations // length * length or iterations))
+
+    def evaluate(self, state: TrainState) -> jax.Array:
+        returns: jax.Array = self._evaluate(self.population, state)
+        return returns
+
+    def _chunk(self, count: int, new_log: bool) -> Any:
+        if (count, new_log) not in self._chunks:  # Most calls are alike, and a transfer is slow.
+            arguments = np.int32(count), np.bool_(new_log)
+            self._chunks[count, new_log] = self.population.put(None, arguments)[1]
+        return self._chunks[count, new_log]
+
+
+def is_compiling() -> bool:
+    return any(thread.name.startswith(_THREADS) for thread in threading.enumerate())
+
+
+@jax.jit
+def _init(population: Population, start: tuple[jax.Array, Any]) -> TrainState:
+    def member(problem: Problem, own: tuple[jax.Array, Any], start: tuple[jax.Array, Any]) -> Any:
+        seed, replica = own
+        return split(loop.init(problem, jax.random.key(seed), *start, replica=replica))
+
+    # Each replica sees the whole data set here, so they have nothing to add up.
+    own = population.seeds, population.replica
+    return join(*population.map(member, own, start, together=False))
+
+
+@functools.partial(jax.jit, donate_argnums=1, static_argnums=4)
+def _advance(
+    population: Population, state: TrainState, found: Health, chunk: Any, block: Block | None
+) -> tuple[TrainState, Health, jax.Array]:
+    def record(records: tuple[Any, Any], iteration: jax.Array, totals: Totals) -> tuple[Any, Any]:
+        return records[0] + metrics.stacked(totals), health.note(records[1], totals, iteration + 1)
+
+    def member(problem: Problem, own: tuple[TrainState, Health], shared: Any) -> Any:
+        (state, found), (clock, (count, new_log)) = own, shared
+        names = health.watched(state.totals)
+        sums = jnp.where(new_log, 0, metrics.stacked(state.totals))
+        records = sums, jnp.full(len(names), health.NEVER, jnp.int32)
+        state, (sums, first) = loop.advance(
+            problem, join(state, clock), block or count, record, records
+        )
+        state, clock = split(state.replace(totals=metrics.unstacked(state.totals, sums)))
+        first = dict(zip(names, first, strict=True))
+        now = health.examine(problem.agent, state.agent, first, clock.iteration)
+        return (state, health.merged(found, now), sums), clock
+
+    own, clock = split(state)
+    (own, found, sums), clock = population.map(member, (own, found), (clock, chunk))
+    return join(own, clock), found, sums
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _evaluate(population: Population, state: TrainState, episodes: int) -> jax.Array:
+    def member(problem: Problem, own: TrainState, clock: Any) -> Any:
+        return loop.evaluate(problem, join(own, clock), -(-episodes // problem.replicas)), None
+
+    return population.map(member, *split(state))[0]

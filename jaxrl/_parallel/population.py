@@ -1,0 +1,255 @@
+"""Lays a population out on devices: each device runs a `vmap` over an equal share of it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxrl._core import leaves
+from jaxrl._core.struct import Struct, field
+from jaxrl._loop.loop import TrainState
+from jaxrl._loop.problem import Problem
+from jaxrl._parallel.multihost import Hosts, fetch
+from jaxrl.parts import replicas
+
+_DEVICES, _REPLICAS = replicas._AXES
+
+
+class Population(Struct):
+    """The problems and seeds of runs that share one program, or the replicas of one run.
+
+    One run on one device has no `mesh`, and its arrays have no member axis.
+    """
+
+    seeds: Any
+    replica: Any  # the number of each, if they are replicas
+    count: Any  # of members, without the copies that fill up. A leaf, so that it compiles nothing.
+    batched: list[Any]  # the problem's leaves that have a member axis, and None for the others
+    replicated: list[Any]  # the reverse
+    structure: Any = field(static=True)
+    mesh: Mesh | None = field(static=True)
+
+    @classmethod
+    def single(cls, problem: Problem, seed: int) -> "Population":
+        values, structure = jax.tree.flatten(problem)
+        batched, replicated = [None] * len(values), [_strong(leaf) for leaf in values]
+        return cls(
+            seeds=np.uint32(seed),
+            replica=None,
+            count=np.int32(1),
+            batched=batched,
+            replicated=replicated,
+            structure=structure,
+            mesh=None,
+        )
+
+    @classmethod
+    def of(
+        cls,
+        problems: Sequence[Problem],
+        seeds: Sequence[int],
+        devices: Sequence[Any],
+        size: int | None = None,
+        peers: Sequence[Problem] = (),
+    ) -> "Population":
+        """Members in order. Copies of the last fill up to `size`, and the last device's share.
+
+        `peers` are the problems of other batches, which are to be served by the same program.
+        """
+        size = size or len(problems)
+        share = -(-size // len(devices))
+        if not Hosts.of(devices).several:  # where every process must take part
+            devices = devices[: -(-size // share)]
+        order = np.minimum(np.arange(share * len(devices)), len(problems) - 1)
+        agent_leaves = len(jax.tree.leaves(problems[0].agent))
+        batched, replicated = [], []
+        for i, column in enumerate(zip(*map(jax.tree.leaves, [*problems, *peers]), strict=True)):
+            # Hyperparameters always get the axis, so that every grid of one size is one program.
+            # An env's arrays and the data are never copied per member unless they differ.
+            varies = i < agent_leaves or any(leaf is not column[0] for leaf in column)
+            batched.append(np.stack(column[: len(problems)])[order] if varies else None)
+            replicated.append(None if varies else _strong(column[0]))
+        return cls(
+            seeds=np.array(seeds, np.uint32)[order],
+            replica=order.astype(np.int32) if problems[0].replicas > 1 else None,
+            count=np.int32(len(problems)),
+            batched=batched,
+            replicated=replicated,
+            structure=jax.tree.structure(problems[0]),
+            mesh=Mesh(np.array(devices), (_DEVICES,)),
+        )
+
+    @property
+    def devices(self) -> list[Any]:
+        return jax.local_devices()[:1] if self.mesh is None else list(self.mesh.devices.flat)
+
+    @property
+    def first_problem(self) -> Problem:
+        values = [
+            b if a is None else a[0] for a, b in zip(self.batched, self.replicated, strict=True)
+        ]
+        problem: Problem = self.structure.unflatten(values)
+        return problem
+
+    def put(self, batched: Any, replicated: Any) -> tuple[Any, Any]:
+        """Place per-member and replicated arrays, or `ShapeDtypeStruct`s, on the devices."""
+        mesh = self.mesh
+
+        def place(leaf: Any, *axes: str) -> Any:
+            sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec(*axes))
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                return leaf if mesh is None else leaf.update(sharding=sharding)
+            if sharding is None or sharding.is_fully_addressable:
+                return jax.device_put(leaf, sharding)
+            return _by_bits(
+                lambda x: jax.make_array_from_callback(
+                    np.shape(x), sharding, np.asarray(x).__getitem__
+                ),
+                leaf,
+            )
+
+        return jax.tree.map(lambda leaf: place(leaf, _DEVICES), batched), jax.tree.map(
+            place, replicated
+        )
+
+    def on_devices(self) -> "Population":
+        (seeds, replica, batched), replicated = self.put(
+            (self.seeds, self.replica, self.batched), self.replicated
+        )
+        return self.replace(seeds=seeds, replica=replica, batched=batched, replicated=replicated)
+
+    def by_member(self, array: jax.Array, merge: Callable[..., Any]) -> np.ndarray:
+        """A result on the host, with an entry per run. `merge` makes one of the replicas'."""
+        # A copy: on CPU a view would pin a buffer that the next chunk is to reuse.
+        values = np.array(fetch(array))
+        if self.replica is not None:
+            return np.asarray(merge(values, axis=0, keepdims=True))
+        return values[None] if self.mesh is None else values[: self.count]
+
+    def arrays(self, state: TrainState) -> leaves.Arrays:
+        """A state on the host, in a form that does not depend on the devices."""
+        arrays = leaves.plain(state, fetch)
+        return arrays if self.mesh is None else map_batched(lambda x: x[: self.count], arrays)
+
+    def padded(self, arrays: leaves.Arrays) -> leaves.Arrays:
+        if self.mesh is None or len(self.seeds) == self.count:
+            return arrays
+        return map_batched(
+            lambda x: x[np.minimum(np.arange(len(self.seeds)), self.count - 1)], arrays
+        )
+
+    def local(self, state: TrainState) -> TrainState:
+        """A state all of which this process can read."""
+        if not Hosts.of(self.devices).several:
+            return state
+        return jax.tree.map(lambda leaf: _by_bits(fetch, leaf), state)
+
+    def map(
+        self, function: Callable[..., Any], batched: Any, replicated: Any, together: bool = True
+    ) -> tuple[Any, Any]:
+        """Apply `function(problem, batched, replicated) -> (batched, replicated)` to every member.
+
+        `parts.replicas` reaches across the replicas of a run, if they are `together`.
+        """
+
+        def member(batched: Any, replicated: Any) -> Any:
+            batched, replicated = _unpack((batched, replicated))
+            values = [b if a is None else a for a, b in zip(batched[0], replicated[0], strict=True)]
+            result = function(self.structure.unflatten(values), batched[1], replicated[1])
+            return result if self.mesh is None else _pack(result)
+
+        if self.mesh is not None:
+            specs = PartitionSpec(_DEVICES), PartitionSpec()
+            name = _REPLICAS if together and self.replica is not None else None
+            # gymnax inside a scan fails the varying-axes check.
+            # Without the jit, an env's constants would be inputs, and some have size zero.
+            member = jax.shard_map(
+                jax.jit(jax.vmap(member, (0, None), (0, None), name)),
+                mesh=self.mesh,
+                in_specs=specs,
+                out_specs=specs,
+                check_vma=False,
+            )
+        return member((self.batched, batched), _pack((self.replicated, replicated)))
+
+
+def split(state: TrainState) -> tuple[TrainState, Any]:
+    """What each member has for itself, and the clock that they share."""
+    return state.replace(clock=None), state.clock
+
+
+def join(batched: TrainState, clock: Any) -> TrainState:
+    return batched.replace(clock=clock)
+
+
+def member_state(state: TrainState, index: int) -> TrainState:
+    """One member's state out of a population's, free of the population's devices."""
+
+    def take(leaf: Any) -> jax.Array:
+        if not isinstance(leaf, jax.Array):
+            return jax.device_put(np.array(leaf[index]))
+        # From its own shard: gathering them all would copy every member's replay buffer.
+        start, shard = max(
+            (
+                (s.index[0].start or 0, s)
+                for s in leaf.addressable_shards
+                if (s.index[0].start or 0) <= index
+            ),
+            key=lambda pair: pair[0],
+        )
+        on_host = shard.device.platform == "cpu"  # where NumPy gets a view, and nothing compiles
+        return jax.device_put(
+            np.array((np.asarray(shard.data) if on_host else shard.data)[index - start])
+        )
+
+    batched, clock = split(state)
+    batched = jax.tree.map(lambda leaf: _by_bits(take, leaf), batched)
+    return join(_unpack(batched), jax.tree.map(lambda leaf: jax.device_put(np.array(leaf)), clock))
+
+
+def map_batched(
+    function: Callable[[np.ndarray], np.ndarray], arrays: leaves.Arrays
+) -> leaves.Arrays:
+    """Apply `function` to those of a state's arrays that have a member axis."""
+    return {name: x if name.startswith("clock/") else function(x) for name, x in arrays.items()}
+
+
+def _by_bits(function: Callable[[Any], Any], leaf: Any) -> Any:
+    """`function(leaf)`, where a key goes as its bits."""
+    if not leaves.is_key(leaf):
+        return function(leaf)
+    return jax.random.wrap_key_data(function(jax.random.key_data(leaf)), dtype=leaf.dtype)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Empty:
+    """Stands for an array of size zero, such as Brax's contacts where there are none.
+
+    XLA's partitioner crashes the process when `shard_map` is given a real one (jax 0.11.2).
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+def _pack(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x if x.size else _Empty(x.shape, x.dtype), tree)
+
+
+def _unpack(tree: Any) -> Any:
+    def is_empty(node: Any) -> bool:
+        return isinstance(node, _Empty)
+
+    return jax.tree.map(
+        lambda x: jnp.zeros(x.shape, x.dtype) if is_empty(x) else x, tree, is_leaf=is_empty
+    )
+
+
+def _strong(leaf: Any) -> Any:
+    """Python, NumPy and JAX scalars of one value must be one argument type to one program."""
+    return np.asarray(leaf) if np.ndim(leaf) == 0 and not leaves.is_key(leaf) else leaf

@@ -1,0 +1,63 @@
+"""Hands each member's metrics to the callbacks, and holds the progress bar."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxrl._core.env import NoEnv
+from jaxrl._core.errors import ConfigError
+from jaxrl._core.labels import RETURN
+from jaxrl._training.experiment import Experiment, Member
+from jaxrl._training.history import History
+from jaxrl._training.progress import Progress
+from jaxrl.loggers import Logger, Report, TensorBoard, WandB
+
+Callback = Callable[[Report], object]
+_FLUSH_SECONDS = 1
+
+
+def as_callbacks(callback: Any) -> list[Callback]:
+    if callback is None:
+        return []
+    given = callback if isinstance(callback, list | tuple) else [callback]
+    if not all(callable(each) and not isinstance(each, type) for each in given):
+        raise ConfigError(f"callback={callback!r} must be a function of a Report, or a list.")
+    return list(given)
+
+
+class Reporter:
+    def __init__(
+        self, experiment: Experiment, callbacks: Sequence[Callback], progress: bool | None
+    ) -> None:
+        self._experiment, self._callbacks, self._flushed = experiment, callbacks, time.monotonic()
+        self._loggers = [each for each in callbacks if isinstance(each, Logger)]
+        #: Whether a callback may end the run at its report, which must then find the state there.
+        self.may_interrupt = any(type(each) not in (TensorBoard, WandB) for each in callbacks)
+        label = experiment.label + (f" x{len(experiment.members)}" if experiment.is_sweep else "")
+        label += f", {experiment.stage}" if experiment.stage else ""
+        self.progress = Progress(progress, label, sum(m.schedule.steps for m in experiment.members))
+
+    def report(self, members: list[Member], history: History, step: int) -> None:
+        for callback in self._callbacks:
+            for i, member in enumerate(members):
+                if i not in history.failures:
+                    callback(self._report(member, step, history.at(step, i)))
+        if time.monotonic() - self._flushed > _FLUSH_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        for logger in self._loggers:
+            logger.flush()
+        self._flushed = time.monotonic()
+
+    def close(self) -> None:
+        for logger in self._loggers:
+            logger.close()
+
+    def _report(self, member: Member, step: int, metrics: dict[str, float]) -> Report:
+        experiment, problem = self._experiment, member.problem
+        if isinstance(problem.evaluation_env, NoEnv):
+            metrics.pop(RETURN, None)
+        config = dict(experiment.configs[member.config]) if experiment.configs else {}
+        name = experiment.name_of(member)
+        return Report(name, config, member.seed, step, metrics, problem.agent, problem.simulator)

@@ -1,0 +1,146 @@
+"""Everything that decides what a run or a sweep learns."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl._core import first_reading, labels
+from jaxrl._core.agent import Agent
+from jaxrl._core.description import describe
+from jaxrl._core.env import Env
+from jaxrl._core.errors import ConfigError, whole
+from jaxrl._core.spaces import READING
+from jaxrl._loop import warm_start
+from jaxrl._loop.eval_schedule import EvalSchedule
+from jaxrl._loop.problem import Problem, label
+from jaxrl._loop.warm_start import Weights
+from jaxrl._parallel.compiled import CompiledLoop
+from jaxrl._parallel.population import Population
+from jaxrl._training import grid
+from jaxrl._training.grid import Config
+
+
+class StoredWeights(NamedTuple):
+    weights: Weights
+
+
+class Member(NamedTuple):
+    """One config with one seed. Members are numbered config by config."""
+
+    number: int
+    config: int
+    seed: int
+    problem: Problem
+    schedule: EvalSchedule
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Experiment:
+    """The names of its fields are keys of `run.json`."""
+
+    agent: Agent | None
+    env: Env | None
+    eval_env: Env | None
+    data: Any
+    configs: list[Config] | None  # None for one run
+    seeds: list[int]
+    steps: int | None
+    num_evals: int
+    num_logs: int
+    eval_episodes: int
+    later_steps: tuple[int, ...] = ()  # the budgets that it was resumed with
+    replicas: int = 1
+    init: Any = None  # an earlier run, or `StoredWeights`
+    max_memory: int | None = None
+    reading: int = READING  # of the spaces. It is that of `init`, if that is older.
+    # For a round of a search:
+    stage: str = ""  # its name
+    width: int | None = None  # of every batch, so that rounds share a program
+    starts: Mapping[int, Any] | None = None  # by member, the (snapshot, index) that it goes on from
+    continues: bool = False  # whether a later round may go on from this one
+
+    def __post_init__(self) -> None:
+        budget = [] if self.steps is None else ["steps"]
+        for name in ["num_evals", "num_logs", "eval_episodes", *budget]:
+            object.__setattr__(self, name, whole(name, getattr(self, name)))
+        reading = min(self.reading, first_reading.reading_of_run(self.init))
+        object.__setattr__(self, "reading", reading)
+
+    @property
+    def is_sweep(self) -> bool:
+        return self.configs is not None
+
+    @functools.cached_property
+    def members(self) -> list[Member]:
+        """The first look checks the experiment."""
+        configs = self.configs or [{}]
+        problems = grid.problems(
+            self.agent, self.env, self.eval_env, self.data, configs, self.replicas, self.reading
+        )
+        members: list[Member] = []
+        for row, problem in enumerate(problems):
+            if problem.acts_on_host and (self.is_sweep or self.replicas > 1):
+                raise ConfigError(
+                    f"{problem.env.name} steps in Python, so it cannot be vmapped for a sweep or "
+                    "split over devices. Call train once for each seed and setting."
+                )
+            budgets = whole("steps", configs[row].get("steps", self.steps)), *self.later_steps
+            schedule = EvalSchedule.make(problem.source, budgets, self.num_evals, self.num_logs)
+            for seed in self.seeds:
+                members.append(Member(len(members), row, seed, problem, schedule))
+        return members
+
+    @functools.cached_property
+    def groups(self) -> list[list[Member]]:
+        """Members that can train as one program."""
+        groups: dict[Any, list[Member]] = {}
+        for member in self.members:
+            leaves, structure = jax.tree.flatten(member.problem)
+            program = structure, tuple(map(np.shape, leaves)), id(member.problem.data)
+            groups.setdefault((program, member.schedule), []).append(member)
+        return list(groups.values())
+
+    @functools.cached_property
+    def weights(self) -> Weights | None:
+        if isinstance(self.init, StoredWeights):
+            return self.init.weights
+        return warm_start.weights_of(self.init, *(group[0].problem.agent for group in self.groups))
+
+    def trace(self, members: list[Member], devices: list[Any], size: int) -> CompiledLoop:
+        """The loop of these members of one group, padded to `size`."""
+        problems, seeds = [each.problem for each in members], [each.seed for each in members]
+        if self.is_sweep:
+            group = next(group for group in self.groups if any(m is members[0] for m in group))
+            peers = [member.problem for member in group if member.seed == self.seeds[0]]
+            population = Population.of(problems, seeds, devices, size, peers)
+        elif self.replicas > 1:
+            population = Population.of(problems * self.replicas, seeds * self.replicas, devices)
+        else:
+            population = Population.single(problems[0], seeds[0])
+        horizon = members[0].schedule.horizon
+        return CompiledLoop(population, horizon, self.weights, self.eval_episodes)
+
+    @property
+    def label(self) -> str:
+        problems = [group[0].problem for group in self.groups]
+        return label(
+            [problem.agent for problem in problems], [problem.simulator for problem in problems]
+        )
+
+    @functools.cached_property
+    def plain_configs(self) -> list[Config]:
+        base = {name: describe(getattr(self, name)) for name in ("agent", "env", "steps")}
+        return labels.plain([describe(config) for config in self.configs or [{}]], base)
+
+    @property
+    def ends(self) -> list[int]:
+        """The step at which each config ends."""
+        return [member.schedule.steps for member in self.members[:: len(self.seeds)]]
+
+    def name_of(self, member: Member) -> str:
+        config = f"config-{member.config}" if any(self.configs or []) else ""
+        return "/".join(filter(None, [self.stage, config, f"seed-{member.seed}"]))

@@ -1,0 +1,99 @@
+"""Trains an experiment, one batch of members after another, and gathers the results."""
+
+import contextlib
+import signal
+import time
+from typing import Any
+
+from jaxrl._core.errors import warn
+from jaxrl._parallel.multihost import Hosts
+from jaxrl._storage.folder import Folder
+from jaxrl._training import batching
+from jaxrl._training.callbacks import Callback, Reporter
+from jaxrl._training.checkpointing import RunWriter, read_snapshot, read_snapshots
+from jaxrl._training.experiment import Experiment, Member
+from jaxrl._training.signals import Signals
+from jaxrl._training.snapshot import Snapshot
+from jaxrl._training.sweep import result_of
+from jaxrl._training.trainer import Trainer
+
+
+def run_experiment(
+    experiment: Experiment,
+    devices: list[Any],
+    writer: RunWriter | None,
+    callbacks: list[Callback],
+    progress: bool | None,
+    signals: Signals | None = None,
+) -> Any:
+    """Train what is left of it, and return a `Run` or a `Sweep`."""
+    hosts, signals = Hosts.of(devices), signals or Signals()
+    budget, room = batching.device_budget(experiment, devices), batching.host_budget(experiment)
+    if not hosts.is_primary:
+        callbacks, progress = [], False
+    elif writer is not None:
+        callbacks = [writer.events(), *callbacks]
+    reporter = Reporter(experiment, callbacks, progress)
+    snapshots: dict[int, Snapshot] = {}  # by the number of a batch's first member
+    try:
+        if writer is not None and writer.resumes:
+            snapshots |= read_snapshots(writer.folder, experiment)
+        done = {m.number for each in snapshots.values() if each.finished for m in each.members}
+        reporter.progress.skip(sum(experiment.members[n].schedule.steps for n in done))
+        groups = [group for group in experiment.groups if {m.number for m in group} - done]
+        since = time.perf_counter()
+        # Tracing finds the last kinds of bad input, so it comes before any training or writing.
+        for group in groups:
+            batching.begun(group, snapshots.values())
+            batching.check(experiment, group, devices)
+        if writer is not None:
+            hosts.on_primary(lambda: writer.begin(devices, snapshots, will_train=bool(groups)))
+        saves = writer is not None
+        for members, size in batching.batches(
+            experiment, groups, snapshots, devices, budget, saves
+        ):
+            first, compiled = members[0].number, experiment.trace(members, devices, size)
+            compiled.compile()
+            start = _start(experiment, members, snapshots.get(first), writer)
+            with signals.deferred(), contextlib.closing(reporter):
+                compile_s = time.perf_counter() - since
+                trainer = Trainer(experiment, members, compiled, start, writer, reporter, signals)
+                del (
+                    start,
+                    compiled,
+                )  # The devices have the state now, and it is not to be kept twice.
+                snapshots.pop(first, None)
+                snapshots[first] = batching.offload(experiment, trainer.run(compile_s), room)
+                del trainer
+            since = time.perf_counter()
+            if signals.received or not snapshots[first].finished:
+                break
+    except KeyboardInterrupt:  # while compiling, or for the second time
+        if not snapshots:
+            raise
+        signals.note(signal.SIGINT)
+    finally:
+        reporter.progress.close()
+        if writer is not None:
+            writer.folder.unlock()
+    signals.pass_on()
+    result = result_of(experiment, list(snapshots.values()))
+    if not (result.finished or experiment.stage):
+        warn_of_interruption(experiment.label, writer.folder if writer else None)
+    return result
+
+
+def warn_of_interruption(label: str, folder: Folder | None) -> None:
+    advice = f" Finish it with jaxrl.resume({folder.name!r}) or `jaxrl resume`." if folder else ""
+    warn(f"{label} was interrupted, so the result is partial.{advice}")
+
+
+def _start(
+    experiment: Experiment, members: list[Member], saved: Snapshot | None, writer: RunWriter | None
+) -> Snapshot | None:
+    """What a batch goes on from: its checkpoint, or in a search the round before."""
+    if writer is not None and saved is not None and not saved.can_resume:
+        saved = read_snapshot(writer.folder, experiment, members[0].number)
+    if saved is None and experiment.starts is not None:
+        return Snapshot.gathered(members, [experiment.starts[each.number] for each in members])
+    return saved

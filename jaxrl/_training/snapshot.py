@@ -1,0 +1,65 @@
+"""How far a batch of members has come: their state and their history."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl._core import leaves
+from jaxrl._loop import loop
+from jaxrl._loop.loop import TrainState
+from jaxrl._parallel.population import join, member_state, split
+from jaxrl._training.experiment import Member
+from jaxrl._training.history import History
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    members: list[Member]
+    history: History
+    state: TrainState  # with a leading axis, but for one run on one device
+    can_resume: bool = True  # False if offloading has dropped some of the state, or put it on disk
+
+    @classmethod
+    def from_arrays(
+        cls, members: list[Member], history: History, arrays: leaves.Arrays, source: str
+    ) -> "Snapshot":
+        """Needs no compiling, and no data. `source` is for errors."""
+        names = [name.removeprefix("totals/") for name in leaves.under(arrays, ["totals"])]
+        like = jax.eval_shape(functools.partial(loop.abstract_state, names), members[0].problem)
+        return cls(members, history, _filled(like, arrays, source))
+
+    @classmethod
+    def gathered(
+        cls, members: list[Member], places: Sequence[tuple["Snapshot", int]]
+    ) -> "Snapshot":
+        """For `members`, each of which goes on from a member of an earlier batch."""
+        like = places[0][0].state_of(places[0][1])
+        states = [leaves.plain(snapshot.state_of(index)) for snapshot, index in places]
+        arrays = {name: np.stack([state[name] for state in states]) for name in states[0]}
+        # A batch in which every member failed has stopped its clock early.
+        clock = {name: x.max() for name, x in leaves.under(arrays, ["clock"]).items()}
+        history = History.gathered([(snapshot.history, index) for snapshot, index in places])
+        return cls(members, history, _filled(like, arrays | clock, "the round before"))
+
+    @property
+    def finished(self) -> bool:
+        end = self.members[0].schedule.steps
+        return end in self.history.returns and end in self.history.logs
+
+    def state_of(self, index: int) -> TrainState:
+        if self.state.key.ndim == 0:
+            return jax.device_put(self.state)
+        if self.members[0].problem.replicas == 1:
+            return member_state(self.state, index)
+        return member_state(self.state.replace(source=()), 0).replace(source=self.state.source)
+
+
+def _filled(one: TrainState, arrays: leaves.Arrays, source: str) -> Any:
+    """A state of as many members as `arrays` hold, each shaped like `one`."""
+    axis, (own, clock) = arrays["key"].shape[:-1], split(one)
+    own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(axis + x.shape, x.dtype), own)
+    return leaves.fill(join(own, clock), arrays, source)

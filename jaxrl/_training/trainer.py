@@ -1,0 +1,263 @@
+"""Drives the compiled loop from the host, in chunks short enough to report, save and stop."""
+
+import contextlib
+import math
+import signal
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl._core import leaves
+from jaxrl._core.errors import ConfigError, NonFiniteError, warn
+from jaxrl._core.host_env import HostEnv
+from jaxrl._evaluation import python_env
+from jaxrl._loop import health, loop, metrics
+from jaxrl._loop.eval_schedule import Stop
+from jaxrl._loop.health import Health
+from jaxrl._parallel.compiled import CompiledLoop
+from jaxrl._parallel.multihost import Hosts
+from jaxrl._parallel.population import member_state
+from jaxrl._storage.cadence import Cadence
+from jaxrl._training.callbacks import Reporter
+from jaxrl._training.checkpointing import RunWriter
+from jaxrl._training.experiment import Experiment, Member
+from jaxrl._training.history import History, Timing
+from jaxrl._training.signals import Signals
+from jaxrl._training.snapshot import Snapshot
+from jaxrl.sources._non_finite import NON_FINITE
+from jaxrl.sources._python_env import serving
+
+_CHUNK_SECONDS = 0.5
+
+
+class _Segment(NamedTuple):
+    """Iterations that the devices have been given, and the arrays in which they will report."""
+
+    iterations: int
+    stop: Stop | None  # that it reaches
+    health: Health
+    sums: jax.Array  # of the metrics since the last log
+
+
+class Trainer:
+    """Trains one batch of an experiment's members, afresh or from the snapshot `start`."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        members: list[Member],
+        compiled: CompiledLoop,
+        start: Snapshot | None,
+        writer: RunWriter | None,
+        reporter: Reporter,
+        signals: Signals,
+    ) -> None:
+        self._experiment, self._members, self._compiled = experiment, members, compiled
+        self._writer, self._reporter, self._signals = writer, reporter, signals
+        self._population, self._schedule = compiled.population, members[0].schedule
+        self._problem, self._hosts = members[0].problem, Hosts.of(self._population.devices)
+        self._since, names = time.perf_counter(), compiled.metric_names
+        if start is None:
+            self._state, self._history = compiled.init(), History(len(members), names)
+        else:
+            self._state = compiled.restore(leaves.plain(start.state))
+            self._history = start.history.continued(self._schedule, names)
+        self._done = 0 if start is None else int(start.state.clock.iteration)
+        self._stops = [stop for stop in self._schedule.stops if stop.iteration >= self._done]
+        self._is_saved, self._is_at_log = start is not None, False
+        self._idle = self._problem.source.idle_iterations
+        self._chunk, self._pace = 1, 1.0  # iterations, and iterations a second
+        self._error: BaseException | None = None  # a callback's, held back until the run is saved
+        # Only the first of several hosts has the callbacks, and all must cut their chunks alike.
+        self._waits_at_logs = reporter.may_interrupt or self._hosts.several
+        self._cadence = Cadence(
+            writer.every if writer else None, self._schedule.steps_per_iteration
+        )
+
+    @property
+    def _steps(self) -> int:
+        return self._done * self._schedule.steps_per_iteration
+
+    def run(self, compile_s: float) -> Snapshot:
+        """Train to the end of the schedule, or until asked to stop."""
+        problem, history, signals = self._problem, self._history, self._signals
+        history.timing = history.timing._plus(Timing(compile_s=compile_s))
+        self._reporter.progress.skip(self._steps * len(self._members))
+        self._reporter.progress.start_training()
+        self._save()
+        if problem.acts_on_host and 0 < self._steps < self._schedule.steps:
+            warn(f"{problem.env.name} steps in Python, so the resumed run begins new episodes.")
+        with serving(problem.env) if problem.acts_on_host else contextlib.nullcontext():
+            if self._stops and self._stops[0].iteration == self._done:
+                self._reach(self._stops.pop(0))  # It was saved there, maybe before its log.
+            while self._stops and self._may_go_on():
+                self.step()
+        (heard,) = self._hosts.all_max(signals.received)
+        if history.all_failed:
+            history.give_up(self._schedule)
+            self._is_saved = False
+        elif heard == signal.SIGINT and self._done:
+            self._record(Stop(self._done, log=True, evaluate=True))  # so that it has a score
+        self._save()
+        self._count_time()
+        signals.note(*self._hosts.all_max(signals.received))
+        if self._error is not None:
+            raise self._error
+        return Snapshot(self._members, history, self._population.local(self._state))
+
+    def step(self) -> None:
+        """One chunk. It ends where the state is needed: to evaluate, to save, or for a callback.
+
+        Its segments, from log to log, are all queued, so the devices work while the host reports.
+        """
+        began, segments = time.perf_counter(), list[_Segment]()
+        done, new_log = self._done, self._is_at_log
+        end = int(min(done + self._chunk, self._cadence.next_stop(done)))
+        end = min(end, self._idle) if done < self._idle else end
+        for stop in self._stops:
+            count = min(end, stop.iteration) - done
+            if segments and done + count < stop.iteration:
+                break  # The next chunk can take this segment whole.
+            self._state, found, sums = self._compiled.advance(self._state, count, new_log, done)
+            done, new_log = done + count, stop.log
+            segments.append(_Segment(count, stop if done == stop.iteration else None, found, sums))
+            if done == end or stop.evaluate or self._waits_at_logs:
+                break
+        iterations = done - self._done
+        for segment in segments:
+            self._finish(segment)
+            if segment is segments[-1]:  # before an evaluation, which is no part of the pace
+                self._set_pace(iterations / (time.perf_counter() - began))
+            if segment.stop is not None:
+                self._reach(self._stops.pop(0), segment.sums)
+
+    def _may_go_on(self) -> bool:
+        """Between chunks: agree with the other hosts, and save if it is time."""
+        left = (self._schedule.stops[-1].iteration - self._done) / self._pace
+        heard, failed, due, self._chunk = self._hosts.all_max(
+            self._signals.received,
+            self._error is not None,
+            self._cadence.due(self._done, left),
+            self._chunk,
+        )
+        if heard or failed or self._history.all_failed:
+            return False
+        if due:
+            self._save()
+        return True
+
+    def _set_pace(self, pace: float) -> None:
+        self._pace = pace
+        self._chunk = self._compiled.in_blocks(pace * min(_CHUNK_SECONDS, self._cadence.seconds))
+        if self._done == self._idle:  # The pace of a warm-up says nothing of what follows.
+            self._chunk = 1
+
+    def _finish(self, segment: _Segment) -> None:
+        by_member, size = self._population.by_member, self._schedule.steps_per_iteration
+        found = jax.tree.map(
+            lambda x: by_member(x, np.max if x.dtype == bool else np.min), segment.health
+        )
+        self._done += segment.iterations
+        self._is_saved = self._is_at_log = False
+        self._reporter.progress.advance(segment.iterations * size * len(self._members))
+        for index, text in health.failures(found, size).items():
+            if index not in self._history.failures:
+                self._fail(index, text + self._about_observations(index, segment.sums))
+        if found.replicas_diverged.any():
+            raise ConfigError(
+                f"The replicas of {self._problem.label} have different weights at step "
+                f"{self._steps:,}. Step with optimizers.build, or pass the gradients and any other "
+                "statistic of a batch through jaxrl.parts.replicas.mean."
+            )
+
+    def _about_observations(self, index: int, sums: jax.Array) -> str:
+        now = metrics.unstacked(self._state.totals, self._population.by_member(sums, np.sum))
+        logged = self._history.curves(index).metrics.get(NON_FINITE, np.zeros(0))
+        if not ((logged > 0).any() or (NON_FINITE in now and now[NON_FINITE][index, 0] > 0)):
+            return ""
+        return ", after the env gave an observation with NaN or infinity in it"
+
+    def _fail(self, index: int, text: str) -> None:
+        writer, member = self._writer, self._members[index]
+        if self._experiment.is_sweep:
+            self._history.failures[index] = text
+            warn(f"{self._experiment.name_of(member)} has failed: {text}.")
+            return
+        message = f"{member.problem.label} has stopped: {text}."
+        if writer is not None and self._hosts.is_primary:
+            writer.record_failure(text)
+            if (step := writer.furthest(member)) is not None:
+                folder = writer.folder.name
+                message += f" {folder} keeps its last good checkpoint, of step {step:,}."
+        advice = "Check the env's rewards, or lower the learning rate."
+        if "observation" in text:
+            advice = f"Fix those, or end the episode at them. If they all end one: {advice.lower()}"
+        raise NonFiniteError(f"{message} {advice}")
+
+    def _reach(self, stop: Stop, sums: jax.Array | None = None) -> None:
+        self._is_at_log = stop.log
+        if self._record(stop, sums):
+            self._call_back(self._reporter.report, self._members, self._history, self._steps)
+
+    def _record(self, stop: Stop, sums: jax.Array | None = None) -> bool:
+        """Log and evaluate, unless a resumed run has. Returns whether there is news."""
+        history, step, by_member = self._history, self._steps, self._population.by_member
+        log = stop.log and step not in history.logs
+        evaluate = stop.evaluate and step not in history.returns
+        if log and sums is not None and history.names:  # The state may be segments further on.
+            history.log(step, metrics.unstacked(self._state.totals, by_member(sums, np.sum)))
+        elif log:
+            history.log(step, {n: by_member(x, np.sum) for n, x in self._state.totals.items()})
+        if evaluate:
+            self._count_time()
+            if isinstance(self._problem.evaluation_env, HostEnv):
+                history.evaluated(step, self._evaluate_in_python())
+            else:
+                history.evaluated(step, by_member(self._compiled.evaluate(self._state), np.mean))
+            self._count_time("eval_s")
+            self._reporter.progress.show_return(history.returns[step])
+        self._is_saved &= not (log or evaluate)
+        return log or evaluate
+
+    def _call_back(self, action: Callable[..., None], *args: Any) -> None:
+        """Whatever the user's code raises waits until the run is saved."""
+        try:
+            action(*args)
+        except KeyboardInterrupt:
+            if self._signals.received == signal.SIGINT:  # the second
+                raise
+            self._signals.note(signal.SIGINT)
+        except BaseException as error:
+            self._error = self._error or error
+
+    def _save(self) -> None:
+        if self._writer is None or self._is_saved:
+            return
+        began = time.monotonic()
+        self._count_time()
+        arrays = self._population.arrays(self._state)  # for which every process is needed
+        if self._hosts.is_primary:
+            self._call_back(self._reporter.flush)
+            self._writer.save(self._members, self._steps, arrays, self._history)
+        self._cadence.saved(time.monotonic() - began)
+        self._is_saved = True
+
+    def _count_time(self, kind: str = "train_s") -> None:
+        before, self._since = self._since, time.perf_counter()
+        self._history.timing = self._history.timing._plus(Timing(**{kind: self._since - before}))
+
+    def _evaluate_in_python(self) -> np.ndarray:
+        state = self._population.local(self._state.replace(source=()))  # without a replay buffer
+
+        def mean_return(index: int, problem: Any) -> float:
+            if index in self._history.failures:
+                return math.nan
+            own = member_state(state, index) if state.key.ndim else state
+            policy, key = loop.policy(problem, own), loop.evaluation_key(own)
+            episodes = self._experiment.eval_episodes
+            return python_env.run_episodes(policy, problem.evaluation_env, key, episodes).mean()
+
+        return np.array([mean_return(i, member.problem) for i, member in enumerate(self._members)])
