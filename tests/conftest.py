@@ -8,7 +8,6 @@ from unittest import mock
 
 import jax
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 from jaxrl._core import tracing
 
@@ -18,6 +17,15 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 ROOT = Path(__file__).resolve().parents[1]
 AFRESH = tracing.afresh
 COMPILE = "/jax/core/compile/backend_compile_duration"
+
+
+def pytest_configure(config):
+    """Most of the quick suite's time is XLA's, so there it writes slower code in half the time."""
+    if config.option.markexpr == "not full":
+        flags = ["--xla_backend_optimization_level=0"]
+        if jax.__version_info__ < (0, 11):
+            flags.append("--xla_cpu_use_fusion_emitters=false")
+        os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 
 
 def group(item):
@@ -30,7 +38,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         file, case = group(item)
         item.add_marker(pytest.mark.xdist_group(f"{file}-{case}"))
-        if item.get_closest_marker("costly") and case != "ppo":
+        marks = {mark.name for mark in item.iter_markers()}
+        is_left_out = "brief" in marks and "every_agent" not in marks
+        if is_left_out or ("costly" in marks and case != "ppo"):
             item.add_marker(pytest.mark.full)
 
 
@@ -46,14 +56,6 @@ def traces_are_kept():
     """Tracing afresh takes a second at each call, and most tests edit no code in between."""
     with mock.patch.object(tracing, "afresh", return_value=tracing.afresh()):
         yield
-
-
-@pytest.fixture(autouse=True, scope="session")
-def compiled_once(tmp_path_factory):
-    """Many tests compile the same programs. Each worker keeps them on disk for this session."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    compilation_cache.reset_cache()  # JAX decides at its first compilation, and remembers
 
 
 @pytest.fixture(autouse=True)

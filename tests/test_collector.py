@@ -57,7 +57,10 @@ def test_final_observations_are_kept(adapter):
     assert metrics == {"episode_return": (3, 1), "episode_length": (3, 1), "non_finite_obs": (0, 4)}
 
 
-@pytest.mark.parametrize(("num_envs", "chance"), [(1, 1.0), (5, 1.0), (5, 0.5), (16, 0.1)])
+@pytest.mark.parametrize(
+    ("num_envs", "chance"),
+    [(1, 1.0), pytest.param(5, 1.0, marks=pytest.mark.full), (5, 0.5), (16, 0.1)],
+)
 @pytest.mark.parametrize("costly", [False, True])
 def test_no_start_is_used_twice(num_envs, chance, costly):
     env = type("Declared", (Lottery,), {"costly_reset": costly})(chance=chance)

@@ -220,15 +220,16 @@ CASES = {
     "bc": Case(agents.BC(**OFFLINE), None, {}, budget=1000),
 }
 FILES = agents.names()
-# `make test` has one case of each agent. The other cases, and the `costly` checks, are `full`.
-QUICK = [*FILES, "ppo-accelerator"]
+# `make test` checks these in depth, and the other agents briefly. Further cases are `full`.
+IN_DEPTH = ["ppo", "sac", "td3", "dqn", "pqn", "iql", "cql", "ppo-accelerator"]
+MARKS = dict.fromkeys(FILES, pytest.mark.brief) | dict.fromkeys(IN_DEPTH, ())
 FORMS = [*CASES, *(f"{name}-accelerator" for name in CASES)]
-costly = pytest.mark.costly
+costly, every_agent = pytest.mark.costly, pytest.mark.every_agent
 SPACES = [Discrete(2), MultiDiscrete([2, 3]), Box(-3, 3, (2,))]
 
 
 @pytest.fixture(
-    params=[pytest.param(name, marks=[] if name in QUICK else pytest.mark.full) for name in FORMS],
+    params=[pytest.param(name, marks=MARKS.get(name, pytest.mark.full)) for name in FORMS],
     scope="module",
 )
 def case(request):
@@ -312,15 +313,29 @@ class Ending(probes.Constant):
         return jnp.ones(1), state, 1.0, self.ends, self.ends
 
 
+@every_agent
 def test_a_time_limit_is_not_an_ending(case):
     value, run = learned_value(case, Ending(ends=False, action_space=case.space), 1.0)
     assert value == pytest.approx(10, abs=0.2)
     assert run.returns[-1] == 5
 
 
+@every_agent
 def test_a_termination_is_an_ending(case):
     value, _ = learned_value(case, Ending(ends=True, action_space=case.space), 1.0)
     assert value == pytest.approx(1, abs=0.05)
+
+
+@every_agent
+def test_a_brief_run_resumes_exactly(case, tmp_path):
+    env, agent = Ending(ends=False, action_space=case.space), case.agent.replace(**case.unscaled)
+    size, data = agent.source().for_env(env).steps_per_iteration, case.data(env)
+    train = functools.partial(jaxrl.train, agent, env, data=data, steps=4 * size)
+    with pytest.warns(UserWarning, match="interrupted"):
+        half = train(out=tmp_path, callback=stop_at(2 * size))
+    whole = jaxrl.resume(tmp_path, env=env, data=data)
+    assert whole.state.agent.updates > half.state.agent.updates
+    assert same_result(whole, train())
 
 
 @pytest.mark.parametrize(("adapter", "name"), [("gymnax", "ppo"), ("brax", "ppo-box")])
@@ -443,7 +458,7 @@ def test_an_exported_policy_acts_the_same(env, run):
         assert_close(exported.call(obs), run.policy(obs))
 
 
-@costly
+@pytest.mark.full  # test_devices.py has a quick one
 def test_a_data_parallel_run_learns_with_the_same_weights_on_each_replica(case, tmp_path):
     env = probes.Match(action_space=case.space)
     agent = case.agent.replace(normalize_obs=True)

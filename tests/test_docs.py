@@ -28,7 +28,7 @@ BENCHMARKS = ROOT / "scripts" / "benchmarks"
 )
 def test_the_examples_run(python, case):
     blocks = re.findall(r"```python\n(.*?)```", PAGES[case], re.S)
-    assert "Warning" not in python("-c", "\n".join(blocks), MPLBACKEND="agg").stderr
+    assert "Warning" not in python("-c", "\n".join(blocks), MPLBACKEND="agg", XLA_FLAGS="").stderr
 
 
 def anchors(text):

@@ -17,7 +17,7 @@ from PIL import Image
 
 import jaxrl
 from jaxrl import ConfigError, envs, plots, stats
-from jaxrl._plots.traces import spread
+from jaxrl._plots.traces import mean_and_band
 from jaxrl.envs import probes
 
 
@@ -54,7 +54,7 @@ def test_curves_have_intervals_and_a_crowd_is_grey(sweep, path):
 
 
 def test_a_band_called_95_percent_covers_that_often_at_five_seeds():
-    bands = np.array([spread(x) for x in np.random.default_rng(0).normal(size=(5000, 5))])
+    bands = np.array([mean_and_band(x) for x in np.random.default_rng(0).normal(size=(5000, 5))])
     assert np.mean((bands[:, 1] <= 0) & (bands[:, 2] >= 0)) == pytest.approx(0.95, abs=0.007)
 
 

@@ -227,7 +227,7 @@ def test_a_population_holds_one_copy_of_the_data():
     data, population, program = lowered(900_000)
     shards = [
         s.data
-        for x in population.shared
+        for x in population.replicated
         if np.shape(x) == (900_000, 1)
         for s in x.addressable_shards
     ]

@@ -1,3 +1,5 @@
+import typing
+
 import distrax
 import jax
 import jax.numpy as jnp
@@ -179,6 +181,23 @@ def test_a_mean_in_pieces_has_the_wholes_value_and_gradient(size, in_pieces):
     found = jax.jit(jax.vmap(jax.value_and_grad(pieced)))
     assert_close(found(*inputs), jax.vmap(jax.value_and_grad(lambda *x: 3 * mean(*x)))(*inputs))
     assert ("while" in found.lower(*inputs).as_text()) == in_pieces
+
+
+def test_an_annotation_given_as_text_is_resolved():
+    class Settings(jaxrl.Struct):
+        cap: "typing.Optional[float]" = jaxrl.field(default=None, min=0)  # noqa: UP045
+
+    assert (Settings().cap, type(Settings(cap=1).cap)) == (None, float)
+
+
+def test_a_shared_field_keeps_its_range_and_an_unknown_one_is_refused():
+    class Discounting(jaxrl.agents.BC):
+        gamma: float = jaxrl.agents.base.shared("gamma", 0.5)
+
+    with pytest.raises(jaxrl.ConfigError, match=r"gamma=2.0 must be in \[0, 1\]"):
+        Discounting(gamma=2)
+    with pytest.raises(jaxrl.ConfigError, match=r"'discount' is none of gamma.*jaxrl\.field"):
+        jaxrl.agents.base.shared("discount", 0.5)
 
 
 def test_a_delayed_update_acts_and_reports_only_when_due():

@@ -109,7 +109,7 @@ returns = jax.jit(jax.vmap(lambda lr, key: train(agent.replace(learning_rate=lr)
 result = returns(jnp.logspace(-4, -2, 32), jax.random.split(jax.random.key(0), 32))
 print(result.shape, len(jnp.unique(result)) > 16)
 """
-    assert python("-c", code).stdout.strip() == "(32, 1) True"
+    assert python("-c", code, XLA_FLAGS="").stdout.strip() == "(32, 1) True"
 
 
 @pytest.mark.full

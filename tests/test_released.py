@@ -152,13 +152,17 @@ QUICK = [name for name in EXPECTED if "-" not in name and name not in ("dpo", "m
 
 
 @pytest.mark.parametrize("name", matrix(EXPECTED, QUICK))
-def test_a_released_run_and_policy_open_act_and_resume(name, tmp_path):
+def test_a_released_run_and_policy_open_and_act(name):
     acts_as_it_did(jaxrl.load_policy(FIXTURES / f"{name}.npz"), name)
-    folder = shutil.copytree(FIXTURES / name, tmp_path / name)
-    half = jaxrl.load(folder)
+    half = jaxrl.load(FIXTURES / name)
     assert (half.state.steps, half.finished) == (EXPECTED[name]["steps"], False)
     acts_as_it_did(half.policy, name)
 
+
+@pytest.mark.parametrize("name", matrix(EXPECTED, ["ppo", "grpo", "sac", "iql"]))  # by source
+def test_a_released_run_resumes(name, tmp_path):
+    folder = shutil.copytree(FIXTURES / name, tmp_path / name)
+    half = jaxrl.load(folder)
     needs_data = isinstance(half.agent.source(), Offline | Mixed)
     run = jaxrl.resume(folder, data=jaxrl.data.load(FIXTURES / "data.h5") if needs_data else None)
     assert (run.state.steps, run.finished) == (2 * half.state.steps, True)

@@ -212,7 +212,7 @@ def test_a_budget_within_the_warm_up_warns():
         jaxrl.make_train(probes.Constant(), steps=500).init(agents.DQN(hidden_sizes=()), KEY)
 
 
-@pytest.mark.parametrize("members", [1, 4])
+@pytest.mark.parametrize("members", [pytest.param(1, marks=pytest.mark.full), 4])
 @pytest.mark.parametrize(
     ("agent", "name"),
     [
