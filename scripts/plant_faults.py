@@ -50,8 +50,8 @@ FAULTS = {
     ),
     "pqn-traces-leak-across-a-limit": Fault(
         "agents/pqn.py",
-        "batch.terminated, batch.truncated,",
-        "batch.terminated, batch.terminated,",
+        "(batch.terminated, batch.truncated)",
+        "(batch.terminated, batch.terminated)",
         "off_policy",
     ),
     "one-cached-start": Fault(
@@ -94,7 +94,10 @@ FAULTS = {
         "offline",
     ),
     "iql-expectile-is-reversed": Fault(
-        "agents/iql.py", "(q - value(weights, obs),", "(value(weights, obs) - q,", "offline"
+        "agents/iql.py",
+        "(target_q - value(params, obs),",
+        "(value(params, obs) - target_q,",
+        "offline",
     ),
     "cql-penalty-has-no-gradient": Fault(
         "agents/cql.py",

@@ -89,10 +89,8 @@ class Population(Struct):
 
     @property
     def first_problem(self) -> Problem:
-        values = [
-            b if a is None else a[0] for a, b in zip(self.batched, self.replicated, strict=True)
-        ]
-        problem: Problem = self.structure.unflatten(values)
+        pairs = zip(self.batched, self.replicated, strict=True)
+        problem: Problem = self.structure.unflatten([b if a is None else a[0] for a, b in pairs])
         return problem
 
     def put(self, batched: Any, replicated: Any) -> tuple[Any, Any]:
@@ -112,14 +110,12 @@ class Population(Struct):
                 leaf,
             )
 
-        return jax.tree.map(lambda leaf: place(leaf, _DEVICES), batched), jax.tree.map(
-            place, replicated
-        )
+        batched = jax.tree.map(lambda leaf: place(leaf, _DEVICES), batched)
+        return batched, jax.tree.map(place, replicated)
 
     def on_devices(self) -> "Population":
-        (seeds, replica, batched), replicated = self.put(
-            (self.seeds, self.replica, self.batched), self.replicated
-        )
+        per_member = self.seeds, self.replica, self.batched
+        (seeds, replica, batched), replicated = self.put(per_member, self.replicated)
         return self.replace(seeds=seeds, replica=replica, batched=batched, replicated=replicated)
 
     def by_member(self, array: jax.Array, merge: Callable[..., Any]) -> np.ndarray:
@@ -133,14 +129,13 @@ class Population(Struct):
     def arrays(self, state: TrainState) -> leaves.Arrays:
         """A state on the host, in a form that does not depend on the devices."""
         arrays = leaves.plain(state, fetch)
-        return arrays if self.mesh is None else map_batched(lambda x: x[: self.count], arrays)
+        return arrays if self.mesh is None else _map_batched(lambda x: x[: self.count], arrays)
 
     def padded(self, arrays: leaves.Arrays) -> leaves.Arrays:
         if self.mesh is None or len(self.seeds) == self.count:
             return arrays
-        return map_batched(
-            lambda x: x[np.minimum(np.arange(len(self.seeds)), self.count - 1)], arrays
-        )
+        order = np.minimum(np.arange(len(self.seeds)), self.count - 1)
+        return _map_batched(lambda x: x[order], arrays)
 
     def local(self, state: TrainState) -> TrainState:
         """A state all of which this process can read."""
@@ -211,9 +206,7 @@ def member_state(state: TrainState, index: int) -> TrainState:
     return join(_unpack(batched), jax.tree.map(lambda leaf: jax.device_put(np.array(leaf)), clock))
 
 
-def map_batched(
-    function: Callable[[np.ndarray], np.ndarray], arrays: leaves.Arrays
-) -> leaves.Arrays:
+def _map_batched(function: Callable[[Any], Any], arrays: leaves.Arrays) -> leaves.Arrays:
     """Apply `function` to those of a state's arrays that have a member axis."""
     return {name: x if name.startswith("clock/") else function(x) for name, x in arrays.items()}
 

@@ -48,20 +48,15 @@ def run_experiment(
             batching.check(experiment, group, devices)
         if writer is not None:
             hosts.on_primary(lambda: writer.begin(devices, snapshots, will_train=bool(groups)))
-        saves = writer is not None
-        for members, size in batching.batches(
-            experiment, groups, snapshots, devices, budget, saves
-        ):
+        left = batching.batches(experiment, groups, snapshots, devices, budget, writer is not None)
+        for members, size in left:
             first, compiled = members[0].number, experiment.trace(members, devices, size)
             compiled.compile()
             start = _start(experiment, members, snapshots.get(first), writer)
             with signals.deferred(), contextlib.closing(reporter):
                 compile_s = time.perf_counter() - since
                 trainer = Trainer(experiment, members, compiled, start, writer, reporter, signals)
-                del (
-                    start,
-                    compiled,
-                )  # The devices have the state now, and it is not to be kept twice.
+                del start, compiled  # so that no state stays in memory past its use
                 snapshots.pop(first, None)
                 snapshots[first] = batching.offload(experiment, trainer.run(compile_s), room)
                 del trainer
