@@ -103,7 +103,9 @@ class Actor(NamedTuple):
             fresh = reset_batch(self.env, jax.random.split(keys.reset, len(keys.step)))
             return self._restart(now, row[0].done, fresh), row
 
-        return (_packing_scan if packs and len(keys.act) > 1 else _draws.scan)(step, start, keys)
+        if len(keys.act) == 1:
+            return _draws.scan(step, start, keys)  # which makes no loop of it
+        return _packing_scan(step, start, keys) if packs else jax.lax.scan(step, start, keys)
 
     def _with_resets_on_demand(self, start: Collector, keys: _Keys) -> Stepped:
         """The fewest resets, but each step asks whether to draw some, and an accelerator waits."""

@@ -13,7 +13,6 @@ import distrax
 import flax.linen as nn
 import jax
 import numpy as np
-import optax
 from run_jaxrl import agent_of, env_and_data
 from workloads import WORKLOADS
 
@@ -24,7 +23,7 @@ from jaxrl._loop.problem import Problem
 from jaxrl._parallel.compiled import CompiledLoop
 from jaxrl._parallel.population import Population
 from jaxrl._xla_cpu import layers, options, small_matmul, threefry
-from jaxrl.parts import _draws, actors, batches, critics, networks, optimizers
+from jaxrl.parts import actors, batches, critics, networks, optimizers
 
 TURNS, SECONDS = 15, 0.15
 
@@ -68,7 +67,7 @@ def permutations(key: jax.Array, size: int, num_minibatches: int, epochs: int) -
     return order.reshape(epochs * num_minibatches, -1)
 
 
-#: How to do without each, and workloads on which it bears.
+#: How to do without each, and a workload on which it gains most.
 PIECES: dict[str, tuple[Callable[[], Any], str]] = {
     "threefry": (swap(threefry, "RULES", ()), "sac"),
     "small-matmuls": (swap(small_matmul, "RULES", ()), "sac-16-seeds"),
@@ -85,8 +84,6 @@ PIECES: dict[str, tuple[Callable[[], Any], str]] = {
     "shuffle": (swap(batches, "minibatch_indices", permutations), "ppo-32-seeds"),
     "copied-inputs": (swap(critics, "_VECTORS", 0), "sac-16-seeds"),
     "packed-optimiser": (swap(optimizers, "_packed", lambda inner: inner), "sac"),
-    "clip-factor": (swap(optimizers, "_clip", optax.clip_by_global_norm), "ppo"),
-    "draws-ahead": (swap(_draws, "scan", jax.lax.scan), "ppo"),
     "switch": (lambda: mock.patch.dict("os.environ", {_xla_cpu.SWITCH: "0"}), "ppo sac"),
 }
 
