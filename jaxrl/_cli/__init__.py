@@ -38,7 +38,12 @@ class _Parser(argparse.ArgumentParser):
 
     def _recording(self, group: Any) -> Any:
         add = group.add_argument
-        group.add_argument = lambda *args, **options: self.flags.append(add(*args, **options))
+
+        def add_argument(*args: Any, **options: Any) -> argparse.Action:
+            self.flags.append(add(*args, **options))
+            return self.flags[-1]
+
+        group.add_argument = add_argument
         return group
 
 

@@ -87,8 +87,7 @@ def read_snapshots(folder: Folder, experiment: Experiment) -> dict[int, Snapshot
 
 def read_snapshot(folder: Folder, experiment: Experiment, first: int) -> Snapshot | None:
     """The newest checkpoint of the batch that begins with the member `first`."""
-    folder.follow()
-    if (checkpoint := folder.series(first if experiment.is_sweep else None).latest()) is None:
+    if (checkpoint := _series(folder, experiment, first).latest()) is None:
         return None
     curves, state = (
         {n.removeprefix(part): x for n, x in checkpoint.arrays.items() if n.startswith(part)}
@@ -105,15 +104,14 @@ class RunWriter:
     def __init__(
         self, folder: Folder, experiment: Experiment, every: int | str | None, earlier: Any = None
     ) -> None:
-        self.folder, self.every, self._experiment, self._earlier = (
-            folder,
-            every,
-            experiment,
-            earlier,
-        )
+        self.folder, self.every = folder, every
+        self._experiment, self._earlier = experiment, earlier
         self._histories: dict[int, tuple[list[Member], History]] = {}
         self._record: dict[str, Any] = {}
-        self.resumes = bool(earlier)
+
+    @property
+    def resumes(self) -> bool:
+        return bool(self._earlier)
 
     def begin(self, devices: list[Any], snapshots: dict[int, Snapshot], will_train: bool) -> None:
         """The first change to the disk. The experiment has passed every check."""
@@ -204,5 +202,9 @@ class RunWriter:
                     yield {"config": member.config, "seed": member.seed, "step": step, **values}
 
     def _series(self, first: Member) -> Series:
-        self.folder.follow()
-        return self.folder.series(first.number if self._experiment.is_sweep else None)
+        return _series(self.folder, self._experiment, first.number)
+
+
+def _series(folder: Folder, experiment: Experiment, first: int) -> Series:
+    folder.follow()
+    return folder.series(first if experiment.is_sweep else None)

@@ -125,12 +125,12 @@ class Searcher:
 
     def _reopen(self, index: int) -> Sweep:
         experiment = self._study.experiment(self._rounds, index)
-        assert self._folder is not None
-        folder = self._folder.below(experiment.stage)
-        snapshots = list(checkpointing.read_snapshots(folder, experiment).values())
-        sweep: Any = result_of(experiment, snapshots) if snapshots else None
+        stored = self._writer(experiment)  # which reads the round's record, and checks its version
+        assert stored is not None
+        found = checkpointing.read_snapshots(stored.folder, experiment) if stored.resumes else {}
+        sweep: Any = result_of(experiment, list(found.values())) if found else None
         if sweep is None or not sweep.finished:
-            raise ConfigError(f"{folder.name} has lost the checkpoint of its end.")
+            raise ConfigError(f"{stored.folder.name} has lost the checkpoint of its end.")
         return sweep
 
     def _ended(self) -> int:
