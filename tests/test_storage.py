@@ -549,6 +549,14 @@ def test_a_search_of_format_version_1_opens():
     assert len(search.to_frame()) == 4
 
 
+def test_a_search_whose_round_has_a_newer_format_is_refused(tmp_path):
+    folder = shutil.copytree(STORED / "search-1", tmp_path / "search")
+    record = folder / "test-2" / "run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 99}))
+    with pytest.raises(jaxrl.ConfigError, match="version 99"):
+        jaxrl.load(folder).test.scores()
+
+
 def test_a_policy_of_format_version_1_opens():
     expected = json.loads((STORED / "actions-1.json").read_text())["run-1"]
     assert_close(jaxrl.load_policy(STORED / "policy-1.npz")(np.eye(3)), np.array(expected))
