@@ -2,12 +2,15 @@
 
 import functools
 import math
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxrl._core import description
+import numpy as np
+
+from jaxrl._core import description, events
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, import_extra, warn
@@ -82,7 +85,7 @@ class Logger:
 
 
 class TensorBoard(Logger):
-    """Writes each member's events to a folder of its own. A run with `out` has one already.
+    """Writes each member's events to a folder of its own. A run with `out` has one by default.
 
     >>> run = jaxrl.train(agent, env, steps=10_000, callback=loggers.TensorBoard("logs"))
     """
@@ -90,40 +93,30 @@ class TensorBoard(Logger):
     def __init__(self, folder: PathLike) -> None:
         path = as_path("folder", folder).absolute()
         self._where: Callable[[], Path] = lambda: path  # a run's own folder may be moved
-        self._files: dict[str, Path] = {}  # within the folder
-        self._held: dict[str, list[Any]] = {}
+        self._files: dict[str, str] = {}  # the name of each run's
+        self._held: dict[str, list[bytes]] = {}
 
     def __call__(self, report: Report) -> None:
-        from tensorboardX.proto.event_pb2 import Event, SessionLog
+        values = np.array([list(report.metrics.values())])
+        self._add([report.name], report.step, list(report.metrics), values)
 
-        now, held = time.time(), self._held.setdefault(report.name, [])
-        if report.name not in self._files:
-            self._files[report.name] = Path(report.name, f"events.out.tfevents.{now:.6f}")
-            # The second tells TensorBoard to drop what a killed run wrote after its checkpoint.
-            start = SessionLog(status=SessionLog.START)
-            held.append(Event(wall_time=now, file_version="brain.Event:2"))
-            held.append(Event(wall_time=now, step=report.step, session_log=start))
-        held.append(Event(wall_time=now, step=report.step))
-        for name, value in _defined(report).items():
-            held[-1].summary.value.add(tag=name, simple_value=value)
+    def _add(self, runs: list[str], step: int, tags: list[str], values: np.ndarray) -> None:
+        now = time.time()
+        for run, record in zip(runs, events.of_scalars(now, step, tags, values), strict=True):
+            if run not in self._files:
+                self._files[run] = f"events.out.tfevents.{now:.6f}"
+                self._held[run] = [events.of_start(now, step)]
+            self._held.setdefault(run, []).append(record)
 
     def flush(self) -> None:
-        # tensorboardX's own writer keeps a thread and an open file for each member.
-        from tensorboardX.record_writer import masked_crc32c
-
-        def checked(data: bytes) -> bytes:
-            return data + int(masked_crc32c(data)).to_bytes(4, "little")
-
         folder, held, self._held = self._where(), self._held, {}
-        for name, events in held.items():
-            records = [event.SerializeToString() for event in events]
-            data = b"".join(checked(len(r).to_bytes(8, "little")) + checked(r) for r in records)
+        for run, records in held.items():
             try:
-                (folder / name).mkdir(parents=True, exist_ok=True)
-                with (folder / self._files[name]).open("ab") as file:
-                    file.write(data)
+                os.makedirs(below := os.path.join(folder, run), exist_ok=True)
+                with open(os.path.join(below, self._files[run]), "ab") as file:
+                    file.write(b"".join(records))
             except OSError as error:
-                del self._files[name]  # it may end in half a record
+                del self._files[run]  # it may end in half a record
                 message = f"Some events were not written to {folder} ({error.strerror})."
                 warn(message)
 

@@ -16,7 +16,7 @@ import numpy as np
 
 import jaxrl
 from jaxrl import agents, envs
-from jaxrl._storage import checkpoints
+from jaxrl._storage import checkpoints, checksums
 from jaxrl.sources import Mixed, Offline
 
 ITERATIONS = 24  # of which half are done
@@ -76,12 +76,12 @@ def tidy(run: Path) -> None:
     *older, newest = (series.path / str(step) for step in series.steps())
     for path in *older, run / "tensorboard":
         checkpoints._remove(path)
-    note, listing = "orbax/commit_success.txt", newest / "contents.json"
-    (newest / note).write_text("Checkpoint commit was successful")
-    contents = json.loads(listing.read_text())
+    for note in newest.rglob("commit_success.txt"):
+        note.write_text("Checkpoint commit was successful")
+    contents = json.loads((newest / checksums.CONTENTS).read_text())
     del contents["check"]
-    contents["crc32"][note] = checkpoints._crc(newest / note)
-    listing.write_text(json.dumps(contents | {"check": checkpoints._crc_of_json(contents)}))
+    sums = checksums.of_files(newest, newest / "orbax")
+    checksums.write_contents(newest, contents | {"crc32": sums})
 
 
 def main(folder: Path) -> None:

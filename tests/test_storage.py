@@ -590,9 +590,7 @@ def test_members_with_different_metrics_are_gathered_by_name():
     first = History(1, ["a"], {4: np.float32([[1]])})
     second = History(1, ["b", "a"], {4: np.float32([[2], [3]])})
     both = History.gathered([(first, 0), (second, 0)])
-    np.testing.assert_equal(
-        [both.at(4, 0), both.at(4, 1)], [{"a": 1, "b": np.nan}, {"a": 3, "b": 2}]
-    )
+    np.testing.assert_equal(both.at(4), (["a", "b"], [[1, np.nan], [3, 2]]))
 
 
 def once_at(step, action):
@@ -622,13 +620,13 @@ def replace_with_another_run(out):
 def test_a_folder_that_goes_away_loses_nothing(mishap, where, while_writing, tmp_path, monkeypatch):
     out, options = tmp_path / "run", {"steps": 16, "callback": once_at(8, lambda: mishap(out))}
     if while_writing:
-        meanwhile, write = options.pop("callback"), checkpoints.write
+        meanwhile, saving = options.pop("callback"), checkpoints.Saving
 
-        def disturbed(path, checkpoint):
+        def disturbed(path, *arguments):
             meanwhile(types.SimpleNamespace(step=int(path.name)))
-            write(path, checkpoint)
+            return saving(path, *arguments)
 
-        monkeypatch.setattr(checkpoints, "write", disturbed)
+        monkeypatch.setattr(checkpoints, "Saving", disturbed)
     with pytest.warns(UserWarning, match="during training"):
         run = jaxrl.train(Reporting(), probes.Constant(), out=out, **options)
     assert same_result(jaxrl.load(tmp_path / where, agent=Reporting()), run)

@@ -51,13 +51,15 @@ def add_running(parser: argparse.ArgumentParser, devices: str) -> None:
         help="A time (30s, 10m, 2h) or steps (100k, 1M). (default: 60s, or less often if slow)",
     )
     add("--devices", type=count_or_all, metavar="N", help=f"A count, or all. (default: {devices})")
+    add("--tensorboard", action=argparse.BooleanOptionalAction, help="Write events in the folder.")
     add("--wandb", metavar="PROJECT", help="Also log to this Weights & Biases project.")
     add("--progress", action=argparse.BooleanOptionalAction, default=True, help="Show the bar.")
 
 
 def running(options: argparse.Namespace) -> dict[str, Any]:
     """Those flags, as keywords of `train` and its kin."""
-    given = {name: getattr(options, name) for name in ("checkpoint_every", "devices", "progress")}
+    names = "checkpoint_every", "devices", "tensorboard", "progress"
+    given = {name: getattr(options, name) for name in names}
     given["callback"] = None if options.wandb is None else WandB(project=options.wandb)
     return {name: value for name, value in given.items() if value is not None}
 

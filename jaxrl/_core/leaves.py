@@ -67,7 +67,7 @@ def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def plain(tree: Any, fetch: Callable[[Any], np.ndarray] = np.asarray) -> Arrays:
+def plain(tree: Any, fetch: Callable[[Any], Any] = np.asarray) -> dict[str, Any]:
     """The leaves in NumPy, with keys as their bits. Those of size zero are left out."""
     bits = {n: jax.random.key_data(x) if is_key(x) else x for n, x in named(tree).items()}
     return {name: fetch(leaf) for name, leaf in bits.items() if np.size(leaf)}
@@ -93,10 +93,12 @@ def fill(template: Any, arrays: Mapping[str, np.ndarray], source: str) -> Any:
         if name not in needed:
             return np.zeros(like.shape, like.dtype)
         if is_key(like):
-            return jax.random.wrap_key_data(jnp.asarray(arrays[name]), dtype=like.dtype)
+            return jax.random.wrap_key_data(jnp.asarray(np.asarray(arrays[name])), dtype=like.dtype)
+        if arrays[name].dtype == like.dtype:  # It may be lazy.
+            return arrays[name]
         if arrays[name].dtype.kind == "V":  # an npz file does not know bfloat16
             return arrays[name].view(like.dtype)
-        return arrays[name].astype(like.dtype, copy=False)
+        return arrays[name].astype(like.dtype)
 
     return with_leaves(template, {name: leaf(name, like) for name, like in named(template).items()})
 
@@ -104,6 +106,6 @@ def fill(template: Any, arrays: Mapping[str, np.ndarray], source: str) -> Any:
 def check_shapes(given: Mapping[str, Any], needed: Mapping[str, Any], source: str) -> None:
     """Raise a `ShapeMismatch` unless both have arrays of the same names and shapes."""
     for name in sorted(given.keys() | needed.keys()):
-        was, now = (jnp.shape(each[name]) if name in each else "absent" for each in (given, needed))
+        was, now = (np.shape(each[name]) if name in each else "absent" for each in (given, needed))
         if was != now:
             raise ShapeMismatch(f"{name} is {was} in {source}, but {now} here.")

@@ -30,5 +30,5 @@ def apply(stored: Mapping[str, np.ndarray], wanted: Mapping[str, Any]) -> dict[s
         for name, array in list(arrays.items()):
             fits = name in wanted and wanted[name].shape == array.shape
             if not fits and re.search(pattern, name):
-                arrays.update(convert(name, arrays.pop(name)))
+                arrays.update(convert(name, np.asarray(arrays.pop(name))))
     return arrays

@@ -100,6 +100,7 @@ def resume(
     space: Mapping[str, Any] | None = None,
     checkpoint_every: int | str | None = None,
     keep: int | str | None = None,
+    tensorboard: bool | None = None,
     callback: Callback | Sequence[Callback] | None = None,
     devices: int | str = "all",
     progress: bool | None = None,
@@ -115,6 +116,7 @@ def resume(
         agent, env, eval_env, grid, configs, space: As in `load`, but a changed traced value of
             the first three takes effect, unless it is a search.
         data: The same data. If it came from `data.load`, the file is otherwise read again.
+        checkpoint_every, keep, tensorboard: As in `train`. By default, as they were.
         devices: The most to use. A data-parallel run keeps its number of replicas on any.
     """
     tracing.afresh()
@@ -142,7 +144,7 @@ def resume(
         with provenance.naming_changed_packages(record):
             if is_search:
                 searcher = Searcher(
-                    _study(opened, record, experiment, space), opened, every, record
+                    _study(opened, record, experiment, space), opened, every, record, tensorboard
                 )
                 return searcher.run(chosen, callbacks, progress)
             if steps is not None:
@@ -150,7 +152,8 @@ def resume(
                 experiment = dataclasses.replace(experiment, later_steps=later_steps)
             if stop_at is not None:
                 experiment = dataclasses.replace(experiment, stop_at=stop_at)
-            writer = RunWriter(opened, experiment, every, record, cadence.checked_keep(keep))
+            keep, hosts = cadence.checked_keep(keep), Hosts.of(chosen)
+            writer = RunWriter(opened, experiment, hosts, every, record, keep, tensorboard)
             if steps is not None:
                 _check_budget(experiment, writer)
             result = run_experiment(experiment, chosen, writer, callbacks, progress)

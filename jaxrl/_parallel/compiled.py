@@ -50,6 +50,8 @@ class CompiledLoop:
         self._shapes = join(*population.put(*split(self._traced_init.out_info)))
         self.metric_names = list(self._shapes.totals)
         self.size, self.state_bytes = np.size(population.seeds), leaves.size_in_bytes(self._shapes)
+        # Each device has a copy of the data, and of the env's arrays.
+        self.shared_bytes = leaves.size_in_bytes(population.replicated) * len(population.devices)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -125,18 +127,20 @@ class CompiledLoop:
         return healthy
 
     @property
-    def working_bytes(self) -> int:
-        """What the most demanding of the compiled programs needs beside the state."""
-        found = [each.memory_analysis() for each in self._executables]
-        on_a_device = max(each.temp_size_in_bytes if each else 0 for each in found)
-        return int(on_a_device) * len(self.population.devices)
+    def peak_bytes(self) -> int:
+        """What the most demanding of the compiled programs takes, on all devices together."""
+        found = filter(None, (each.memory_analysis() for each in self._executables))
+        return max(map(peak_of, found), default=0) * len(self.population.devices)
 
     def init(self) -> TrainState:
         state: TrainState = self._init(self.population, self._start)
         return state
 
-    def restore(self, arrays: leaves.Arrays) -> TrainState:
-        """The state from `Population.arrays`, which any devices may have made."""
+    def restore(self, arrays: dict[str, Any]) -> TrainState:
+        """The state from `Population.arrays`, which any devices may have made.
+
+        Of a lazy array, each process reads its own rows.
+        """
         arrays, wanted = self.population.padded(arrays), leaves.named(self._shapes)
         # Sums of metrics do not bear on learning, so an agent may have gained or lost some.
         sums = {n: np.zeros(x.shape, x.dtype) for n, x in leaves.under(wanted, ["totals"]).items()}
@@ -176,6 +180,12 @@ class CompiledLoop:
             arguments = np.int32(count), np.bool_(new_log)
             self._chunks[count, new_log] = self.population.put(None, arguments)[1]
         return self._chunks[count, new_log]
+
+
+def peak_of(analysis: Any) -> int:
+    """The bytes on one device, from a program's `memory_analysis`."""
+    new = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+    return int(analysis.argument_size_in_bytes + new + analysis.temp_size_in_bytes)
 
 
 def is_compiling() -> bool:

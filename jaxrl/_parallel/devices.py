@@ -12,6 +12,7 @@ from jaxrl._parallel import setup
 
 def count_devices(devices: Any) -> int:
     """The option `devices` as a number."""
+    setup.reclaim_sigterm()  # Every way to train begins here.
     available, processes = jax.device_count(), jax.process_count()
     if isinstance(devices, str) and devices == "all":
         return available

@@ -1,6 +1,7 @@
 """Keeps the processes of a `jax.distributed` job in step."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from jaxrl._core.errors import ConfigError
 
-_MESSAGE_BYTES = 2048
+_TEXT_BYTES = 8192  # room for any path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,15 +24,35 @@ class Hosts:
         return cls(len({device.process_index for device in devices}) > 1)
 
     @property
+    def count(self) -> int:
+        return jax.process_count() if self.several else 1
+
+    @property
+    def index(self) -> int:
+        return jax.process_index() if self.several else 0
+
+    @property
     def is_primary(self) -> bool:
-        """Whether this is the process that writes and reports."""
-        return not self.several or jax.process_index() == 0
+        """Whether this is the process that keeps the folder and reports."""
+        return self.index == 0
+
+    def gather(self, array: np.ndarray) -> np.ndarray:
+        """That of each process, stacked."""
+        return _gather(array) if self.several else array[None]
 
     def all_max(self, *numbers: int) -> list[int]:
         """The highest that any process has of each number."""
         if not self.several:
             return list(numbers)
         return [int(n) for n in _gather(np.array(numbers, np.int32)).max(axis=0)]
+
+    def first_text(self, text: str) -> str:
+        """That of the first process that has any."""
+        if not self.several:
+            return text
+        padded = os.fsencode(text)[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0")
+        heard = (row.tobytes().rstrip(b"\0") for row in _gather(np.frombuffer(padded, np.uint8)))
+        return os.fsdecode(next(filter(None, heard), b""))
 
     def on_primary(self, action: Callable[[], object]) -> None:
         """The primary acts once all have come here. If it is refused, all raise."""
@@ -42,18 +63,17 @@ class Hosts:
                 action()
         except ConfigError as error:
             refusal = error
-        if self.several:
-            text = str(refusal or "").encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
-            heard = _gather(np.frombuffer(text, np.uint8))[0].tobytes().decode(errors="ignore")
-            refusal = refusal or (ConfigError(heard.strip()) if heard.strip() else None)
-        if refusal is not None:
-            raise refusal
+        if heard := self.first_text(str(refusal or "")):
+            raise refusal or ConfigError(heard)
+
+
+ALONE = Hosts(several=False)
 
 
 def fetch(array: Any) -> np.ndarray:
-    """The whole of an array in this process. On one CPU device it is a view."""
+    """The whole of a small array in this process. On one CPU device it is a view."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        return _gather(array, tiled=True)
+        return np.asarray(array) if array.is_fully_replicated else _gather(array, tiled=True)
     return np.asarray(array)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrl._core import leaves
+from jaxrl._core.lazy import LazyArray, Shards, Stacked
 from jaxrl._core.struct import Struct, field
 from jaxrl._loop.loop import TrainState
 from jaxrl._loop.problem import Problem
@@ -101,9 +102,13 @@ class Population(Struct):
             sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec(*axes))
             if isinstance(leaf, jax.ShapeDtypeStruct):
                 return leaf if mesh is None else leaf.update(sharding=sharding)
+            if isinstance(leaf, LazyArray):
+                if sharding is None:
+                    return jax.device_put(np.asarray(leaf))
+                return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
             if sharding is None or sharding.is_fully_addressable:
                 return jax.device_put(leaf, sharding)
-            return _by_bits(
+            return by_bits(
                 lambda x: jax.make_array_from_callback(
                     np.shape(x), sharding, np.asarray(x).__getitem__
                 ),
@@ -126,22 +131,50 @@ class Population(Struct):
             return np.asarray(merge(values, axis=0, keepdims=True))
         return values[None] if self.mesh is None else values[: self.count]
 
-    def arrays(self, state: TrainState) -> leaves.Arrays:
-        """A state on the host, in a form that does not depend on the devices."""
-        arrays = leaves.plain(state, fetch)
-        return arrays if self.mesh is None else _map_batched(lambda x: x[: self.count], arrays)
+    @property
+    def rows(self) -> dict[Any, range]:
+        """The members or replicas on each of this process's devices, without those that fill up."""
+        share, me = np.size(self.seeds) // len(self.devices), jax.process_index()
+        return {
+            device: range(i * share, min((i + 1) * share, int(self.count)))
+            for i, device in enumerate(self.devices)
+            if device.process_index == me
+        }
 
-    def padded(self, arrays: leaves.Arrays) -> leaves.Arrays:
+    def shards(self, array: Any, copy: bool = False, count: int | None = None) -> Shards:
+        """On the host, this process's share of the first `count` rows of an array.
+
+        On CPU it is a view unless `copy`, and would pin a buffer that the next chunk is to reuse.
+        """
+        count, share = count or int(self.count), np.size(self.seeds) // len(self.devices)
+        is_placed, pieces = isinstance(array, jax.Array) and self.mesh is not None, {}
+        placed = {each.device: each.data for each in array.addressable_shards} if is_placed else {}
+        for each in placed.values():
+            each.copy_to_host_async()
+        for device, rows in self.rows.items():
+            if (length := min(rows.stop, count) - rows.start) > 0:
+                piece = np.asarray(placed[device]) if placed else array[rows.start : rows.stop]
+                pieces[rows.start] = np.array(piece[:length], copy=copy or None)
+        return Shards((count, *array.shape[1:]), array.dtype, share, pieces)
+
+    def arrays(self, state: TrainState, copy: bool) -> dict[str, Any]:
+        """This process's share of a state, in a form that does not depend on the devices."""
+        copy &= self.devices[0].platform == "cpu"
+        return {
+            name: np.array(x, copy=copy or None)
+            if self.mesh is None or _is_shared(name)
+            else self.shards(x, copy)
+            for name, x in leaves.plain(state, lambda x: x).items()
+        }
+
+    def padded(self, arrays: dict[str, Any]) -> dict[str, Any]:
         if self.mesh is None or len(self.seeds) == self.count:
             return arrays
-        order = np.minimum(np.arange(len(self.seeds)), self.count - 1)
-        return _map_batched(lambda x: x[order], arrays)
-
-    def local(self, state: TrainState) -> TrainState:
-        """A state all of which this process can read."""
-        if not Hosts.of(self.devices).several:
-            return state
-        return jax.tree.map(lambda leaf: _by_bits(fetch, leaf), state)
+        order = np.minimum(np.arange(len(self.seeds)), self.count - 1).tolist()
+        return {
+            name: x if _is_shared(name) else Stacked([(x, i) for i in order])
+            for name, x in arrays.items()
+        }
 
     def map(
         self, function: Callable[..., Any], batched: Any, replicated: Any, together: bool = True
@@ -184,7 +217,7 @@ def join(batched: TrainState, clock: Any) -> TrainState:
 def member_state(state: TrainState, index: int) -> TrainState:
     """One member's state out of a population's, free of the population's devices. A copy."""
     if state.key.ndim == 0:
-        return jax.tree.map(lambda x: _by_bits(lambda x: jax.device_put(np.array(x)), x), state)  # type: ignore[no-any-return]
+        return jax.tree.map(lambda x: by_bits(lambda x: jax.device_put(np.array(x)), x), state)  # type: ignore[no-any-return]
 
     def take(leaf: Any) -> jax.Array:
         if not isinstance(leaf, jax.Array):
@@ -204,16 +237,16 @@ def member_state(state: TrainState, index: int) -> TrainState:
         )
 
     batched, clock = split(state)
-    batched = jax.tree.map(lambda leaf: _by_bits(take, leaf), batched)
+    batched = jax.tree.map(lambda leaf: by_bits(take, leaf), batched)
     return join(_unpack(batched), jax.tree.map(lambda leaf: jax.device_put(np.array(leaf)), clock))
 
 
-def _map_batched(function: Callable[[Any], Any], arrays: leaves.Arrays) -> leaves.Arrays:
-    """Apply `function` to those of a state's arrays that have a member axis."""
-    return {name: x if name.startswith("clock/") else function(x) for name, x in arrays.items()}
+def _is_shared(name: str) -> bool:
+    """Whether this array of a state has no axis of members."""
+    return name.startswith("clock/")
 
 
-def _by_bits(function: Callable[[Any], Any], leaf: Any) -> Any:
+def by_bits(function: Callable[[Any], Any], leaf: Any) -> Any:
     """`function(leaf)`, where a key goes as its bits."""
     if not leaves.is_key(leaf):
         return function(leaf)

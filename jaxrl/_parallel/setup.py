@@ -1,6 +1,10 @@
-"""Process-wide JAX settings. They change only when the user calls `setup`."""
+"""Process-wide JAX settings. They change only in `setup`, or where a job would hang."""
 
+import contextlib
 import os
+import signal
+import threading
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +14,7 @@ import platformdirs
 from jaxrl._core.errors import warn
 from jaxrl._core.resources import cores
 from jaxrl._parallel.compilation_cache import remove_damaged
+from jaxrl._parallel.multihost import Hosts
 
 
 def setup() -> None:
@@ -17,9 +22,12 @@ def setup() -> None:
 
     Call it first, before anything makes a JAX array. Settings that you gave JAX yourself (a cache
     folder, a CPU device count) are kept. The default folder is `jaxrl` in the user's cache folder.
+    On several hosts there is no default, as they must share it. Call `jax.distributed.initialize`
+    before this.
 
     >>> jaxrl.setup()  # doctest: +SKIP
     """
+    reclaim_sigterm()
     _cache_on_disk()
     if cpu_devices_are_set():
         return
@@ -38,10 +46,51 @@ def cpu_devices_are_set() -> bool:
     return _setting("jax_num_cpu_devices") > 0 or "xla_force_host_platform_device_count" in flags
 
 
-def _cache_on_disk() -> None:
+def reclaim_sigterm() -> None:
+    """`jax.distributed.initialize` makes XLA swallow it, behind the back of Python's handler."""
+    handler = signal.getsignal(signal.SIGTERM)
+    is_main = threading.current_thread() is threading.main_thread()  # No other may set one.
+    if jax.distributed.is_initialized() and is_main and handler is not None:
+        signal.signal(signal.SIGTERM, handler)
+
+
+def check_cache_is_shared(hosts: Hosts) -> None:
+    """Turn the compilation cache off unless every host sees what the first writes there.
+
+    Only the first writes. If it alone finds a program, the others wait a day for its part of a
+    GPU's autotuning.
+    """
+    folder = _setting("jax_enable_compilation_cache") and _setting("jax_compilation_cache_dir")
+    if not (hosts.several and hosts.all_max(bool(folder) and "://" not in folder)[0]):
+        return
+    mark = Path(folder or ".", hosts.first_text(f".jaxrl-{uuid.uuid4()}"))
+    with contextlib.suppress(OSError):
+        if hosts.is_primary and folder:
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+    hosts.all_max(0)
+    (is_apart,) = hosts.all_max(not (folder and os.path.exists(mark)))
+    with contextlib.suppress(OSError):
+        mark.unlink()
+    if is_apart and folder:
+        _cache_in(None)
+        warn(
+            f"The compilation cache is now off, as {folder} is not one writable folder for all "
+            "hosts. Set JAX_COMPILATION_CACHE_DIR to one on a shared file system."
+        )
+
+
+def _cache_in(folder: str | None) -> None:
     from jax.experimental.compilation_cache import compilation_cache
 
+    jax.config.update("jax_compilation_cache_dir", folder)
+    compilation_cache.reset_cache()  # JAX decides at its first compilation, and remembers
+
+
+def _cache_on_disk() -> None:
     if _setting("jax_compilation_cache_dir") is None:
+        if jax.distributed.is_initialized():
+            return
         try:
             folder = platformdirs.user_cache_dir("jaxrl", appauthor=False, ensure_exists=True)
         except (OSError, RuntimeError) as error:
@@ -50,8 +99,7 @@ def _cache_on_disk() -> None:
                 "JAX_COMPILATION_CACHE_DIR to one that you can write to."
             )
             return
-        jax.config.update("jax_compilation_cache_dir", folder)
-        compilation_cache.reset_cache()  # JAX decides at its first compilation, and remembers
+        _cache_in(folder)
     remove_damaged(Path(_setting("jax_compilation_cache_dir")))
     # By default JAX skips what compiles in under a second, and evaluation often does.
     if _setting("jax_persistent_cache_min_compile_time_secs") == 1:

@@ -41,7 +41,7 @@ def checked_keep(keep: Any) -> int | str | None:
 
 class Cadence:
     def __init__(self, every: int | str | None, steps_per_iteration: int) -> None:
-        self._adapts = every is None
+        self.adapts = every is None
         self._iterations = max(every // steps_per_iteration, 1) if isinstance(every, int) else None
         self.seconds: float = _DEFAULT_SECONDS
         if every is not None:
@@ -57,10 +57,10 @@ class Cadence:
         if self._iterations is not None:
             return iteration % self._iterations == 0
         # The end has a checkpoint of its own, so by default none is written just before it.
-        ends_soon = self._adapts and seconds_left < self.seconds / 4
+        ends_soon = self.adapts and seconds_left < self.seconds / 4
         return time.monotonic() - self._last >= self.seconds * (1.25 if ends_soon else 1)
 
     def saved(self, took: float) -> None:
         self._last = time.monotonic()
-        if self._adapts:
+        if self.adapts:
             self.seconds = max(_DEFAULT_SECONDS, took / _DEFAULT_COST)

@@ -1,31 +1,29 @@
-"""Named arrays on disk, through Orbax: whole or not there, and checked when read."""
+"""Named arrays on disk, through Orbax's `CheckpointManager`: whole or not there, and checked."""
 
+import contextlib
 import glob
-import json
 import logging
 import os
 import re
 import shutil
-import sys
-import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
-
 from jaxrl._core import files
 from jaxrl._core.errors import ConfigError, warn
-from jaxrl._core.leaves import Arrays
 from jaxrl._core.quiet import quiet_logs
+from jaxrl._parallel.multihost import ALONE, Hosts
+from jaxrl._storage import checksums
 
 KEPT = 3
-_CHUNK_BYTES = 2**24
-_CONTENTS, _ORBAX = "contents.json", "orbax"
+_ORBAX, _UNFINISHED = "orbax", ".orbax-checkpoint-tmp"
+_PARTIAL, _DISCARDED = ".partial", ".discarded"
+_REFUSALS = OSError, ValueError, RuntimeError, ExceptionGroup  # as TensorStore reports a write
 
 
 class Checkpoint(NamedTuple):
-    arrays: Arrays
+    arrays: dict[str, Any]  # in NumPy, or lazy
     notes: dict[str, Any]
 
 
@@ -41,78 +39,177 @@ def check_path(path: Path) -> None:
         raise ConfigError(f"{path} is too long a path to hold checkpoints. Choose a shorter one.")
 
 
-@quiet_logs(logging.CRITICAL)  # Orbax logs the errors that it raises
+class Saving:
+    """A checkpoint that Orbax writes in the background. Each of the `hosts` makes one.
+
+    If the name of `path` is a step, `keep` of the steps beside it stay, or all.
+    """
+
+    def __init__(
+        self, path: Path, checkpoint: Checkpoint, hosts: Hosts = ALONE, keep: int | None = None
+    ) -> None:
+        self._path, self._hosts, self._manager = path.resolve(), hosts, None
+        self._fault, self._quiet = "", contextlib.ExitStack()
+        with self._noting_faults():
+            if hosts.is_primary:
+                self._prepare()
+        self._fault = hosts.first_text(self._fault)
+        # Orbax would remove what is there before it had written anything.
+        (replaces,) = hosts.all_max(hosts.is_primary and os.path.exists(path))
+        is_step = _is_step(path.name)
+        self._written = self._path.with_name(path.name if is_step and not replaces else _PARTIAL)
+        if not self._fault:
+            self._quiet.enter_context(quiet_logs(logging.CRITICAL))  # It logs what it raises.
+            with self._noting_faults():
+                self._start(checkpoint, int(path.name) if is_step else 0, keep)
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._manager is not None and self._manager.is_saving_in_progress()
+
+    def wait(self) -> None:
+        """For this process's part. The primary's is the last to end."""
+        with self._quiet, self._noting_faults():
+            if self._manager is not None:
+                self._manager.close()
+                if self._hosts.is_primary:
+                    if self._written != self._path:
+                        _discard(self._path)
+                        self._written.rename(self._path)
+                    files.sync(self._path.parent)
+        self._manager = None
+        if self._fault and self._hosts.is_primary:
+            _remove_leftovers(self._path)
+
+    def fault(self) -> str:
+        """Why it was not written, on all hosts alike, or nothing. It leaves nothing behind then."""
+        self.wait()
+        # Of another's refusal, the primary knows only that something is missing.
+        others = self._hosts.first_text("" if self._hosts.is_primary else self._fault)
+        return others or self._hosts.first_text(self._fault)
+
+    def _prepare(self) -> None:
+        """Orbax's other processes would wait for a primary that cannot make a folder."""
+        _remove_leftovers(self._path)
+        (trial := self._path.with_name(_PARTIAL)).mkdir(parents=True)
+        trial.rmdir()
+
+    def _start(self, checkpoint: Checkpoint, step: int, keep: int | None) -> None:
+        import orbax.checkpoint as ocp
+
+        from jaxrl._storage import handlers
+
+        hosts, written, arrays = self._hosts, self._written, handlers.Arrays(self._hosts)
+        names = list(checkpoint.arrays)
+
+        def seal() -> None:
+            unfinished = written.with_name(written.name + _UNFINISHED)
+            known = {f"{_ORBAX}/{name}": crc for name, crc in arrays.sums.items()}
+            sums = checksums.of_files(unfinished, unfinished / _ORBAX, known)
+            contents = {"arrays": names, "crc32": sums, "notes": checkpoint.notes}
+            checksums.write_contents(unfinished, contents)
+
+        others = Series(written.parent).steps() if keep and hosts.is_primary else []
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=keep,
+            step_name_format=_Names(step, written.name, others),
+            create=False,
+            save_root_metadata=False,
+            lightweight_initialize=True,
+            multiprocessing_options=handlers.options_of(hosts),
+            async_options=ocp.AsyncOptions(
+                timeout_secs=handlers.SECONDS,
+                # A process that fails would never come to these. The handler has the one needed.
+                barrier_sync_fn=lambda **_: None,
+                post_finalization_callback=seal,
+                create_directories_asynchronously=False,
+            ),
+        )
+        # Orbax finds the parts of its packed layout by a glob, which "[64,64]" in a path breaks.
+        handler = handlers.of_trees(arrays, hosts, packed=not glob.has_magic(str(written)))
+        manager = ocp.CheckpointManager(
+            written.parent, options=options, item_handlers={_ORBAX: handler}
+        )
+        tree = dict(zip(_keys(names), checkpoint.arrays.values(), strict=True))
+        items = ocp.args.Composite(**{_ORBAX: ocp.args.PyTreeSave(tree)})
+        manager.save(step, args=items, force=True)
+        self._manager = manager
+
+    @contextlib.contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except _REFUSALS as error:
+            self._fault = self._fault or _first_words(error)
+
+
+class _Names(NamedTuple):
+    """Orbax's `NameFormat`. Its own would overlook the steps of format 1."""
+
+    step: int  # that is to be saved
+    name: str  # of its folder
+    others: list[int]
+
+    def build_name(self, step: int) -> str:
+        return self.name if step == self.step else str(step)
+
+    def find_step(self, base_path: Any, step: int) -> Any:
+        import orbax.checkpoint as ocp
+
+        return ocp.step.Metadata(step=step, path=base_path / self.build_name(step))
+
+    def find_all(self, base_path: Any) -> Iterator[Any]:
+        return (self.find_step(base_path, step) for step in self.others if step != self.step)
+
+
 def write(path: Path, checkpoint: Checkpoint) -> None:
     """Raises an `OSError`, and leaves nothing behind, if the disk does not take it."""
-    from orbax.checkpoint import SaveArgs
-
-    partial = path.with_name(".partial")
-    _remove(partial)
-    arrays = checkpoint.arrays
-    refusals: list[Exception] = []
-    try:
-        partial.mkdir(parents=True)
-        # Orbax finds the parts of its packed layout by a glob, which "[64,64]" in a path breaks.
-        with _checkpointer(refusals, packed=not glob.has_magic(str(partial.resolve()))) as orbax:
-            by_key = dict(zip(_keys(arrays), arrays.values(), strict=True))
-            chunked = dict.fromkeys(by_key, SaveArgs(chunk_byte_size=_CHUNK_BYTES))
-            orbax.save((partial / _ORBAX).resolve(), by_key, save_args=chunked)
-        if refusals:
-            raise refusals[0]
-        found = sorted(p.relative_to(partial).as_posix() for p in partial.rglob("*") if p.is_file())
-        sums = {name: _crc(partial / name) for name in found}
-        contents = {"arrays": list(arrays), "crc32": sums, "notes": checkpoint.notes}
-        (partial / _CONTENTS).write_text(json.dumps(contents | {"check": _crc_of_json(contents)}))
-        for each in [*partial.rglob("*"), partial]:
-            files.sync(each)
-        _discard(path)
-        partial.rename(path)
-        files.sync(path.parent)
-    except (ValueError, RuntimeError, ExceptionGroup) as error:  # as TensorStore reports a write
-        raise OSError(_first_words(refusals[0] if refusals else error)) from error
-    finally:
-        _remove(partial)
+    if fault := Saving(path, checkpoint).fault():
+        raise OSError(fault)
 
 
 @quiet_logs()
-def read(path: Path) -> Checkpoint:
-    from orbax.checkpoint import RestoreArgs
+def read(path: Path, hosts: Hosts = ALONE) -> Checkpoint:
+    """The `hosts` share the work of checking it. Large arrays are lazy."""
+    from etils import epath
+
+    from jaxrl._storage import handlers
 
     check_path(path)
+    refusal = damage = ""
     try:
-        contents = json.loads((path / _CONTENTS).read_text())
-        if contents.pop("check") != _crc_of_json(contents):
-            raise ValueError(f"{_CONTENTS} fails its checksum")
-        for name, crc in contents["crc32"].items():
-            if _crc(path / name) != crc:
-                raise ValueError(f"{name} fails its checksum")
+        contents = checksums.read_contents(path, hosts)
     except PermissionError as error:
-        raise ConfigError(f"{path} cannot be read ({error.strerror}).") from error
+        refusal = _first_words(error)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Damaged(f"{path} is damaged ({_first_words(error)}).") from error
+        damage = " ".join(str(error).split())[:200]
+    if refusal := hosts.first_text(refusal):
+        raise ConfigError(f"{path} cannot be read ({refusal}).")
+    if damage := hosts.first_text(damage):
+        raise Damaged(f"{path} is damaged ({damage}).")
     keys = dict(zip(contents["arrays"], _keys(contents["arrays"]), strict=True))
-    as_numpy = dict.fromkeys(keys.values(), RestoreArgs(restore_type=np.ndarray))
-    with _checkpointer([]) as orbax:
-        by_key = orbax.restore((path / _ORBAX).resolve(), restore_args=as_numpy)
+    handler = handlers.of_trees(handlers.Arrays(ALONE), ALONE)
+    with contextlib.closing(handler):
+        by_key = handler.restore(epath.Path((path / _ORBAX).resolve()))
     return Checkpoint({name: by_key[key] for name, key in keys.items()}, contents["notes"])
 
 
 class Series:
     """The last few checkpoints of one program, each in a folder named by its step."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, hosts: Hosts = ALONE) -> None:
+        self.path, self._hosts = path, hosts
 
     def steps(self) -> list[int]:
         names = os.listdir(self.path) if self.path.is_dir() else []
-        return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
+        return sorted(map(int, filter(_is_step, names)))
 
     def latest(self) -> Checkpoint | None:
         """The newest that is whole, or None if none was ever written."""
         faults = []
         for step in reversed(self.steps()):
             try:
-                checkpoint = read(self.path / str(step))
+                checkpoint = read(self.path / str(step), self._hosts)
             except Damaged as error:
                 faults.append(str(error))
                 continue
@@ -134,53 +231,23 @@ class Series:
                 f"{self.path} has no checkpoint of step {step}, but {kept}. To have more, train "
                 "with keep= and checkpoint_every=."
             )
-        return read(self.path / str(step))
+        return read(self.path / str(step), self._hosts)
 
-    def add(self, step: int, checkpoint: Checkpoint, keep: int | str | None = None) -> None:
-        keep = sys.maxsize if isinstance(keep, str) else keep or KEPT
-        try:
-            write(self.path / str(step), checkpoint)
-        except OSError as error:
-            if len(self.steps()) < max(keep, 2) or not re.search("No space|[Qq]uota", str(error)):
-                raise
-            self.discard(self.steps()[0])  # which this one was to replace
-            write(self.path / str(step), checkpoint)
-        steps = self.steps()
-        for later in steps[steps.index(step) + 1 :]:  # it was passed over, but may yet be mended
-            _discard(self.path / f"damaged-{later}")
-            (self.path / str(later)).rename(self.path / f"damaged-{later}")
-        for old in self.steps()[:-keep]:
-            self.discard(old)
+    def add(self, step: int, checkpoint: Checkpoint, keep: int | None) -> Saving:
+        for later in self.steps() if self._hosts.is_primary else []:
+            if later > step:  # It was passed over, but may yet be mended.
+                with contextlib.suppress(OSError):  # which shows at the write
+                    _discard(self.path / f"damaged-{later}")
+                    (self.path / str(later)).rename(self.path / f"damaged-{later}")
+        return Saving(self.path / str(step), checkpoint, self._hosts, keep)
 
     def discard(self, step: int) -> None:
-        _discard(self.path / str(step))
+        with contextlib.suppress(OSError):
+            _discard(self.path / str(step))
 
 
-def _checkpointer(refusals: list[Exception], packed: bool = True) -> Any:
-    """An array that cannot be written adds its error to `refusals`."""
-    import orbax.checkpoint as ocp
-
-    class Handler(ocp.type_handlers.NumpyHandler):
-        # At the first error Orbax would abandon the writes under way, and each print a traceback.
-        async def _open_and_write(self, *args: Any, **kwargs: Any) -> None:
-            try:
-                await super()._open_and_write(*args, **kwargs)
-            except Exception as error:
-                refusals.append(error)
-
-    # The arrays are all in this process, so Orbax must not wait for the others of a job.
-    me = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(
-        primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"jaxrl{me}"
-    )
-    # Training waits for the save, so Orbax needs no copy of its own.
-    in_place = np.ndarray, Handler(deepcopy_host_arrays=False)
-    unused = jax.Array, ocp.type_handlers.get_type_handler(jax.Array)  # it warns if there is none
-    registry = ocp.type_handlers.create_type_handler_registry(in_place, unused)
-    handler = ocp.PyTreeCheckpointHandler(
-        use_ocdbt=packed, multiprocessing_options=alone, type_handler_registry=registry
-    )
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+def _is_step(name: str) -> bool:
+    return bool(re.fullmatch("0|[1-9][0-9]*", name))
 
 
 def _keys(names: Any) -> list[str]:
@@ -189,24 +256,18 @@ def _keys(names: Any) -> list[str]:
     return [f"{key}_" if key.endswith("__lock") else key for key in keys]  # a reserved suffix
 
 
-def _crc(path: Path) -> int:
-    """Orbax itself does not notice a changed byte within an array."""
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            crc = zlib.crc32(block, crc)
-    return crc
-
-
-def _crc_of_json(contents: Any) -> int:
-    return zlib.crc32(json.dumps(contents).encode())
-
-
 def _discard(path: Path) -> None:
     """By way of another name, so that no half-removed checkpoint is ever found."""
     if path.exists():
-        _remove(path.with_name(".discarded"))
-        _remove(path.rename(path.with_name(".discarded")))
+        _remove(path.with_name(_DISCARDED))
+        _remove(path.rename(path.with_name(_DISCARDED)))
+
+
+def _remove_leftovers(beside: Path) -> None:
+    """Of a write that was refused or killed."""
+    steps = beside.parent.glob(f"*{_UNFINISHED}") if _is_step(beside.name) else ()
+    for path in *steps, *map(beside.with_name, [_PARTIAL, _PARTIAL + _UNFINISHED, _DISCARDED]):
+        _remove(path)
 
 
 def _remove(path: Path) -> None:
@@ -215,5 +276,5 @@ def _remove(path: Path) -> None:
 
 def _first_words(error: BaseException) -> str:
     text = " ".join(str(error.__cause__ or error).split())
-    code = re.search(r"(?:os_error_code='|\[OS error [^\]]*?)(\d+)[':]", text)
+    code = re.search(r"(?:os_error_code='|\[OS error [^\]]*?|\[Errno )(\d+)[':\]]", text)
     return os.strerror(int(code[1])) if code else text[:200] or type(error).__name__

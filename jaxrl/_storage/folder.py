@@ -11,9 +11,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxrl._core import files
 from jaxrl._core.errors import ConfigError, warn
 from jaxrl._core.leaves import Arrays
+from jaxrl._parallel.multihost import ALONE, Hosts
 from jaxrl._storage import checkpoints
 from jaxrl._storage.checkpoints import Checkpoint, Series, check_path
 
@@ -24,6 +27,7 @@ class Folder:
     def __init__(self, path: Path, outer: "Folder | None" = None) -> None:
         self._outer = outer  # the search that it is a round of
         self._lock: int | None = None
+        self.changes = 0  # how often it has been found moved or deleted
         # As last read or written, to put back if they are deleted.
         self._record: dict[str, Any] | None = None
         self._weights: Arrays | None = None
@@ -49,10 +53,12 @@ class Folder:
         self.follow()
         return Folder(self.path / name, self)
 
-    def series(self, first_member: int | None) -> Series:
+    def series(self, first_member: int | None, hosts: Hosts = ALONE) -> Series:
         """The checkpoints of a run, or of the members of a sweep that train together."""
         below = "" if first_member is None else f"from-{first_member}"
-        return Series(self._checkpoints / below)
+        self.follow()  # Only the primary has the lock, and can.
+        where = hosts.first_text(str(self._checkpoints) if hosts.is_primary else "")
+        return Series(Path(where) / below, hosts)
 
     def first_members(self) -> list[int]:
         """Of each series of a sweep."""
@@ -104,10 +110,10 @@ class Folder:
             os.close(self._lock)
             self._lock = None
 
-    def follow(self) -> bool:
+    def follow(self) -> None:
         """Go where a locked folder has been moved, or make it again if it has been deleted.
 
-        Returns whether it had been. What fails here shows at the write that comes next.
+        What fails here shows at the write that comes next.
         """
         before, is_restored = self.path, False
         with contextlib.suppress(OSError, ConfigError):
@@ -115,13 +121,13 @@ class Folder:
                 self._outer.follow()
                 self._place(self._outer.path / self.path.name)
             elif self._lock is None:
-                return False
+                return
             elif not self._is_locked(self.path):
                 self._find()
             if self._record is not None and not self.holds_a_run:
                 is_restored = True
                 self._restore(self._record)
-        return is_restored or self.path != before
+        self.changes += is_restored or self.path != before
 
     def _is_locked(self, path: Path) -> bool:
         """Whether the folder at `path` has the file that this one holds open."""
@@ -174,7 +180,7 @@ class Folder:
             )
 
     def read_init(self) -> Arrays:
-        self._weights = checkpoints.read(self._init).arrays
+        self._weights = {n: np.asarray(x) for n, x in checkpoints.read(self._init).arrays.items()}
         return self._weights
 
     def write_init(self, weights: Arrays) -> None:
@@ -207,13 +213,13 @@ class Folder:
             raise ConfigError(f"{self.record_file} cannot be written ({error}).") from error
         self._record = json.loads(text)
 
-    def write_metrics(self, columns: list[str], rows: Iterable[dict[str, Any]]) -> None:
+    def write_metrics(self, columns: list[str], lines: Iterable[str]) -> None:
         with (
             files.replacing(self.metrics_file) as partial,
             partial.open("w", newline="", encoding="utf-8") as file,
         ):
             csv.writer(file).writerow(map(_as_text, columns))
-            csv.DictWriter(file, columns).writerows(rows)
+            file.writelines(lines)
 
     def read_metrics(self) -> Any:
         """A pandas frame, whose columns have the names that were written."""

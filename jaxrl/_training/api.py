@@ -9,6 +9,7 @@ from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.files import PathLike
 from jaxrl._parallel.devices import count_devices, devices_for_run, devices_for_sweep
+from jaxrl._parallel.multihost import Hosts
 from jaxrl._storage import cadence
 from jaxrl._training import batching
 from jaxrl._training.callbacks import Callback, as_callbacks
@@ -37,6 +38,7 @@ def train(
     out: PathLike | None = None,
     checkpoint_every: int | str | None = None,
     keep: int | str | None = None,
+    tensorboard: bool = True,
     callback: Callback | Sequence[Callback] | None = None,
     devices: int | str = 1,
     progress: bool | None = None,
@@ -67,6 +69,7 @@ def train(
         checkpoint_every: A time such as "30s", "10m" or "2h", or a number of steps. By default a
             minute, or longer if saving would take over 2% of the time.
         keep: How many checkpoints stay, or "all". By default the last three.
+        tensorboard: Whether `out` gets TensorBoard's events, beside its table of metrics.
         callback: A function, or a list of them, that gets a `loggers.Report` at each log and
             evaluation.
         devices: How many, or "all", are to share the envs and batches of this one run.
@@ -90,7 +93,7 @@ def train(
         replicas=count_devices(devices),
     )
     chosen = devices_for_run(experiment.replicas)
-    writer = _writer(experiment, out, checkpoint_every, keep, chosen)
+    writer = _writer(experiment, out, checkpoint_every, keep, tensorboard, chosen)
     return run_experiment(experiment, chosen, writer, as_callbacks(callback), progress)
 
 
@@ -113,6 +116,7 @@ def sweep(
     out: PathLike | None = None,
     checkpoint_every: int | str | None = None,
     keep: int | str | None = None,
+    tensorboard: bool = True,
     callback: Callback | Sequence[Callback] | None = None,
     devices: int | str = "all",
     max_memory: int | str | None = None,
@@ -154,17 +158,16 @@ def sweep(
         max_memory=batching.as_bytes(max_memory),
     )
     chosen = devices_for_sweep(devices, len(experiment.members))
-    writer = _writer(experiment, out, checkpoint_every, keep, chosen)
+    writer = _writer(experiment, out, checkpoint_every, keep, tensorboard, chosen)
     return run_experiment(experiment, chosen, writer, as_callbacks(callback), progress)
 
 
 def _writer(
-    experiment: Experiment, out: Any, every: Any, keep: Any, devices: list[Any]
+    experiment: Experiment, out: Any, every: Any, keep: Any, tensorboard: Any, devices: list[Any]
 ) -> RunWriter | None:
     if (folder := new_folder(out, every, devices)) is not None:
-        return RunWriter(
-            folder, experiment, cadence.checked(every), keep=cadence.checked_keep(keep)
-        )
+        every, keep = cadence.checked(every), cadence.checked_keep(keep)
+        return RunWriter(folder, experiment, Hosts.of(devices), every, None, keep, tensorboard)
     if keep is not None:
         raise ConfigError(f"keep={keep!r} needs a folder to save in. Pass out.")
     return None

@@ -1,10 +1,8 @@
-"""Fits a sweep into memory: members train in batches, and finished ones are offloaded."""
+"""Fits a sweep into memory: members train in batches."""
 
-import dataclasses
 import re
-import tempfile
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,14 +12,11 @@ from jaxrl._core.errors import ConfigError, whole
 from jaxrl._core.resources import free_on, free_on_host
 from jaxrl._parallel.compiled import CompiledLoop
 from jaxrl._parallel.multihost import Hosts
-from jaxrl._parallel.population import join, split
 from jaxrl._training.experiment import Experiment, Member
 from jaxrl._training.snapshot import Snapshot
 
 _UNITS = {"MB": 10**6, "GB": 10**9, "MiB": 2**20, "GiB": 2**30}
 _FOR_TRAINING = 0.7  # of free memory. The rest is for the compiler, and for finished batches.
-_FOR_FINISHED = 0.2  # of the host's, for all the members' states together
-_COPIES_IN_A_SAVE = 2  # one gathered from the devices, and Orbax's
 
 
 def as_bytes(max_memory: Any) -> int | None:
@@ -34,24 +29,25 @@ def as_bytes(max_memory: Any) -> int | None:
     )
 
 
-def device_budget(experiment: Experiment, devices: list[Any]) -> int:
+class Budget(NamedTuple):
     """The bytes that a batch may take. All processes agree on the least of theirs."""
-    local = [device for device in devices if device.process_index == jax.process_index()]
-    free = (free_on(local) or 2**50) * _FOR_TRAINING * len(devices) / len(local)
-    (megabytes,) = Hosts.of(devices).all_max(-min(int(free) >> 20, 2**30))
-    return min(-megabytes << 20, experiment.max_memory or 2**62)
 
+    device: int  # on each accelerator. CPU devices share the host's.
+    host: int  # on each
 
-def host_budget(experiment: Experiment) -> float:
-    """The bytes that a finished member may keep."""
-    free = min(free_on_host(), experiment.max_memory or 2**62)
-    return _FOR_FINISHED * free / len(experiment.members)
+    @classmethod
+    def of(cls, devices: list[Any]) -> "Budget":
+        local = [device for device in devices if device.process_index == jax.process_index()]
+        each = (free_on(local) or 2**50) / (1 if local[0].platform == "cpu" else len(local))
+        found = (min(int(free * _FOR_TRAINING) >> 20, 2**30) for free in (each, free_on_host()))
+        return cls(*(-x << 20 for x in Hosts.of(devices).all_max(*(-x for x in found))))
 
 
 def check(experiment: Experiment, group: list[Member], devices: list[Any]) -> CompiledLoop:
     """Raise what tracing finds wrong with a group, or if one member alone cannot fit."""
     if not Hosts.of(devices).several:
         group[0].problem.check_memory(devices[: 1 if experiment.is_sweep else None])
+        _check_data_fits(group[0].problem.data, devices[0])
     size = experiment.width or len(group)
     loop = experiment.trace(group[:size], devices, size)
     if (cap := experiment.max_memory) and (each := loop.state_bytes / loop.size) > cap:
@@ -60,6 +56,15 @@ def check(experiment: Experiment, group: list[Member], devices: list[Any]) -> Co
             f"than max_memory, {cap / 1e6:,.1f} MB."
         )
     return loop
+
+
+def _check_data_fits(data: Any, device: Any) -> None:
+    size = leaves.size_in_bytes([x for x in jax.tree.leaves(data) if isinstance(x, np.ndarray)])
+    if device.platform != "cpu" and size > (free := free_on([device]) or size):
+        raise ConfigError(
+            f"The data takes {size / 1e9:,.1f} GB on each device, but {device} has "
+            f"{free / 1e9:,.1f} GB free. Train on a part of it."
+        )
 
 
 def begun(group: list[Member], snapshots: Iterable[Snapshot]) -> list[tuple[list[Member], bool]]:
@@ -79,11 +84,10 @@ def batches(
     groups: list[list[Member]],
     snapshots: dict[int, Snapshot],
     devices: list[Any],
-    budget: int,
+    budget: Budget,
     saves: bool,
 ) -> Iterator[tuple[list[Member], int]]:
     """Each batch still to train, and its padded size. A resume keeps that, and so the rounding."""
-    copies = 1 + _COPIES_IN_A_SAVE if saves and devices[0].platform == "cpu" else 1
     for group in groups:
         earlier = begun(group, snapshots.values())
         size = max((len(batch) for batch, _ in earlier), default=len(group))
@@ -93,7 +97,7 @@ def batches(
         taken = {member.number for each in snapshots.values() for member in each.members}
         if fresh := [member for member in group if member.number not in taken]:
             size = size if earlier else experiment.width or len(fresh)
-            size = max_batch_size(experiment, fresh, size, devices, budget, copies)
+            size = max_batch_size(experiment, fresh, size, devices, budget, saves)
             yield from ((fresh[i : i + size], size) for i in range(0, len(fresh), size))
 
 
@@ -102,49 +106,50 @@ def max_batch_size(
     members: list[Member],
     size: int,
     devices: list[Any],
-    budget: int,
-    copies: int,
+    budget: Budget,
+    saves: bool,
 ) -> int:
     """`size` if it fits. Else that of as few batches as do, all alike, so they compile once."""
+    hosts = Hosts.of(devices)
     while experiment.is_sweep and size > 1:
         loop = experiment.trace(members[:size], devices, size)
-        needed = copies * loop.state_bytes
-        if needed <= budget:  # Only the compiler knows what an iteration needs.
-            loop.compile()
-            needed = max(needed, loop.state_bytes + loop.working_bytes)
-        if needed <= budget:
+        room = _room(experiment, loop, loop.state_bytes, budget, saves)
+        if room >= 1:  # Only the compiler knows what an iteration needs.
+            if hosts.all_max(not _compiles(loop))[0]:
+                room = 0.5
+            else:
+                peak = loop.peak_bytes - loop.shared_bytes
+                room = _room(experiment, loop, max(peak, loop.state_bytes), budget, saves)
+        if room >= 1:
             break
-        most = min(loop.size * budget // needed, size - 1)
+        most = min(int(loop.size * room), size - 1)
         unit = len(devices) if most >= len(devices) else 1
         count = -(-len(members) // max(most // unit * unit, 1))
         size = -(-len(members) // (count * unit)) * unit
     return size
 
 
-def offload(experiment: Experiment, snapshot: Snapshot, budget: float) -> Snapshot:
-    """To the host if there is room. Else without envs and buffers, and at worst on disk."""
-    if len(snapshot.members) == len(experiment.members):
-        return snapshot
-    room, (own, clock) = budget * len(snapshot.members), split(snapshot.state)
-    fits = leaves.size_in_bytes(own) <= room
-    if not (fits or experiment.continues):
-        own = own.replace(source=None)
-    keep: Any = np.array if leaves.size_in_bytes(own) <= room else _OnDisk
-    own = jax.tree.map(lambda x: x if leaves.is_key(x) else keep(x), own)
-    if keep is _OnDisk:
-        snapshot.history.best = jax.tree.map(_OnDisk, snapshot.history.best)
-    return dataclasses.replace(snapshot, state=join(own, clock), can_resume=fits)
+def _room(
+    experiment: Experiment, loop: CompiledLoop, needed: int, budget: Budget, saves: bool
+) -> float:
+    """How many times the `needed` bytes of a batch fit beside the data, which each device holds."""
+    devices, shared = loop.population.devices, loop.shared_bytes
+    copy = loop.state_bytes if saves else 0  # on the host, while a checkpoint is written
+    hosts, on_cpu = Hosts.of(devices).count, devices[0].platform == "cpu"
+    rooms = [budget.host * hosts / copy] if copy else []
+    needed += copy if on_cpu else 0
+    rooms.append((budget.device * (hosts if on_cpu else len(devices)) - shared) / needed)
+    if cap := experiment.max_memory:  # No split could meet a cap that the data alone exceeds.
+        rooms.append((cap - shared if shared < cap else cap) / needed)
+    return min(rooms)
 
 
-class _OnDisk:
-    """An array that is mapped only while a row is read: each map holds a file open."""
-
-    def __init__(self, array: Any) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="jaxrl-")
-        self._path, self._dtype, self._shape = f"{self._folder.name}/0", array.dtype, array.shape
-        np.asarray(array).tofile(self._path)
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        if 0 in self._shape:
-            return np.zeros(self._shape[1:], self._dtype)
-        return np.array(np.memmap(self._path, self._dtype, "r", shape=self._shape)[index])
+def _compiles(loop: CompiledLoop) -> bool:
+    """A TPU's compiler refuses a program that cannot fit, and so can a GPU's while it autotunes."""
+    try:
+        loop.compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return False
+    return True

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxrl._core.env import NoEnv
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.labels import RETURN
@@ -15,6 +17,7 @@ from jaxrl.loggers import Logger, Report, TensorBoard, WandB
 
 Callback = Callable[[Report], object]
 _FLUSH_SECONDS = 1
+_FLUSH_COST = 0.02  # of the time, at most. Thousands of members have a file each.
 
 
 def as_callbacks(callback: Any) -> list[Callback]:
@@ -30,8 +33,10 @@ class Reporter:
     def __init__(
         self, experiment: Experiment, callbacks: Sequence[Callback], progress: bool | None
     ) -> None:
-        self._experiment, self._callbacks, self._flushed = experiment, callbacks, time.monotonic()
+        self._experiment, self._callbacks = experiment, callbacks
+        self._next_flush = time.monotonic() + _FLUSH_SECONDS
         self._loggers = [each for each in callbacks if isinstance(each, Logger)]
+        self._names = [experiment.name_of(member) for member in experiment.members]
         #: Whether a callback may end the run at its report, which must then find the state there.
         self.may_interrupt = any(type(each) not in (TensorBoard, WandB) for each in callbacks)
         label = experiment.label + (f" x{len(experiment.members)}" if experiment.is_sweep else "")
@@ -41,19 +46,29 @@ class Reporter:
     def report(
         self, members: list[Member], history: History, step: int, policies: Callable[[int], Any]
     ) -> None:
+        names, values = history.at(step)
+        if isinstance(members[0].problem.evaluation_env, NoEnv) and RETURN in names:
+            values = np.delete(values, names.index(RETURN), axis=1)
+            names.remove(RETURN)
+        live = [i for i in range(len(members)) if i not in history.failures]
         for callback in self._callbacks:
-            for i, member in enumerate(members):
-                if i not in history.failures:
-                    report = self._report(member, step, history.at(step, i))
-                    report._fetch = functools.partial(policies, i)
-                    callback(report)
-        if time.monotonic() - self._flushed > _FLUSH_SECONDS:
+            if type(callback) is TensorBoard:  # which takes thousands at once
+                runs = [self._names[members[i].number] for i in live]
+                callback._add(runs, step, names, values[live])
+                continue
+            for i in live:
+                metrics = dict(zip(names, values[i].tolist(), strict=True))
+                report = self._report(members[i], step, metrics)
+                report._fetch = functools.partial(policies, i)
+                callback(report)
+        if time.monotonic() > self._next_flush:
             self.flush()
 
     def flush(self) -> None:
+        began = time.monotonic()
         for logger in self._loggers:
             logger.flush()
-        self._flushed = time.monotonic()
+        self._next_flush = began + max(_FLUSH_SECONDS, (time.monotonic() - began) / _FLUSH_COST)
 
     def close(self) -> None:
         for logger in self._loggers:
@@ -61,8 +76,6 @@ class Reporter:
 
     def _report(self, member: Member, step: int, metrics: dict[str, float]) -> Report:
         experiment, problem = self._experiment, member.problem
-        if isinstance(problem.evaluation_env, NoEnv):
-            metrics.pop(RETURN, None)
         config = dict(experiment.configs[member.config]) if experiment.configs else {}
-        name = experiment.name_of(member)
+        name = self._names[member.number]
         return Report(name, config, member.seed, step, metrics, problem.agent, problem.simulator)

@@ -1,8 +1,9 @@
 """Keeps an experiment in a folder: its record, its checkpoints and its table of metrics."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,12 +12,11 @@ from jaxrl._core.description import describe
 from jaxrl._core.errors import ConfigError, warn
 from jaxrl._core.files import as_path
 from jaxrl._core.labels import RETURN, metric_column
-from jaxrl._core.leaves import Arrays
-from jaxrl._parallel.multihost import Hosts
+from jaxrl._parallel.multihost import ALONE, Hosts
 from jaxrl._storage import provenance
-from jaxrl._storage.checkpoints import Checkpoint, Series
+from jaxrl._storage.checkpoints import KEPT, Checkpoint, Saving, Series
 from jaxrl._storage.folder import Folder
-from jaxrl._training import batching
+from jaxrl._training import offloading
 from jaxrl._training.experiment import Experiment, Member
 from jaxrl._training.history import History
 from jaxrl._training.snapshot import Snapshot
@@ -50,6 +50,18 @@ def new_folder(out: Any, every: Any, devices: list[Any]) -> Folder | None:
     return folder
 
 
+def wants_events(tensorboard: Any, earlier: Any) -> bool:
+    """The option `tensorboard`, which a resume takes from the record `earlier` by default."""
+    if tensorboard is None:
+        return bool((earlier or {}).get("tensorboard", True))
+    if not isinstance(tensorboard, bool):
+        raise ConfigError(
+            f"tensorboard={tensorboard!r} must be True or False. To write the events elsewhere, "
+            "pass callback=jaxrl.loggers.TensorBoard(folder)."
+        )
+    return tensorboard
+
+
 def claim(folder: Folder, experiment: Experiment) -> None:
     """Lock a new folder, and store in it what a record cannot hold."""
     folder.lock()
@@ -79,21 +91,21 @@ def record_of(
 
 
 def read_snapshots(
-    folder: Folder, experiment: Experiment, step: int | None = None
+    folder: Folder, experiment: Experiment, step: int | None = None, hosts: Hosts = ALONE
 ) -> dict[int, Snapshot]:
     """Of all the batches that have begun, by the number of each one's first member."""
-    room, snapshots = batching.host_budget(experiment), {}
+    room, snapshots = offloading.host_budget(experiment), {}
     for first in folder.first_members() if experiment.is_sweep else [0]:
-        if (snapshot := read_snapshot(folder, experiment, first, step)) is not None:
-            snapshots[first] = batching.offload(experiment, snapshot, room)
+        if (snapshot := read_snapshot(folder, experiment, first, step, hosts)) is not None:
+            snapshots[first] = offloading.after_reading(experiment, snapshot, room)
     return snapshots
 
 
 def read_snapshot(
-    folder: Folder, experiment: Experiment, first: int, step: int | None = None
+    folder: Folder, experiment: Experiment, first: int, step: int | None, hosts: Hosts
 ) -> Snapshot | None:
     """The checkpoint at `step`, or the newest, of the batch that begins with the member `first`."""
-    series = _series(folder, experiment, first)
+    series = folder.series(first if experiment.is_sweep else None, hosts)
     if (checkpoint := series.latest() if step is None else series.at(step)) is None:
         return None
     curves, state = (
@@ -105,18 +117,35 @@ def read_snapshot(
     return Snapshot.from_arrays(members, history, state, folder.name)
 
 
+class _Pending(NamedTuple):
+    first: Member
+    step: int
+    checkpoint: Checkpoint
+    series: Series
+    saving: Saving
+
+
 class RunWriter:
-    """`earlier` is the record of a folder that holds the experiment already."""
+    """Each of the `hosts` has one, and writes its share of the checkpoints.
+
+    `earlier` is the record of a folder that holds the experiment already.
+    """
 
     def __init__(
         self,
         folder: Folder,
         experiment: Experiment,
+        hosts: Hosts,
         every: int | str | None,
         earlier: Any = None,
         keep: int | str | None = None,
+        tensorboard: bool | None = None,
     ) -> None:
-        self.folder, self.every = folder, every
+        self.folder, self.every, self._hosts = folder, every, hosts
+        self._tensorboard = wants_events(tensorboard, earlier)
+        self._pending: _Pending | None = None
+        self._changes = 0  # the folder's, when that began
+        self._saved: tuple[int, int] | None = None  # the first member and the step, if it went well
         self._keep = keep or (earlier or {}).get("keep")
         self._experiment, self._earlier = experiment, earlier
         self._histories: dict[int, tuple[list[Member], History]] = {}
@@ -133,7 +162,7 @@ class RunWriter:
         if not will_train and list(self._experiment.later_steps) == self._earlier["later_steps"]:
             return self._write_metrics()  # a process may have died between a checkpoint and this
         self._record = record_of(self._experiment, self.every, devices, self._earlier)
-        self._record["keep"] = self._keep
+        self._record |= {"keep": self._keep, "tensorboard": self._tensorboard}
         self._record["starts"][-1]["step"] = self.furthest(self._experiment.members[0]) or 0
         if not self._earlier:
             claim(self.folder, self._experiment)
@@ -141,8 +170,8 @@ class RunWriter:
         if self._histories:
             self._write_metrics()
 
-    def events(self) -> TensorBoard:
-        """A logger that writes in the folder, wherever that is by then."""
+    def loggers(self) -> list[TensorBoard]:
+        """One that writes events in the folder, wherever that is by then."""
 
         def where() -> Path:
             self.folder.follow()
@@ -150,49 +179,82 @@ class RunWriter:
 
         logger = TensorBoard(self.folder.tensorboard)
         logger._where = where
-        return logger
+        return [logger] if self._tensorboard else []
 
     def furthest(self, first: Member) -> int | None:
         """The step of their newest checkpoint."""
-        return max(self._series(first).steps(), default=None)
+        return max(self._series(first, ALONE).steps(), default=None)
 
-    def save(self, members: list[Member], step: int, state: Arrays, history: History) -> None:
-        """A disk that refuses is no reason to stop training."""
+    def save(
+        self, members: list[Member], step: int, state: dict[str, Any], history: History
+    ) -> None:
+        """It goes on in the background. The one before must have been `settle`d."""
         self._histories[members[0].number] = members, history
         curves, notes = history.stored()
         notes["numbers"] = [member.number for member in members]
         parts = {_STATE: state, _HISTORY: curves}
         arrays = {part + name: x for part, some in parts.items() for name, x in some.items()}
-        try:
-            self._add(members[0], step, Checkpoint(arrays, notes))
-        except OSError as error:
-            kept = self.furthest(members[0])
+        self._pending = self._start(members[0], step, Checkpoint(arrays, notes))
+
+    @property
+    def is_busy(self) -> bool:
+        return self._pending is not None and self._pending.saving.is_under_way
+
+    def wait(self) -> None:
+        """Until this process has stopped writing. The others need not take part."""
+        if self._pending is not None:
+            self._pending.saving.wait()
+
+    def settle(self) -> None:
+        """See the last save to its end. A disk that refuses is no reason to stop training."""
+        if self._pending is None:
+            return
+        first, step, checkpoint, series, saving = self._pending
+        fault = saving.fault()
+        self.folder.follow()
+        again = self.folder.changes != self._changes
+        if self._hosts.is_primary:
+            steps, is_full = series.steps(), re.search("No space|[Qq]uota", fault)
+            if series.path.resolve() != self._series(first, ALONE).path.resolve():
+                series.discard(step)  # from what has taken the folder's place
+            elif is_full and self._most is not None and len(steps) >= max(self._most, 2):
+                series.discard(steps[0])  # which this one was to replace
+                again = True
+        if self._hosts.all_max(again)[0]:
+            self._pending = self._start(first, step, checkpoint)
+            fault = self._pending.saving.fault()
+        self._pending, self._saved = None, None if fault else (first.number, step)
+        if fault and self._hosts.is_primary:
+            kept = self.furthest(first)
             fallback = "the start" if kept is None else f"the checkpoint at step {kept:,}"
             warn(
                 f"The checkpoint at step {step:,} could not be written to {self.folder.name} "
-                f"({error.strerror or error}). A resume would fall back to {fallback}."
+                f"({fault}). A resume would fall back to {fallback}."
             )
-        self._write_metrics()
 
-    def _add(self, first: Member, step: int, checkpoint: Checkpoint) -> None:
-        """A second time if the folder goes away during the first."""
-        series = self._series(first)
-        try:
-            series.add(step, checkpoint, self._keep)
-            if not self.folder.follow():
-                return
-        except OSError:
-            if not self.folder.follow():
-                raise
-        if series.path != self._series(first).path:
-            series.discard(step)
-        self._series(first).add(step, checkpoint, self._keep)
+    def last_saved(self) -> Snapshot | None:
+        """From the last save, unless that failed."""
+        if self._saved is None:
+            return None
+        return read_snapshot(self.folder, self._experiment, *self._saved, self._hosts)
+
+    @property
+    def _most(self) -> int | None:
+        return None if isinstance(self._keep, str) else self._keep or KEPT
+
+    def _start(self, first: Member, step: int, checkpoint: Checkpoint) -> _Pending:
+        series = self._series(first, self._hosts)
+        self._changes = self.folder.changes
+        saving = series.add(step, checkpoint, self._most)
+        if self._hosts.is_primary:
+            self._write_metrics()
+        return _Pending(first, step, checkpoint, series, saving)
 
     def _write_metrics(self) -> None:
         names = {name: None for _, history in self._histories.values() for name in history.columns}
         columns = ["config", "seed", "step", *map(metric_column, {RETURN: None} | names)]
         try:
-            self.folder.write_metrics(columns, self._rows())
+            self.folder.write_metrics(columns, self._lines(columns[3:]))
         except OSError as error:
             message = f"{self.folder.metrics_file} could not be written ({error.strerror})."
             warn(message)
@@ -206,19 +268,18 @@ class RunWriter:
         except ConfigError as error:
             warn(str(error))
 
-    def _rows(self) -> Iterator[dict[str, Any]]:
+    def _lines(self, columns: list[str]) -> Iterator[str]:
         for members, history in self._histories.values():
-            steps = sorted(history.logs.keys() | history.returns.keys())
-            for i, member in enumerate(members):
-                for step in steps:
-                    # Nine digits give a float32 back exactly.
-                    values = {metric_column(n): f"{x:.9g}" for n, x in history.at(step, i).items()}
-                    yield {"config": member.config, "seed": member.seed, "step": step, **values}
+            heads, by_step = [f"{member.config},{member.seed}," for member in members], []
+            for step in sorted(history.logs.keys() | history.returns.keys()):
+                names, values = history.at(step)
+                places = {metric_column(name): i for i, name in enumerate(names)}
+                # Nine digits give a float32 back exactly.
+                form = ",".join([str(step), *("%.9g" * (name in places) for name in columns)])
+                rows = values[:, [places[name] for name in columns if name in places]]
+                by_step.append((form + "\r\n", rows))
+            for i, head in enumerate(heads):
+                yield from (head + form % tuple(rows[i].tolist()) for form, rows in by_step)
 
-    def _series(self, first: Member) -> Series:
-        return _series(self.folder, self._experiment, first.number)
-
-
-def _series(folder: Folder, experiment: Experiment, first: int) -> Series:
-    folder.follow()
-    return folder.series(first if experiment.is_sweep else None)
+    def _series(self, first: Member, hosts: Hosts) -> Series:
+        return self.folder.series(first.number if self._experiment.is_sweep else None, hosts)

@@ -8,6 +8,7 @@ import numpy as np
 from jaxrl._core import labels
 from jaxrl._core.host_env import REPORTED
 from jaxrl._core.labels import RETURN
+from jaxrl._core.lazy import Shards, Stacked
 from jaxrl._core.leaves import Arrays
 from jaxrl._loop.eval_schedule import EvalSchedule
 
@@ -79,10 +80,12 @@ class History:
             before[member] = self.returns[best][member]
         return np.flatnonzero(self.returns[step] > before).tolist()  # type: ignore[no-any-return]
 
-    def keep_best(self, step: int, members: list[int], arrays: Arrays) -> None:
+    def keep_best(self, step: int, members: list[int], arrays: dict[str, Shards]) -> None:
         others = np.setdiff1d(list(self.best_steps), members).astype(int)
         for name in arrays.keys() & self.best.keys():
-            arrays[name][others] = self.best[name][others]
+            for first, piece in arrays[name].pieces.items():
+                rows = others[(first <= others) & (others < first + len(piece))] - first
+                piece[rows] = self.best[name][first : first + len(piece)][rows]
         self.best, self.best_steps = arrays, self.best_steps | dict.fromkeys(members, step)
 
     def has_reached(self, schedule: EvalSchedule) -> bool:
@@ -95,7 +98,7 @@ class History:
 
     @property
     def columns(self) -> list[str]:
-        """The names that `at` gives beside the return."""
+        """The names that `at` may give beside the return."""
         return [*labels.by_env(dict.fromkeys(self.envs)), *self._shown]
 
     @property
@@ -122,17 +125,19 @@ class History:
             if step not in self.returns:
                 self.evaluated(step, np.full((self.members, max(len(self.envs), 1)), np.nan))
 
-    def at(self, step: int, member: int) -> dict[str, float]:
-        """The metrics logged at `step`, and the return if there was an evaluation."""
+    def at(self, step: int) -> tuple[list[str], np.ndarray]:
+        """The metrics logged at `step`, and the returns if there was an evaluation.
+
+        Those are their names, and their values shaped (member, name).
+        """
         values = {}
         if step in self.logs:
-            logged = dict(zip(self.names, self.logs[step][:, member].tolist(), strict=True))
+            logged = dict(zip(self.names, self.logs[step], strict=True))
             values = {name: logged[name] for name in self._shown}
         if step in self.returns:
-            values[RETURN] = float(self.returns[step][member])
-            each = self.by_env[step][:, member].tolist()
-            values |= labels.by_env(dict(zip(self.envs, each, strict=True)))
-        return values
+            values[RETURN] = self.returns[step]
+            values |= labels.by_env(dict(zip(self.envs, self.by_env[step], strict=True)))
+        return list(values), np.reshape(list(values.values()), (-1, self.members)).T
 
     def curves(self, member: int) -> Curves:
         logs = np.array([log[:, member] for log in self.logs.values()], np.float32)
@@ -174,7 +179,7 @@ class History:
             envs=first.envs,
             by_env={s: np.stack([h.by_env[s][:, i] for h, i in places], 1) for s in first.by_env},
             best={
-                n: np.stack([h.best[n][i] for h, i in some])
+                n: Stacked([(h.best[n], i) for h, i in some])
                 for n in (some[0][0].best if some else ())
             },
             best_steps={n: h.best_steps[i] for n, (h, i) in kept.items()},

@@ -6,11 +6,12 @@ import time
 from typing import Any
 
 from jaxrl._core.errors import warn
+from jaxrl._parallel import setup
 from jaxrl._parallel.multihost import Hosts
 from jaxrl._storage.folder import Folder
-from jaxrl._training import batching
+from jaxrl._training import batching, offloading
 from jaxrl._training.callbacks import Callback, Reporter
-from jaxrl._training.checkpointing import RunWriter, read_snapshot, read_snapshots
+from jaxrl._training.checkpointing import RunWriter, read_snapshots
 from jaxrl._training.experiment import Experiment, Member
 from jaxrl._training.signals import Signals
 from jaxrl._training.snapshot import Snapshot
@@ -28,16 +29,17 @@ def run_experiment(
 ) -> Any:
     """Train what is left of it, and return a `Run` or a `Sweep`."""
     hosts, signals = Hosts.of(devices), signals or Signals()
-    budget, room = batching.device_budget(experiment, devices), batching.host_budget(experiment)
+    setup.check_cache_is_shared(hosts)
+    budget, room = batching.Budget.of(devices), offloading.host_budget(experiment)
     if not hosts.is_primary:
         callbacks, progress = [], False
     elif writer is not None:
-        callbacks = [writer.events(), *callbacks]
+        callbacks = [*writer.loggers(), *callbacks]
     reporter = Reporter(experiment, callbacks, progress)
     snapshots: dict[int, Snapshot] = {}  # by the number of a batch's first member
     try:
         if writer is not None and writer.resumes:
-            snapshots |= read_snapshots(writer.folder, experiment)
+            snapshots |= read_snapshots(writer.folder, experiment, hosts=hosts)
         done = {m.number for each in snapshots.values() if each.finished for m in each.members}
         reporter.progress.skip(sum(experiment.members[n].schedule.steps for n in done))
         groups = [group for group in experiment.groups if {m.number for m in group} - done]
@@ -52,14 +54,19 @@ def run_experiment(
         for members, size in left:
             first, compiled = members[0].number, experiment.trace(members, devices, size)
             compiled.compile()
-            start = _start(experiment, members, snapshots.get(first), writer)
+            start = _start(experiment, members, snapshots.get(first))
             with signals.deferred(), contextlib.closing(reporter):
                 compile_s = time.perf_counter() - since
                 trainer = Trainer(experiment, members, compiled, start, writer, reporter, signals)
-                del start, compiled  # so that no state stays in memory past its use
+                del start  # so that no state stays in memory past its use
                 snapshots.pop(first, None)
-                snapshots[first] = batching.offload(experiment, trainer.run(compile_s), room)
-                del trainer
+                snapshot, saved = trainer.run(compile_s), writer.last_saved if writer else None
+                if not hosts.all_max(not signals.will_exit)[0]:
+                    break  # No process will use the result, and a scheduler allows little time.
+                snapshots[first] = offloading.after_training(
+                    experiment, snapshot, compiled.population, room, saved
+                )
+                del trainer, snapshot, compiled
             since = time.perf_counter()
             if signals.received or not snapshots[first].finished:
                 break
@@ -70,6 +77,7 @@ def run_experiment(
     finally:
         reporter.progress.close()
         if writer is not None:
+            writer.wait()
             writer.folder.unlock()
     signals.pass_on()
     result = result_of(experiment, list(snapshots.values()))
@@ -84,11 +92,9 @@ def warn_of_interruption(label: str, folder: Folder | None) -> None:
 
 
 def _start(
-    experiment: Experiment, members: list[Member], saved: Snapshot | None, writer: RunWriter | None
+    experiment: Experiment, members: list[Member], saved: Snapshot | None
 ) -> Snapshot | None:
     """What a batch goes on from: its checkpoint, or in a search the round before."""
-    if writer is not None and saved is not None and not saved.can_resume:
-        saved = read_snapshot(writer.folder, experiment, members[0].number)
     if saved is None and experiment.starts is not None:
         return Snapshot.gathered(members, [experiment.starts[each.number] for each in members])
     return saved

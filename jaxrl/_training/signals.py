@@ -28,13 +28,16 @@ class Signals:
             for number, handler in self._handlers.items():
                 signal.signal(number, handler)
 
+    @property
+    def will_exit(self) -> bool:
+        return self.received == signal.SIGTERM and not callable(self._handlers.get(signal.SIGTERM))
+
     def pass_on(self) -> None:
         """SIGTERM asks the process to end, and so does a run that has heard it."""
+        if self.will_exit:
+            raise SystemExit(128 + signal.SIGTERM)
         if self.received == signal.SIGTERM:
-            handler = self._handlers.get(signal.SIGTERM)
-            if not callable(handler):
-                raise SystemExit(128 + signal.SIGTERM)
-            handler(signal.SIGTERM, None)
+            self._handlers[signal.SIGTERM](signal.SIGTERM, None)
 
     def note(self, number: int) -> None:
         self.received = max(self.received, number)  # SIGTERM outranks Ctrl-C

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from jaxrl._core import leaves
+from jaxrl._core.errors import ConfigError, warn
+from jaxrl._core.lazy import LazyArray, Stacked, on_host
 from jaxrl._loop import loop
 from jaxrl._loop.loop import TrainState
 from jaxrl._parallel.population import join, member_state, split
@@ -20,8 +22,7 @@ from jaxrl._training.history import History
 class Snapshot:
     members: list[Member]
     history: History
-    state: TrainState  # with a leading axis, but for one run on one device
-    can_resume: bool = True  # False if offloading has dropped some of the state, or put it on disk
+    state: TrainState  # with a leading axis, but for one run on one device. It may be lazy.
 
     @classmethod
     def from_arrays(
@@ -37,11 +38,17 @@ class Snapshot:
         cls, members: list[Member], places: Sequence[tuple["Snapshot", int]]
     ) -> "Snapshot":
         """For `members`, each of which goes on from a member of an earlier batch."""
-        like = places[0][0].state_of(places[0][1])
-        states = [leaves.plain(snapshot.state_of(index)) for snapshot, index in places]
-        arrays = {name: np.stack([state[name] for state in states]) for name in states[0]}
+        own, clock = split(places[0][0].state)
+        like = join(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), own), clock)
+        batches = {id(snapshot): snapshot for snapshot, _ in places}
+        states = {key: leaves.plain(each.state, on_host) for key, each in batches.items()}
+        names = states[id(places[0][0])]
         # A batch in which every member failed has stopped its clock early.
-        clock = {name: x.max() for name, x in leaves.under(arrays, ["clock"]).items()}
+        clock = {n: max(x[n] for x in states.values()) for n in leaves.under(names, ["clock"])}
+        arrays: dict[str, Any] = {
+            name: Stacked([(states[id(snapshot)][name], index) for snapshot, index in places])
+            for name in names.keys() - clock.keys()
+        }
         history = History.gathered([(snapshot.history, index) for snapshot, index in places])
         return cls(members, history, _filled(like, arrays | clock, "the round before"))
 
@@ -52,11 +59,19 @@ class Snapshot:
         return end in self.history.returns and end in self.history.logs
 
     def state_of(self, index: int) -> TrainState:
-        if self.state.key.ndim == 0:
-            return jax.device_put(self.state)
-        if self.members[0].problem.replicas == 1:
-            return member_state(self.state, index)
-        return member_state(self.state.replace(source=()), 0).replace(source=self.state.source)
+        state = self.state
+        if state.key.ndim == 0:
+            return jax.device_put(  # type: ignore[no-any-return]
+                jax.tree.map(lambda x: np.asarray(x) if isinstance(x, LazyArray) else x, state)
+            )
+        if self.members[0].problem.replicas > 1:
+            return member_state(state.replace(source=()), 0).replace(source=state.source)
+        try:
+            return member_state(state, index)
+        except ConfigError as error:  # Its checkpoint has gone, but its weights may be here.
+            found = member_state(state.replace(source=None), index)
+            warn(f"The run has no .state.source. {error}")
+            return found
 
 
 def _filled(one: TrainState, arrays: leaves.Arrays, source: str) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from jaxrl._core import leaves, masks
 from jaxrl._core.errors import ConfigError, NonFiniteError, warn
 from jaxrl._core.host_env import HostEnv
+from jaxrl._core.lazy import Shards, on_host
 from jaxrl._core.policy import Policy
 from jaxrl._evaluation import python_env
 from jaxrl._loop import health, loop, metrics
@@ -66,8 +67,9 @@ class Trainer:
                 History(len(members), names, envs=self._problem.eval_names),
             )
         else:
-            self._state = compiled.restore(leaves.plain(start.state))
+            self._state = compiled.restore(leaves.plain(start.state, on_host))
             self._history = start.history.continued(self._schedule, names)
+            self._history.best = {n: self._own_rows(x) for n, x in self._history.best.items()}
         self._done = 0 if start is None else int(start.state.clock.iteration)
         self._stops = [stop for stop in self._schedule.stops if stop.iteration >= self._done]
         self._is_saved, self._is_at_log = start is not None, False
@@ -104,12 +106,12 @@ class Trainer:
             self._is_saved = False
         elif heard == signal.SIGINT and self._done:
             self._record(Stop(self._done, log=True, evaluate=True))  # so that it has a score
-        self._save()
+        self._save(is_last=True)
         self._count_time()
         signals.note(*self._hosts.all_max(signals.received))
         if self._error is not None:
             raise self._error
-        return Snapshot(self._members, history, self._population.local(self._state))
+        return Snapshot(self._members, history, self._state)
 
     def step(self) -> None:
         """One chunk. It ends where the state is needed: to evaluate, to save, or for a callback.
@@ -140,15 +142,18 @@ class Trainer:
     def _may_go_on(self) -> bool:
         """Between chunks: agree with the other hosts, and save if it is time."""
         left = (self._schedule.stops[-1].iteration - self._done) / self._pace
-        heard, failed, due, self._chunk = self._hosts.all_max(
+        heard, failed, due, is_busy, self._chunk = self._hosts.all_max(
             self._signals.received,
             self._error is not None,
             self._cadence.due(self._done, left),
+            self._writer is not None and self._writer.is_busy,
             self._chunk,
         )
         if heard or failed or self._history.all_failed:
             return False
-        if due:
+        if self._writer is not None and not is_busy:
+            self._writer.settle()
+        if due and not (is_busy and self._cadence.adapts):
             self._save()
         return True
 
@@ -190,6 +195,8 @@ class Trainer:
             warn(f"{self._experiment.name_of(member)} has failed: {text}.")
             return
         message = f"{member.problem.label} has stopped: {text}."
+        if writer is not None:
+            writer.settle()
         if writer is not None and self._hosts.is_primary:
             writer.record_failure(text)
             if (step := writer.furthest(member)) is not None:
@@ -211,19 +218,24 @@ class Trainer:
                 has_news |= self._record(stop._replace(log=True), sums)
                 self._stops.clear()
         if has_news:
+            if self._writer is not None and self._reporter.may_interrupt:
+                self._writer.wait()  # The user's code may open or copy the folder.
             report = self._reporter.report
             self._call_back(report, self._members, self._history, self._steps, self._policies())
 
     def _keep_best(self) -> None:
-        def first(replicas: np.ndarray, **_: Any) -> np.ndarray:
-            return replicas[:1]
-
-        improved = self._history.improved(self._steps)
-        if self._hosts.all_max(bool(improved))[0]:
-            state, fetch = leaves.without_optimizers(self._state.agent), self._population.by_member
-            arrays = leaves.plain(state, lambda x: fetch(x, first))
-            self._history.keep_best(self._steps, improved, arrays)
+        if improved := self._history.improved(self._steps):
+            state = leaves.without_optimizers(self._state.agent)
+            if self._population.mesh is None:
+                state = leaves.plain(state, lambda x: Shards.whole(np.array(x)[None]))
+            else:
+                state = leaves.plain(state, self._own_rows)
+            self._history.keep_best(self._steps, improved, state)
             self._is_saved = False
+
+    def _own_rows(self, array: Any) -> Shards:
+        """A copy of those of this process's members. Of replicas, the first stands for all."""
+        return self._population.shards(array, copy=True, count=len(self._members))
 
     def _policies(self) -> Callable[[int], Policy]:
         """From a member's index to its policy as it is now, until the state is donated."""
@@ -273,29 +285,37 @@ class Trainer:
         except BaseException as error:
             self._error = self._error or error
 
-    def _save(self) -> None:
-        if self._writer is None or self._is_saved:
+    def _save(self, is_last: bool = False) -> None:
+        """Training waits only for a copy on the host, unless the save before has not ended."""
+        if (writer := self._writer) is None:
             return
-        began = time.monotonic()
-        self._count_time()
-        arrays = self._population.arrays(self._state)  # for which every process is needed
-        if self._hosts.is_primary:
+        if not self._is_saved:
+            began = time.monotonic()
+            writer.settle()
+            self._count_time()
             self._call_back(self._reporter.flush)
-            self._writer.save(self._members, self._steps, arrays, self._history)
-        self._cadence.saved(time.monotonic() - began)
-        self._is_saved = True
+            arrays = self._population.arrays(self._state, copy=not is_last)
+            writer.save(self._members, self._steps, arrays, self._history)
+            self._cadence.saved(time.monotonic() - began)
+            self._is_saved = True
+        if is_last:
+            writer.settle()
 
     def _count_time(self, kind: str = "train_s") -> None:
         before, self._since = self._since, time.perf_counter()
         self._history.timing = self._history.timing._plus(Timing(**{kind: self._since - before}))
 
     def _evaluate_in_python(self, env: HostEnv) -> np.ndarray:
-        state = self._population.local(self._state.replace(source=()))  # without a replay buffer
-        live = [i for i in range(len(self._members)) if i not in self._history.failures]
+        """Each process plays the members that it holds."""
+        state, count = self._state.replace(source=()), len(self._members)  # without a buffer
+        own = [i for rows in self._population.rows.values() for i in rows if i < count]
+        live = [i for i in own if i not in self._history.failures]
         states = [member_state(state, i) for i in live]
         policies = [
             loop.policy(self._members[i].problem, x) for i, x in zip(live, states, strict=True)
         ]
-        keys, returns = list(map(loop.evaluation_key, states)), np.full(len(self._members), np.nan)
-        returns[live] = python_env.mean_returns(policies, env, keys, self._experiment.eval_episodes)
-        return returns
+        keys, returns = list(map(loop.evaluation_key, states)), np.full(count, np.nan, np.float32)
+        if live:
+            episodes = self._experiment.eval_episodes
+            returns[live] = python_env.mean_returns(policies, env, keys, episodes)
+        return np.fmax.reduce(self._hosts.gather(returns))  # type: ignore[no-any-return]

@@ -41,6 +41,7 @@ def tune(
     num_logs: int = 100,
     out: PathLike | None = None,
     checkpoint_every: int | str | None = None,
+    tensorboard: bool = True,
     callback: Callback | Sequence[Callback] | None = None,
     devices: int | str = "all",
     max_memory: int | str | None = None,
@@ -94,7 +95,7 @@ def tune(
     )
     chosen = devices_for_sweep(devices, study.trials * len(tuning_seeds))
     folder = checkpointing.new_folder(out, checkpoint_every, chosen)
-    searcher = Searcher(study, folder, cadence.checked(checkpoint_every))
+    searcher = Searcher(study, folder, cadence.checked(checkpoint_every), tensorboard=tensorboard)
     return searcher.run(chosen, as_callbacks(callback), progress)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxrl._core.description import describe
 from jaxrl._core.errors import ConfigError
-from jaxrl._parallel.multihost import Hosts
+from jaxrl._parallel.multihost import ALONE, Hosts
 from jaxrl._plots import traces
 from jaxrl._storage.folder import Folder
 from jaxrl._training import batching, checkpointing
@@ -26,8 +26,14 @@ class Searcher:
     """`earlier` is the record of a folder that holds the search already."""
 
     def __init__(
-        self, study: Study, folder: Folder | None, every: int | str | None, earlier: Any = None
+        self,
+        study: Study,
+        folder: Folder | None,
+        every: int | str | None,
+        earlier: Any = None,
+        tensorboard: bool | None = None,
     ) -> None:
+        self._tensorboard, self._hosts = checkpointing.wants_events(tensorboard, earlier), ALONE
         self._study, self._folder, self._every = study, folder, every
         self._record, self._is_new = dict(earlier or {}), earlier is None
         self._rounds = [Round(**each) for each in self._record.get("rounds", [])]
@@ -42,6 +48,7 @@ class Searcher:
         if self._finished:
             return self.stored()
         study, hosts, sweep = self._study, Hosts.of(devices), None
+        self._hosts = hosts
         try:
             index = self._ended()
             sweep = self._reopen(index - 1) if index and self._rounds[index].parents else None
@@ -90,6 +97,7 @@ class Searcher:
         assert self._folder is not None
         self._record = checkpointing.record_of(study.base, self._every, devices, earlier) | {
             "kind": "search",
+            "tensorboard": self._tensorboard,
             "space": describe(study.space),
             "method": describe(study.method),
             **{name: getattr(study, name) for name in OPTIONS},
@@ -119,8 +127,9 @@ class Searcher:
         if self._folder is None:
             return None
         folder = self._folder.below(experiment.stage)
+        earlier = folder.read() if folder.holds_a_run else None
         return RunWriter(
-            folder, experiment, self._every, folder.read() if folder.holds_a_run else None
+            folder, experiment, self._hosts, self._every, earlier, tensorboard=self._tensorboard
         )
 
     def _reopen(self, index: int) -> Sweep:

@@ -1,0 +1,142 @@
+"""Where a batch's state stays once it is off the devices: in memory, or else on disk."""
+
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl._core import leaves
+from jaxrl._core.lazy import LazyArray, Shards
+from jaxrl._core.resources import free_on_host
+from jaxrl._parallel.multihost import ALONE, Hosts
+from jaxrl._parallel.population import Population, by_bits, join, split
+from jaxrl._training.experiment import Experiment
+from jaxrl._training.snapshot import Snapshot
+
+_FOR_BATCHES, _FOR_ONE = 0.2, 0.5  # of free memory, for all the members' states together
+_IN_A_JOB = 2**25  # bytes, on each of several hosts
+_LEAST_FILE, _PIECE = 2**16, 2**22  # bytes
+
+
+def host_budget(experiment: Experiment) -> float:
+    """The bytes that a member may keep while other batches train."""
+    free = min(free_on_host(), experiment.max_memory or 2**62)
+    return _FOR_BATCHES * free / len(experiment.members)
+
+
+def after_reading(experiment: Experiment, snapshot: Snapshot, budget: float) -> Snapshot:
+    """What has no room stays in the checkpoint."""
+    room = budget * len(snapshot.members)
+    if jax.process_count() > 1:
+        room = min(room, _share_in_a_job(experiment, snapshot))
+    elif len(snapshot.members) == len(experiment.members):
+        room = _FOR_ONE * free_on_host()
+
+    def read(tree: Any) -> Any:
+        return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, LazyArray) else x, tree)
+
+    state, history = snapshot.state, snapshot.history
+    if leaves.size_in_bytes((state.agent, history.best)) <= room:
+        state, history.best = state.replace(agent=read(state.agent)), read(history.best)
+    fits = leaves.size_in_bytes((state, history.best)) <= room
+    return dataclasses.replace(snapshot, state=read(state) if fits else state)
+
+
+def after_training(
+    experiment: Experiment,
+    snapshot: Snapshot,
+    population: Population,
+    budget: float,
+    saved: Callable[[], Snapshot | None] | None,
+) -> Snapshot:
+    """A state that each process can read for itself, and that leaves the devices to the next batch.
+
+    Envs and buffers that have no room are read from the checkpoint, if there is one.
+    """
+    hosts, history = Hosts.of(population.devices), snapshot.history
+    if len(snapshot.members) == len(experiment.members) and not hosts.several:
+        return snapshot
+    room, (own, clock) = budget * len(snapshot.members), split(snapshot.state)
+    room = min(room, _share_in_a_job(experiment, snapshot)) if hosts.several else room
+
+    def exceeds(tree: Any, limit: float) -> bool:
+        return bool(hosts.all_max(leaves.size_in_bytes((tree, history.best)) > limit)[0])
+
+    source = None
+    if exceeds(own, room):
+        stored = saved() if saved and (hosts.several or not experiment.continues) else None
+        if stored:
+            source = stored.state.source
+        is_wanted = hosts.several and not exceeds(own, _FOR_ONE * _free_on_disk())
+        if stored or not (is_wanted or experiment.continues):
+            own = own.replace(source=None)
+    on_disk = exceeds(own, room)
+
+    def keep(leaf: Any) -> Any:
+        if leaves.is_key(leaf):
+            return by_bits(lambda x: _whole(population.shards(x), hosts, False), leaf)
+        return _whole(leaf if isinstance(leaf, Shards) else population.shards(leaf), hosts, on_disk)
+
+    own, history.best = jax.tree.map(keep, (own, history.best))
+    own = own if source is None else own.replace(source=source)
+    return dataclasses.replace(snapshot, state=join(own, jax.tree.map(np.array, clock)))
+
+
+def _share_in_a_job(experiment: Experiment, snapshot: Snapshot) -> float:
+    return _IN_A_JOB * len(snapshot.members) / len(experiment.members)
+
+
+def _free_on_disk() -> int:
+    return shutil.disk_usage(tempfile.gettempdir()).free
+
+
+def _whole(shards: Shards, hosts: Hosts, on_disk: bool) -> Any:
+    if on_disk and shards.nbytes >= _LEAST_FILE:
+        return _OnDisk(shards, hosts)
+    flat = np.empty(shards.nbytes, np.uint8)
+    for offset, piece in _pieces(shards, hosts):
+        flat[offset : offset + len(piece)] = piece
+    return flat.view(shards.dtype).reshape(shards.shape)
+
+
+def _pieces(shards: Shards, hosts: Hosts) -> Iterator[tuple[int, np.ndarray]]:
+    """All the bytes of an array, with their offsets. Several hosts pass them a few MB at a time."""
+    row = shards.nbytes // len(shards)
+    own = {
+        n * row: np.ascontiguousarray(x).ravel().view(np.uint8) for n, x in shards.pieces.items()
+    }
+    if hosts == ALONE:
+        yield from own.items()
+        return
+    size = _PIECE if shards.share * row > _LEAST_FILE else _LEAST_FILE  # Each size is a program.
+    mine = [(n + i, x[i : i + size]) for n, x in own.items() for i in range(0, len(x), size)]
+    mine += [(0, np.empty(0, np.uint8))] * (hosts.all_max(len(mine))[0] - len(mine))
+    for offset, piece in mine:
+        message = np.zeros(16 + size, np.uint8)
+        message[:16] = np.array([offset, len(piece)], np.int64).view(np.uint8)
+        message[16 : 16 + len(piece)] = piece
+        for heard in hosts.gather(message):
+            start, length = heard[:16].view(np.int64)
+            yield int(start), heard[16 : 16 + length]
+
+
+class _OnDisk(LazyArray):
+    """In a temporary file, which is open only while rows are read."""
+
+    def __init__(self, shards: Shards, hosts: Hosts) -> None:
+        super().__init__(shards.shape, shards.dtype)
+        self._folder = tempfile.TemporaryDirectory(prefix="jaxrl-")
+        self._path = f"{self._folder.name}/0"
+        with open(self._path, "wb") as file:
+            for offset, piece in _pieces(shards, hosts):
+                file.seek(offset)
+                file.write(piece.data)
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        row = self.nbytes // len(self)
+        flat = np.fromfile(self._path, np.uint8, (stop - start) * row, offset=start * row)
+        return flat.view(self.dtype).reshape(-1, *self.shape[1:])
