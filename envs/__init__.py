@@ -51,7 +51,8 @@ def make(name: str, /, **params: Any) -> Env:
 
     For an env in JAX, `hide`, `randomize`, `action_repeat` and `frame_stack` apply those wrappers,
     in that order. `info` names the keys of the simulator's own info to keep. By default those are
-    all the scalars of Jumanji, Craftax and JaxMARL, and none of the others.
+    all the scalars of Jumanji, Craftax and JaxMARL, and none of the others. For Playground,
+    `randomize=True` is the task's own domain randomiser, and `impl="warp"` chooses MuJoCo Warp.
 
     >>> long_pole = envs.make("CartPole-v1", length=1.0, max_episode_steps=200)
     >>> hopper = envs.make("brax/hopper", backend="spring", randomize={"gravity": (8, 12)})
@@ -64,7 +65,8 @@ def make(name: str, /, **params: Any) -> Env:
             return host.make(name, params).replace(info_keys=checked_keys(keys))
     wanted = {key: params.pop(key) for key in _WRAPPERS if key in params}
     if str(name).startswith(_playground.PREFIX):
-        env = _playground.make(name, params, repeats_itself="action_repeat" not in wanted)
+        randomizes = wanted.pop("randomize") if isinstance(wanted.get("randomize"), bool) else False
+        env = _playground.make(name, params, "action_repeat" not in wanted, randomizes)
     elif family in _SUITES:
         env = _SUITES[family](name, params)
     elif str(name) in _OWN:

@@ -12,7 +12,7 @@ from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, unknown
 from jaxrl.envs._cache import build_once, options_of
 from jaxrl.envs._info import keep_info
-from jaxrl.envs._physics import PARAMETERS, PhysicsEnv, precise, quiet
+from jaxrl.envs._physics import PARAMETERS, PhysicsEnv, precise, quiet, use_local_devices
 
 PREFIX = "brax/"
 _BACKENDS = ("generalized", "positional", "spring", "mjx")
@@ -56,7 +56,15 @@ class BraxEnv(PhysicsEnv):
         fixed = {"backend": self.unwrapped.backend, "max_episode_steps": self.max_episode_steps}
         return self._parameters, options | fixed
 
-    def _changed(self) -> Any:
+    def _first_state(self, key: jax.Array) -> Any:
+        return self._simulator().reset(key)
+
+    def _next_state(self, state: Any, action: jax.Array) -> Any:
+        return self._simulator().step(state, action)
+
+    def _simulator(self) -> Any:
+        if all(value is None for value in self._parameters.values()):
+            return self.unwrapped
         simulator = inner = copy.copy(self.unwrapped)
         while "sys" not in vars(inner):  # a wrapper, which would hide a change from its env
             inner.env = copy.copy(inner.env)
@@ -120,6 +128,7 @@ def make(name: str, params: dict[str, Any]) -> Env:
     if params.get("backend", _BACKENDS[0]) not in _BACKENDS:
         raise unknown("Brax backend", params["backend"], _BACKENDS)
     with quiet():
+        use_local_devices()
         simulator = build_once(name, constructor, {k: v for k, v in params.items() if k not in own})
     return BraxEnv(unwrapped=simulator, label=name, **{k: params[k] for k in own if k in params})
 

@@ -71,13 +71,11 @@ class PhysicsEnv(Env):
     def _parameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in PARAMETERS}
 
-    def _simulator(self) -> Any:
-        if all(value is None for value in self._parameters.values()):
-            return self.unwrapped
-        return self._changed()
+    def _first_state(self, key: jax.Array) -> Any:
+        """The simulator's `reset`, with the parameters applied."""
+        raise NotImplementedError
 
-    def _changed(self) -> Any:
-        """A copy of the simulator, with the parameters applied."""
+    def _next_state(self, state: Any, action: jax.Array) -> Any:
         raise NotImplementedError
 
     def _applied(self, model: Any, scaled: dict[str, Any], pulled: tuple[str, ...] = ()) -> Any:
@@ -99,12 +97,12 @@ class PhysicsEnv(Env):
 
 @jax.jit
 def _reset(env: PhysicsEnv, key: jax.Array) -> Any:
-    return env._simulator().reset(key)
+    return env._first_state(key)
 
 
 @jax.jit
 def _step(env: PhysicsEnv, state: Any, action: jax.Array) -> Any:
-    return env._simulator().step(state, action)
+    return env._next_state(state, action)
 
 
 # The arrays of an MJX model that follow each parameter, and the power in which they do.
@@ -120,6 +118,22 @@ _SCALED = {
     "friction_scale": {"geom_friction": 1, "pair_friction": 1},
     "motor_scale": {"actuator_gainprm": 1, "actuator_biasprm": 1},
 }
+
+
+@functools.cache
+def use_local_devices() -> None:
+    """MJX puts its arrays on the first device of a job, which only the first process can use."""
+    if jax.process_count() == 1:
+        return
+    from mujoco.mjx._src import io as mjx
+
+    resolve = mjx._resolve_impl_and_device
+
+    def locally(impl: Any, device: Any = None) -> Any:
+        impl, found = resolve(impl, device)
+        return impl, device or jax.local_devices(backend=found.platform)[0]
+
+    mjx._resolve_impl_and_device = locally
 
 
 @contextlib.contextmanager

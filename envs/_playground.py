@@ -1,42 +1,103 @@
 """Adapter for MuJoCo Playground."""
 
 import copy
+import dataclasses
 import subprocess
 from typing import Any
 
 import jax
 
+from jaxrl._core import leaves
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, import_extra, unknown
+from jaxrl._core.struct import field
 from jaxrl.envs._cache import build_once, options_of
-from jaxrl.envs._physics import PARAMETERS, PhysicsEnv, quiet
+from jaxrl.envs._physics import PARAMETERS, PhysicsEnv, quiet, use_local_devices
 from jaxrl.envs._wrappers import action_repeat
 
 PREFIX = "playground/"
-# Ours stand in for the first two. The others need the Warp back end, which batches by itself.
-_NOT_TAKEN = "episode_length", "action_repeat", "impl", "vision", "vision_config"
+_IMPLS = "jax", "warp"
+# Ours stand in for the first two. The renderer of the others takes one fixed number of envs.
+_NOT_TAKEN = "episode_length", "action_repeat", "vision", "vision_config"
+_DRAWN, _WARP = "_randomized", "_warp"  # what a state's info holds for us
 
 
 class PlaygroundEnv(PhysicsEnv):
-    def _changed(self) -> Any:
+    randomizer: Any = field(default=None, static=True)  # Playground's own, drawn for each episode
+
+    def _first_state(self, key: jax.Array) -> Any:
+        drawn = {}
+        if self.randomizer is not None:
+            key, draw_key = jax.random.split(key)
+            model, axes = self.randomizer(self.unwrapped.mjx_model, draw_key[None])
+            arrays = leaves.named(model)
+            drawn = {name: arrays[name][0] for name in leaves.named(axes)}
+        return _packed(self._with(drawn).reset(key), drawn)
+
+    def _next_state(self, state: Any, action: jax.Array) -> Any:
+        info = dict(state.info)
+        simulator = self._with(drawn := info.pop(_DRAWN, {}))
+        data = (
+            _with_scratch(simulator, state.data, info.pop(_WARP)) if _WARP in info else state.data
+        )
+        return _packed(simulator.step(state.replace(data=data, info=info), action), drawn)
+
+    def _step_with_info(self, key: jax.Array, state: Any, action: Any) -> tuple[Any, Any]:
+        results, info = super()._step_with_info(key, state, action)
+        return results, {name: x for name, x in info.items() if name not in (_DRAWN, _WARP)}
+
+    def _with(self, drawn: dict[str, jax.Array]) -> Any:
+        """The simulator with these arrays in its model, and then the parameters applied."""
         simulator = copy.copy(self.unwrapped)
-        simulator._mjx_model = self._applied(simulator.mjx_model, {})
+        simulator._mjx_model = self._applied(leaves.with_leaves(simulator.mjx_model, drawn), {})
         return simulator
 
     def _recipe(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
         if (options := options_of(self.unwrapped, self.name)) is None:
             return None
         fixed = {"max_episode_steps": self.max_episode_steps, "action_repeat": 1}
-        return self._parameters, options | fixed
+        return self._parameters, options | fixed | ({"randomize": True} if self.randomizer else {})
 
     def __repr__(self) -> str:
         return f"PlaygroundEnv({self.name!r})"
 
 
-def make(name: str, params: dict[str, Any], repeats_itself: bool) -> Env:
+def _packed(state: Any, drawn: dict[str, jax.Array]) -> Any:
+    """A state all of whose arrays are one env's own, so that it can be selected, and sharded.
+
+    Warp keeps the contacts of all envs in one list, which it makes afresh at each step.
+    """
+    info = state.info | ({_DRAWN: drawn} if drawn else {})
+    if state.data.impl.value != "warp":
+        return state.replace(info=info)
+    from mujoco.mjx.warp.types import DATA_NON_VMAP
+
+    scratch = state.data._impl
+    own = {n: x for n, x in leaves.named(scratch).items() if n not in DATA_NON_VMAP}
+    sizes = _Sizes(scratch.naconmax, scratch.naccdmax, scratch.njmax)
+    return state.replace(data=state.data.replace(_impl=None), info=info | {_WARP: (own, sizes)})
+
+
+def _with_scratch(simulator: Any, data: Any, packed: tuple[dict[str, Any], "_Sizes"]) -> Any:
+    from mujoco import mjx
+
+    blank = mjx.make_data(simulator.mj_model, impl="warp", **vars(packed[1]))
+    return data.replace(_impl=blank._impl.replace(**packed[0]))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Sizes:
+    naconmax: int
+    naccdmax: int
+    njmax: int
+
+
+def make(name: str, params: dict[str, Any], repeats_itself: bool, randomizes: bool) -> Env:
     """`params` are the physical ones, `max_episode_steps`, and keys of the env's config."""
     with quiet(), jax.ensure_compile_time_eval():
         registry = import_extra("mujoco_playground", "playground", f"{PREFIX} envs").registry
+        use_local_devices()
     if (task := name.removeprefix(PREFIX)) not in registry.ALL_ENVS:
         raise unknown("env", name, [PREFIX + each for each in registry.ALL_ENVS])
     config, own = registry.get_default_config(task), (*PARAMETERS, "max_episode_steps")
@@ -44,10 +105,21 @@ def make(name: str, params: dict[str, Any], repeats_itself: bool) -> Env:
     for key in params:
         if key.partition(".")[0] not in known:
             raise unknown(f"{name} parameter", key, known)
+    if (impl := params.pop("impl", "jax")) not in _IMPLS:
+        raise unknown("impl", impl, _IMPLS)
+    if impl == "warp" and jax.default_backend() == "tpu":
+        raise ConfigError("Warp does not run on a TPU. Leave out impl.")
+    with quiet():
+        randomizer = registry.get_domain_randomizer(task) if randomizes else None
+    if randomizes and randomizer is None:
+        raise ConfigError(
+            f"Playground has no domain randomiser for {task}. Give ranges, as in "
+            "randomize={'mass_scale': (0.8, 1.2)}."
+        )
 
     def construct(**options: Any) -> Any:
         try:
-            return registry.load(task, config_overrides=options | {"impl": "jax"})
+            return registry.load(task, config_overrides={"impl": "jax"} | options)
         except (subprocess.CalledProcessError, OSError) as error:
             raise ConfigError(
                 f"{name} needs the MuJoCo Menagerie, which Playground fetches with git ({error})."
@@ -55,10 +127,11 @@ def make(name: str, params: dict[str, Any], repeats_itself: bool) -> Env:
         except (KeyError, AttributeError) as error:
             raise ValueError(error) from error
 
+    options = {k: v for k, v in params.items() if k not in own}
     with quiet():
-        simulator = build_once(name, construct, {k: v for k, v in params.items() if k not in own})
+        simulator = build_once(name, construct, options | ({"impl": impl} if impl != "jax" else {}))
     given = {"max_episode_steps": config.episode_length} | {
         k: params[k] for k in own if k in params
     }
-    env = PlaygroundEnv(unwrapped=simulator, label=name, **given)
+    env = PlaygroundEnv(unwrapped=simulator, label=name, randomizer=randomizer, **given)
     return action_repeat(env, config.action_repeat if repeats_itself else 1)

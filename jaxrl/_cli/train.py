@@ -61,6 +61,8 @@ def _add_flags(parser: argparse.ArgumentParser, arguments: list[str], note: str)
     add("env", nargs="?", help="A name from `jaxrl list`. An offline agent can do without.")
     add("--steps", type=flags.count, metavar="N", help="Env steps, or offline updates: 500k, 2M.")
     add("--preset", metavar="NAME", help="Another env's preset, or d4rl/locomotion, wsrl, ...")
+    hardware = "Whose sizes the preset has, for Brax and Playground. (default: cpu)"
+    add("--hardware", choices=["cpu", "accelerator", "auto"], help=hardware)
     add("--init", type=Path, metavar="DIR", help="An earlier --out, whose weights to start from.")
     add("--num-evals", type=int, default=10, metavar="N", help="Evaluations. (default: 10)")
     add("--eval-episodes", type=int, default=32, metavar="N", help="Episodes each. (default: 32)")
@@ -120,7 +122,8 @@ def sweep(options: argparse.Namespace) -> None:
     make = functools.cache(functools.partial(_env, options))
     for config in configs:
         env = config.get("env", chosen["env"] and chosen["env"][0])
-        agent, steps = _preset(options, config.get("agent", chosen["agent"][0]), env)
+        name = config.get("agent", chosen["agent"][0])
+        agent, steps = _preset(options, name, make(env), options.hardware)
         config |= {"agent": agent} | ({"env": make(env)} if "env" in named else {})
         config |= {"steps": config.get("steps", steps)} if options.steps is None else {}
     env = None if "env" in named else make(options.env)
@@ -136,13 +139,15 @@ def _check_axes(
 
 
 def _run(options: argparse.Namespace, function: Any, **more: Any) -> None:
-    agent, steps = _preset(options, options.agent, options.env)
+    _preset(options, options.agent, options.env, "cpu")  # An env can take long to make.
     _start(options)
-    _finish(options, function, agent=agent, env=_env(options, options.env), steps=steps, **more)
+    env = _env(options, options.env)
+    agent, steps = _preset(options, options.agent, env, options.hardware)
+    _finish(options, function, agent=agent, env=env, steps=steps, **more)
 
 
-def _preset(options: argparse.Namespace, name: str, env: str | None) -> agents.Preset:
-    agent, steps = agents.preset(name, options.preset or env)
+def _preset(options: argparse.Namespace, name: str, env: Any, hardware: Any) -> agents.Preset:
+    agent, steps = agents.preset(name, options.preset or env, hardware=hardware)
     given = vars(options)
     changes = {spec.name: given[spec.name] for spec in fields(agent) if spec.name in given}
     return agents.Preset(

@@ -93,6 +93,7 @@ TABLES = {
         *(Row("sac", env) for env in ("Pendulum-v1", "CartPole-v1")),
         *(Row("sac", env, 4) for env in ("brax/inverted_pendulum", "brax/hopper")),
         Row("td3", "Pendulum-v1"),
+        Row("sac", "playground/CartpoleSwingup", 4),
         Row("td3", "brax/hopper", 4),
         *(Row("dqn", env) for env in ("CartPole-v1", "Acrobot-v1", "MountainCar-v0")),
         Row("dqn", "Breakout-MinAtar", 4),
