@@ -18,6 +18,7 @@ from jaxrl._parallel.multihost import Hosts, fetch
 from jaxrl.parts import replicas
 
 _DEVICES, _REPLICAS = replicas._AXES
+_BLOCK = 2**20  # bytes
 
 
 class Population(Struct):
@@ -154,14 +155,14 @@ class Population(Struct):
         for device, rows in self.rows.items():
             if (length := min(rows.stop, count) - rows.start) > 0:
                 piece = np.asarray(placed[device]) if placed else array[rows.start : rows.stop]
-                pieces[rows.start] = np.array(piece[:length], copy=copy or None)
+                pieces[rows.start] = _copied(piece[:length]) if copy else piece[:length]
         return Shards((count, *array.shape[1:]), array.dtype, share, pieces)
 
     def arrays(self, state: TrainState, copy: bool) -> dict[str, Any]:
         """This process's share of a state, in a form that does not depend on the devices."""
         copy &= self.devices[0].platform == "cpu"
         return {
-            name: np.array(x, copy=copy or None)
+            name: (_copied(np.asarray(x)) if copy else np.asarray(x))
             if self.mesh is None or _is_shared(name)
             else self.shards(x, copy)
             for name, x in leaves.plain(state, lambda x: x).items()
@@ -239,6 +240,16 @@ def member_state(state: TrainState, index: int) -> TrainState:
     batched, clock = split(state)
     batched = jax.tree.map(lambda leaf: by_bits(take, leaf), batched)
     return join(_unpack(batched), jax.tree.map(lambda leaf: jax.device_put(np.array(leaf)), clock))
+
+
+def _copied(array: np.ndarray) -> np.ndarray:
+    """The empty part of a buffer stays in pages of zeros, which cost no time and no memory."""
+    copy = np.zeros(array.shape, array.dtype)
+    source, target = (np.ravel(x).view(np.uint8) for x in (array, copy))
+    for start in range(0, len(source), _BLOCK):
+        if (block := source[start : start + _BLOCK]).max():
+            target[start : start + _BLOCK] = block
+    return copy
 
 
 def _is_shared(name: str) -> bool:

@@ -92,6 +92,7 @@ class Trainer:
         history.timing = history.timing._plus(Timing(compile_s=compile_s))
         self._reporter.progress.skip(self._steps * len(self._members))
         self._reporter.progress.start_training()
+        jax.block_until_ready(self._state)  # Initialising is no part of what a save costs.
         self._save()
         if problem.acts_on_host and 0 < self._steps < self._schedule.steps:
             warn(f"{problem.env.name} steps in Python, so the resumed run begins new episodes.")
