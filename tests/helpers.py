@@ -1,4 +1,5 @@
 import contextlib
+import socket
 from pathlib import Path
 from unittest import mock
 
@@ -64,6 +65,12 @@ def stop_at(step):
             raise KeyboardInterrupt
 
     return callback
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def same_result(first, second):

@@ -4,16 +4,17 @@ import concurrent.futures
 import importlib.util
 import json
 import os
+import re
 import shutil
 import signal
-import socket
+import textwrap
 import threading
 from unittest import mock
 
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT, Fixed, assert_close, identical, same_result
+from helpers import ROOT, Fixed, assert_close, free_port, identical, same_result
 from two_processes import Ballast, ballast
 
 import jaxrl
@@ -36,9 +37,7 @@ def job(python):
     """Runs a function of two_processes.py in each process, and returns their exit statuses."""
 
     def run(name, *arguments, processes=2, check=True):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = free_port()
 
         def start(index):
             told = json.dumps([name, arguments, processes, index, port])
@@ -74,6 +73,25 @@ def test_a_job_is_killed_in_a_save_and_resumes_on_another_process_count(case, jo
 @pytest.mark.parametrize("case", ["shares", "mishaps"])
 def test_two_processes(case, job):
     assert job(case) == [0, 0]
+
+
+@full
+def test_the_manuals_recipe(python, tmp_path):
+    page = (ROOT / "docs" / "scaling.md").read_text()
+    recipe = textwrap.dedent(re.search(r"\n(    import os\n.*?)\n\n\S", page, re.S)[1])
+    recipe = recipe.replace("/shared/", "").replace("steps=steps", "steps=4096, num_evals=1")
+
+    def start(index):
+        peers = f"{address!r}, 2, {index}, coordinator_bind_address={address!r}"
+        code = recipe.replace("initialize()", f"initialize({peers})") + "\nprint(run)"
+        return python("-c", code, JAX_NUM_CPU_DEVICES="1").stdout.splitlines()[-1]
+
+    printed = []
+    for _ in "trains", "resumes":
+        address = f"127.0.0.1:{free_port()}"
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            printed += pool.map(start, range(2))
+    assert printed == [repr(jaxrl.load(tmp_path / "runs" / "ant"))] * 4
 
 
 def test_sigterm_while_compiling_ends_a_distributed_process(job, tmp_path):

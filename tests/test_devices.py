@@ -1,13 +1,12 @@
 """Data-parallel runs, four devices, and two processes."""
 
 import concurrent.futures
-import socket
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ROOT, Fixed, assert_close, matrix
+from helpers import ROOT, Fixed, assert_close, free_port, matrix
 
 import jaxrl
 from jaxrl import ConfigError
@@ -119,12 +118,6 @@ def test_a_split_that_cannot_be_made_is_refused(agent, devices, message):
     data = jaxrl.data.collect("random", env, steps=9) if isinstance(agent, IQL) else None
     with pytest.raises(ConfigError, match=message):
         jaxrl.train(agent, env, data=data, steps=2000, devices=devices)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @pytest.mark.parametrize("name", matrix(["ppo", "sac", "iql"], quick=["ppo"]))

@@ -206,6 +206,33 @@ def test_callbacks_and_tensorboard_hear_each_member(tmp_path):
         assert heard == events[name] == list(zip(steps, values, strict=True))
 
 
+def test_tensorboard_can_be_turned_off_and_stays_off(tmp_path):
+    sweep(out=tmp_path, tensorboard=False, callback=stop_at(100))
+    jaxrl.resume(tmp_path, agent=Fragile(), callback=stop_at(200))
+    assert {path.name for path in tmp_path.glob("[!.]*")} == {
+        "run.json",
+        "metrics.csv",
+        "checkpoints",
+    }
+    jaxrl.resume(tmp_path, agent=Fragile(), tensorboard=True)
+    assert scalars(tmp_path / "tensorboard/seed-1")["loss"][0][0] == 204
+    options = {"steps": 8, "space": {"action": [0.0]}, "trials": 1, "test_seeds": 2}
+    jaxrl.tune(Fragile(), probes.Bandit(), **options, out=tmp_path / "search", tensorboard=False)
+    assert not list(tmp_path.glob("search/**/tensorboard"))
+    with pytest.raises(jaxrl.ConfigError, match="must be True or False"):
+        train(out=tmp_path / "new", tensorboard="logs")
+
+
+def test_events_leave_out_each_members_own_undefined_values(tmp_path):
+    tags, logger = ["a", "é" * 200, "c"], jaxrl.loggers.TensorBoard(tmp_path)
+    values = np.float32([[0, 1, 2], [np.nan, np.inf, 5], [np.nan] * 3, [6, 7, np.nan], [-1, 0, 0]])
+    logger._add(list("vwxyz"), 2**40, tags, values)
+    logger.close()
+    for run, row in zip("vwxyz", values, strict=True):
+        wanted = {tag: [(2**40, x)] for tag, x in zip(tags, row, strict=True) if not np.isnan(x)}
+        assert scalars(tmp_path / run) == wanted
+
+
 def test_tensorboard_forgets_what_came_after_the_checkpoint(tmp_path):
     with pytest.raises(NonFiniteError):
         train(Fragile(breaks=37), out=tmp_path, checkpoint_every=100)

@@ -162,6 +162,7 @@ _ZOO = {  # the return, and the budget
 }
 _CORL = {"iql": (46.2, 56.8, 77.2), "td3bc": (48.1, 46.5, 72.7), "cql": (48.7, 77.6, 80.2)}
 PUBLISHED = {
+    "sac:playground/CartpoleSwingup": "865 at 1M (Ajax)",
     f"ppo:{CRAFTAX}": "4.2 (Crafter's PPO); 15.3 (Dedieu et al.)",
     **{f"ppo:{env}": f"{score} (gymnax)" for env, score in _GYMNAX.items()},
     **{name: f"{score} at {steps} (Zoo)" for name, (score, steps) in _ZOO.items()},

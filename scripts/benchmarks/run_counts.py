@@ -10,8 +10,8 @@ import numpy as np
 from workloads import WORKLOADS, Workload
 
 
-def of_sweep(work: Workload) -> dict[str, float]:
-    """The program that most of a `sweep` is spent in, and the one that starts it."""
+def on_the_card(problem: Any, members: int) -> Any:
+    """The traced loop of a sweep."""
     from jaxrl._core import platforms
     from jaxrl._parallel.compiled import CompiledLoop
     from jaxrl._parallel.population import Population
@@ -23,10 +23,14 @@ def of_sweep(work: Workload) -> dict[str, float]:
 
             return super().put(*jax.tree.map(shape, (own, shared)))
 
-    problem = _problem(work)[0]
     with platforms.tracing_for("gpu"):
-        population = OnTheCard.of([problem] * work.seeds, range(work.seeds), [h100.card()])
-        programs = CompiledLoop(population, 1000, None, 32)
+        population = OnTheCard.of([problem] * members, range(members), [h100.card()])
+        return CompiledLoop(population, 1000, None, 32)
+
+
+def of_sweep(work: Workload) -> dict[str, float]:
+    """The program that most of a `sweep` is spent in, and the one that starts it."""
+    programs = on_the_card(_problem(work)[0], work.seeds)
     block, traced = next(programs.traced_advances())
     advance, init = traced.lower().compile(), next(programs.traced_others()).lower().compile()
     found = h100.per_iteration(h100.Program(advance.as_text()).count(), block.length)
