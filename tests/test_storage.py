@@ -541,6 +541,15 @@ def test_format_version_1_opens_and_resumes(name, tmp_path):
     assert jaxrl.resume(folder).steps.max() == 128
 
 
+def test_a_sweep_that_two_processes_stored_in_format_version_2_opens_and_resumes(tmp_path):
+    folder = shutil.copytree(STORED / "sweep-2", tmp_path / "sweep")
+    sweep, table = jaxrl.load(folder), pandas.read_csv(folder / "metrics.csv")
+    assert identical(sweep.returns.ravel(), table["return"].dropna().to_numpy("f"))
+    actions = [sweep.run(0, seed).best_policy(np.eye(3)) for seed in sweep.seeds]
+    assert_close(np.array(actions), np.array(json.loads((STORED / "actions-2.json").read_text())))
+    assert jaxrl.resume(folder).steps.max() == 128
+
+
 def test_a_search_of_format_version_1_opens():
     search = jaxrl.load(STORED / "search-1")
     assert search.test.seeds == [1000, 1001]

@@ -59,9 +59,10 @@ class Saving:
         is_step = _is_step(path.name)
         self._written = self._path.with_name(path.name if is_step and not replaces else _PARTIAL)
         if not self._fault:
-            self._quiet.enter_context(quiet_logs(logging.CRITICAL))  # It logs what it raises.
-            with self._noting_faults():
+            with contextlib.ExitStack() as quiet, self._noting_faults():
+                quiet.enter_context(quiet_logs(logging.CRITICAL))  # Orbax logs what it raises.
                 self._start(checkpoint, int(path.name) if is_step else 0, keep)
+                self._quiet = quiet.pop_all()
 
     @property
     def is_under_way(self) -> bool:
