@@ -5,6 +5,7 @@ python scripts/faults.py --kills 25 --processes 2
 """
 
 import argparse
+import json
 import os
 import random
 import socket
@@ -51,7 +52,7 @@ def everything(out: Path) -> list[bytes]:
     return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(parts)]
 
 
-def start(kind: str, out: Path, processes: int) -> Job:
+def start(kind: str, out: Path, processes: int, quiet: bool = False) -> Job:
     """It returns once the folder holds a run."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -62,6 +63,7 @@ def start(kind: str, out: Path, processes: int) -> Job:
             [sys.executable, __file__, "--child", *map(str, (kind, out, processes, index, port))],
             env=env,
             stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL if quiet else None,
         )
         for index in range(processes)
     ]
@@ -100,7 +102,7 @@ def main() -> None:
             expected[kind] = everything(Path(scratch, kind))
         while kills < options.kills:
             kind, out = ("run", "sweep")[kills % 2], Path(tempfile.mkdtemp(dir=scratch))
-            job = start(kind, out, processes)
+            job = start(kind, out, processes, quiet=True)  # A survivor reports its lost peer.
             time.sleep(draw.uniform(0, 0.75 * seconds[kind]))
             if kills % 4 >= 2:  # half of them wait for a save
                 while not is_saving(out) and job[0].poll() is None:
@@ -113,11 +115,12 @@ def main() -> None:
                 continue  # It had ended.
             saving = is_saving(out)
             finish(start(kind, out, processes))
+            step = json.loads((out / "run.json").read_text())["starts"][-1]["step"]
             identical = everything(out) == expected[kind]
             same, in_saves, kills = same + identical, in_saves + saving, kills + 1
             moment = "in a save" if saving else "between saves"
             verdict = "identical" if identical else "DIFFERENT"
-            print(f"{kind:<6} killed {moment:<14} {verdict}", flush=True)
+            print(f"{kind:<6} killed {moment:<14} from step {step:<6} {verdict}", flush=True)
     print(f"{same} of {kills} identical; {in_saves} were killed in a save")
     sys.exit(same < kills)
 
