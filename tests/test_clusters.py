@@ -112,6 +112,19 @@ def test_lazy_arrays_read_as_arrays_do(tmp_path):
         assert identical((lazy + 1, lazy.mean(), np.array(lazy)), (x + 1, x.mean(), x))
 
 
+@pytest.mark.parametrize("name", ["packed", "[unpacked]"])
+def test_a_lazy_array_is_not_read_from_another_checkpoint_in_its_place(name, tmp_path):
+    def write(value):
+        checkpoints.write(path, checkpoints.Checkpoint({"x": np.full((2, 10**5), value)}, {}))
+
+    path = tmp_path / name / "0"
+    write(1)
+    stored = checkpoints.read(path).arrays["x"]
+    write(2)
+    with pytest.raises(jaxrl.ConfigError, match="moved or removed since"):
+        stored[0]
+
+
 def test_orbax_alone_reads_a_checkpoint(tmp_path):
     import orbax.checkpoint as ocp
 
@@ -123,9 +136,10 @@ def test_orbax_alone_reads_a_checkpoint(tmp_path):
     assert identical(restored.orbax["0.x"], x)
 
 
-def test_a_state_with_no_room_is_read_from_its_checkpoint(tmp_path, monkeypatch):
+@pytest.mark.parametrize("free", [1000, 8_000_000])  # which the weights do not fit, and do
+def test_a_state_with_no_room_is_read_from_its_checkpoint(free, tmp_path, monkeypatch):
     whole = ballast(out=tmp_path / "run", steps=8000)
-    monkeypatch.setattr(offloading, "free_on_host", lambda: 8_000_000)
+    monkeypatch.setattr(offloading, "free_on_host", lambda: free)
     loaded = jaxrl.load(tmp_path / "run", agent=Ballast())
     assert same_result(loaded, whole)
     loaded = jaxrl.load(tmp_path / "run", agent=Ballast())

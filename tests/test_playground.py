@@ -118,7 +118,7 @@ def test_the_presets_for_accelerators_are_playgrounds():
         ), task
 
 
-@pytest.mark.parametrize("name", ["ppo", "sac"])
+@pytest.mark.parametrize("name", ["ppo", "dpo", "mdpo", "mappo", "sac"])
 def test_every_preset_for_accelerators_builds(name):
     for patterns in agents.presets._tables(name, ".accelerator"):
         for pattern in patterns.split("|"):
@@ -133,7 +133,7 @@ def test_a_preset_is_for_a_cpu_unless_asked(monkeypatch):
     assert (small.agent.num_envs, large.agent.num_envs) == (16, 4096)
     assert agents.preset("ppo", env) == agents.preset("ppo", env, hardware="auto") == small
     assert agents.preset("dqn", "CartPole-v1", hardware="accelerator").agent.num_envs < 128
-    with pytest.raises(ConfigError, match=r"Unknown hardware 'gpu'.*accelerator"):
+    with pytest.raises(ConfigError, match="must be 'cpu', 'accelerator' or"):
         agents.preset("ppo", env, hardware="gpu")
 
     calls = []

@@ -1,5 +1,6 @@
 """One process's part in a job on four CPU devices, with Brax. test_clusters.py starts it."""
 
+import errno
 import json
 import os
 import resource
@@ -126,6 +127,19 @@ def mishaps():
         if is_first:
             assert any("(File too large). A resume would" in str(x.message) for x in heard)
             assert sorted(os.listdir(f"full-{refused}/checkpoints/from-0")) == ["0", "32"]
+
+    mkdir = os.mkdir
+
+    def refusing(path, *more, **options):
+        if os.path.basename(path).startswith("orbax"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        mkdir(path, *more, **options)
+
+    with mock.patch.object(os, "mkdir", refusing if is_first else mkdir):
+        assert same_result(ballast(out="no-folders"), whole)
+
+    with pytest.raises(ZeroDivisionError if is_first else RuntimeError):
+        ballast(callback=lambda report: 1 / 0)
 
     if is_first:
         for path in Path("full-0/checkpoints/from-0/32/orbax/ocdbt.process_1/d").iterdir():

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrl import Agent, Env
+from jaxrl import Agent, ConfigError, Env
 from jaxrl._core.errors import unknown, warn
 from jaxrl.agents.bc import BC
 from jaxrl.agents.cql import CQL
@@ -85,7 +85,7 @@ def preset(agent: str, env: str | Env | None = None, *, hardware: str | None = N
         raise unknown("agent", agent, _AGENTS)
     name = env.name if isinstance(env, Env) else str(env)
     if hardware is not None and hardware not in _HARDWARE:
-        raise unknown("hardware", hardware, _HARDWARE)
+        raise ConfigError(f"hardware={hardware!r} must be 'cpu', 'accelerator' or 'auto'.")
     if hardware == "auto":
         hardware = "cpu" if jax.default_backend() == "cpu" else "accelerator"
     values, large = _entry(_tables(kind), name), _entry(_tables(kind, ".accelerator"), name)
@@ -97,6 +97,8 @@ def preset(agent: str, env: str | Env | None = None, *, hardware: str | None = N
         )
     values = large if large and hardware == "accelerator" else values
     steps = values.pop("steps")
+    if kind in ("dpo", "mdpo"):  # which have objectives of their own
+        values.pop("clip", None)
     if "critic_sizes" in values:
         sizes, activation = tuple(values.pop("critic_sizes")), values["activation"]
         values["critic_network"] = networks.MLP(sizes, activation)

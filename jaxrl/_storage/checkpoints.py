@@ -50,19 +50,16 @@ class Saving:
     ) -> None:
         self._path, self._hosts, self._manager = path.resolve(), hosts, None
         self._fault, self._quiet = "", contextlib.ExitStack()
-        with self._noting_faults():
-            if hosts.is_primary:
-                self._prepare()
-        self._fault = hosts.first_text(self._fault)
+        if hosts.is_primary:
+            _remove_leftovers(self._path)
         # Orbax would remove what is there before it had written anything.
         (replaces,) = hosts.all_max(hosts.is_primary and os.path.exists(path))
         is_step = _is_step(path.name)
         self._written = self._path.with_name(path.name if is_step and not replaces else _PARTIAL)
-        if not self._fault:
-            with contextlib.ExitStack() as quiet, self._noting_faults():
-                quiet.enter_context(quiet_logs(logging.CRITICAL))  # Orbax logs what it raises.
-                self._start(checkpoint, int(path.name) if is_step else 0, keep)
-                self._quiet = quiet.pop_all()
+        with contextlib.ExitStack() as quiet, self._noting_faults():
+            quiet.enter_context(quiet_logs(logging.CRITICAL))  # Orbax logs what it raises.
+            self._start(checkpoint, int(path.name) if is_step else 0, keep)
+            self._quiet = quiet.pop_all()
 
     @property
     def is_under_way(self) -> bool:
@@ -89,12 +86,6 @@ class Saving:
         others = self._hosts.first_text("" if self._hosts.is_primary else self._fault)
         return others or self._hosts.first_text(self._fault)
 
-    def _prepare(self) -> None:
-        """Orbax's other processes would wait for a primary that cannot make a folder."""
-        _remove_leftovers(self._path)
-        (trial := self._path.with_name(_PARTIAL)).mkdir(parents=True)
-        trial.rmdir()
-
     def _start(self, checkpoint: Checkpoint, step: int, keep: int | None) -> None:
         import orbax.checkpoint as ocp
 
@@ -115,6 +106,7 @@ class Saving:
             max_to_keep=keep,
             step_name_format=_Names(step, written.name, others),
             create=False,
+            temporary_path_class=handlers.TemporaryPath,
             save_root_metadata=False,
             lightweight_initialize=True,
             multiprocessing_options=handlers.options_of(hosts),
@@ -226,7 +218,8 @@ class Series:
         return None
 
     def at(self, step: int) -> Checkpoint:
-        if step not in (steps := self.steps()):
+        # On several hosts the first has just written it, and the others' lists may be stale.
+        if not self._hosts.several and step not in (steps := self.steps()):
             kept = f"those of the steps {', '.join(map(str, steps))}" if steps else "none"
             raise ConfigError(
                 f"{self.path} has no checkpoint of step {step}, but {kept}. To have more, train "

@@ -6,6 +6,7 @@ Importing this imports Orbax, which is slow.
 """
 
 import asyncio
+import contextlib
 import json
 import math
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore
+from orbax.checkpoint.path import atomicity
 
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.lazy import LazyArray, Shards
@@ -32,15 +34,28 @@ class Stored(LazyArray):
     def __init__(self, store: Any, path: Path) -> None:
         super().__init__(store.shape, store.dtype.numpy_dtype)
         self._store, self._path = store, path
+        self._written = self._time_of_writing()
 
     def rows(self, start: int, stop: int) -> np.ndarray:
-        try:
-            return np.asarray(self._store[start:stop].read().result())
-        except ValueError as error:
-            raise ConfigError(
-                f"A large state is read from its checkpoint when needed, but {self._path} has "
-                "been moved or removed since. Open the folder again with jaxrl.load."
-            ) from error
+        with contextlib.suppress(ValueError, OSError):
+            rows = np.asarray(self._store[start:stop].read().result())
+            if self._time_of_writing() == self._written:  # and not another in its place
+                return rows
+        raise ConfigError(
+            f"A large state is read from its checkpoint when needed, but {self._path} has been "
+            "moved or removed since. Open the folder again with jaxrl.load."
+        )
+
+    def _time_of_writing(self) -> int:
+        return (self._path / checksums.CONTENTS).stat().st_mtime_ns
+
+
+class TemporaryPath(atomicity.AtomicRenameTemporaryPath):
+    async def create(self) -> Any:
+        """The others would wait for a primary that raised here. The writes that follow fail too."""
+        with contextlib.suppress(OSError):
+            await super().create()
+        return self.get()
 
 
 class Arrays(ocp.type_handlers.NumpyHandler):

@@ -1,5 +1,6 @@
 """Keeps an experiment in a folder: its record, its checkpoints and its table of metrics."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +15,7 @@ from jaxrl._core.files import as_path
 from jaxrl._core.labels import RETURN, metric_column
 from jaxrl._parallel.multihost import ALONE, Hosts
 from jaxrl._storage import provenance
-from jaxrl._storage.checkpoints import KEPT, Checkpoint, Saving, Series
+from jaxrl._storage.checkpoints import KEPT, Checkpoint, Damaged, Saving, Series
 from jaxrl._storage.folder import Folder
 from jaxrl._training import offloading
 from jaxrl._training.experiment import Experiment, Member
@@ -97,7 +98,7 @@ def read_snapshots(
     room, snapshots = offloading.host_budget(experiment), {}
     for first in folder.first_members() if experiment.is_sweep else [0]:
         if (snapshot := read_snapshot(folder, experiment, first, step, hosts)) is not None:
-            snapshots[first] = offloading.after_reading(experiment, snapshot, room)
+            snapshots[first] = offloading.after_reading(experiment, snapshot, room, hosts)
     return snapshots
 
 
@@ -232,11 +233,12 @@ class RunWriter:
                 f"({fault}). A resume would fall back to {fallback}."
             )
 
-    def last_saved(self) -> Snapshot | None:
-        """From the last save, unless that failed."""
-        if self._saved is None:
-            return None
-        return read_snapshot(self.folder, self._experiment, *self._saved, self._hosts)
+    def last_saved(self, first: int) -> Snapshot | None:
+        """From the last save, if that was of this batch and went well."""
+        if self._saved is not None and self._saved[0] == first:
+            with contextlib.suppress(Damaged):
+                return read_snapshot(self.folder, self._experiment, *self._saved, self._hosts)
+        return None
 
     @property
     def _most(self) -> int | None:

@@ -211,6 +211,7 @@ class History:
 
     @classmethod
     def from_stored(cls, arrays: Arrays, notes: dict[str, Any]) -> "History":
+        arrays = {n: x if n.startswith(_BEST) else np.asarray(x) for n, x in arrays.items()}
         no_logs = np.zeros((len(notes["log_steps"]), 0, notes["members"]), np.float32)
         no_envs = np.zeros((len(notes["eval_steps"]), 0, notes["members"]), np.float32)
         return cls(

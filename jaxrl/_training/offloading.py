@@ -28,22 +28,28 @@ def host_budget(experiment: Experiment) -> float:
     return _FOR_BATCHES * free / len(experiment.members)
 
 
-def after_reading(experiment: Experiment, snapshot: Snapshot, budget: float) -> Snapshot:
-    """What has no room stays in the checkpoint."""
+def after_reading(
+    experiment: Experiment, snapshot: Snapshot, budget: float, hosts: Hosts
+) -> Snapshot:
+    """Envs and buffers with no room stay in the checkpoint. Weights must outlast that."""
+    if hosts.several and not snapshot.finished:
+        return snapshot  # Each process is about to read its own members.
     room = budget * len(snapshot.members)
     if jax.process_count() > 1:
         room = min(room, _share_in_a_job(experiment, snapshot))
     elif len(snapshot.members) == len(experiment.members):
         room = _FOR_ONE * free_on_host()
 
-    def read(tree: Any) -> Any:
-        return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, LazyArray) else x, tree)
+    def read(tree: Any, on_disk: bool = False) -> Any:
+        keep = (lambda x: _OnDisk(x, _pieces_in_turn(x))) if on_disk else np.asarray
+        return jax.tree.map(lambda x: keep(x) if isinstance(x, LazyArray) else x, tree)
 
     state, history = snapshot.state, snapshot.history
-    if leaves.size_in_bytes((state.agent, history.best)) <= room:
-        state, history.best = state.replace(agent=read(state.agent)), read(history.best)
     fits = leaves.size_in_bytes((state, history.best)) <= room
-    return dataclasses.replace(snapshot, state=read(state) if fits else state)
+    weights = state.replace(source=None), history.best
+    rest, history.best = read(weights, on_disk=leaves.size_in_bytes(weights) > room)
+    state = rest.replace(source=read(state.source) if fits else state.source)
+    return dataclasses.replace(snapshot, state=state)
 
 
 def after_training(
@@ -51,7 +57,7 @@ def after_training(
     snapshot: Snapshot,
     population: Population,
     budget: float,
-    saved: Callable[[], Snapshot | None] | None,
+    saved: Callable[[int], Snapshot | None] | None,
 ) -> Snapshot:
     """A state that each process can read for itself, and that leaves the devices to the next batch.
 
@@ -68,8 +74,8 @@ def after_training(
 
     source = None
     if exceeds(own, room):
-        stored = saved() if saved and (hosts.several or not experiment.continues) else None
-        if stored:
+        is_copied = experiment.continues and not hosts.several
+        if stored := None if saved is None or is_copied else saved(snapshot.members[0].number):
             source = stored.state.source
         is_wanted = hosts.several and not exceeds(own, _FOR_ONE * _free_on_disk())
         if stored or not (is_wanted or experiment.continues):
@@ -96,7 +102,7 @@ def _free_on_disk() -> int:
 
 def _whole(shards: Shards, hosts: Hosts, on_disk: bool) -> Any:
     if on_disk and shards.nbytes >= _LEAST_FILE:
-        return _OnDisk(shards, hosts)
+        return _OnDisk(shards, _pieces(shards, hosts))
     flat = np.empty(shards.nbytes, np.uint8)
     for offset, piece in _pieces(shards, hosts):
         flat[offset : offset + len(piece)] = piece
@@ -124,15 +130,21 @@ def _pieces(shards: Shards, hosts: Hosts) -> Iterator[tuple[int, np.ndarray]]:
             yield int(start), heard[16 : 16 + length]
 
 
+def _pieces_in_turn(array: LazyArray) -> Iterator[tuple[int, np.ndarray]]:
+    row = array.nbytes // len(array)
+    for first in range(0, len(array), rows := max(4 * _PIECE // row, 1)):
+        yield first * row, array[first : first + rows].ravel().view(np.uint8)
+
+
 class _OnDisk(LazyArray):
     """In a temporary file, which is open only while rows are read."""
 
-    def __init__(self, shards: Shards, hosts: Hosts) -> None:
-        super().__init__(shards.shape, shards.dtype)
+    def __init__(self, like: LazyArray, pieces: Iterator[tuple[int, np.ndarray]]) -> None:
+        super().__init__(like.shape, like.dtype)
         self._folder = tempfile.TemporaryDirectory(prefix="jaxrl-")
         self._path = f"{self._folder.name}/0"
         with open(self._path, "wb") as file:
-            for offset, piece in _pieces(shards, hosts):
+            for offset, piece in pieces:
                 file.seek(offset)
                 file.write(piece.data)
 

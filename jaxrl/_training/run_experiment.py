@@ -68,6 +68,7 @@ def run_experiment(
                 )
                 del trainer, snapshot, compiled
             since = time.perf_counter()
+            signals.note(*hosts.all_max(signals.received))
             if signals.received or not snapshots[first].finished:
                 break
     except KeyboardInterrupt:  # while compiling, or for the second time

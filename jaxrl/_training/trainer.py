@@ -109,9 +109,10 @@ class Trainer:
             self._record(Stop(self._done, log=True, evaluate=True))  # so that it has a score
         self._save(is_last=True)
         self._count_time()
-        signals.note(*self._hosts.all_max(signals.received))
-        if self._error is not None:
-            raise self._error
+        heard, failed = self._hosts.all_max(signals.received, self._error is not None)
+        signals.note(heard)
+        if failed:
+            raise self._error or RuntimeError("A callback has failed in the first process.")
         return Snapshot(self._members, history, self._state)
 
     def step(self) -> None:
