@@ -78,6 +78,14 @@ def _packed(state: Any, drawn: dict[str, jax.Array]) -> Any:
     return state.replace(data=state.data.replace(_impl=None), info=info | {_WARP: (own, sizes)})
 
 
+def _without_solver_warnings(model: Any) -> Any:
+    """Playground limits the solver's iterations on purpose. Warp would say so at every step."""
+    from mujoco.mjx.third_party.mujoco_warp import OverflowType
+
+    shown = OverflowType.ALL & ~(OverflowType.ITERATIONS | OverflowType.LS_ITERATIONS)
+    return model.tree_replace({"opt._impl.warn_overflow": int(shown)})
+
+
 def _with_scratch(simulator: Any, data: Any, packed: tuple[dict[str, Any], "_Sizes"]) -> Any:
     from mujoco import mjx
 
@@ -119,13 +127,16 @@ def make(name: str, params: dict[str, Any], repeats_itself: bool, randomizes: bo
 
     def construct(**options: Any) -> Any:
         try:
-            return registry.load(task, config_overrides={"impl": "jax"} | options)
+            simulator = registry.load(task, config_overrides={"impl": "jax"} | options)
         except (subprocess.CalledProcessError, OSError) as error:
             raise ConfigError(
                 f"{name} needs the MuJoCo Menagerie, which Playground fetches with git ({error})."
             ) from error
         except (KeyError, AttributeError) as error:
             raise ValueError(error) from error
+        if impl == "warp":
+            simulator._mjx_model = _without_solver_warnings(simulator.mjx_model)
+        return simulator
 
     options = {k: v for k, v in params.items() if k not in own}
     with quiet():

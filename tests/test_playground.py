@@ -36,7 +36,7 @@ def observations(env, count=3):
 
 @playground
 @pytest.mark.full
-def test_warp_simulates_as_jax_does_and_serves_a_sweep_that_resumes(tmp_path):
+def test_warp_simulates_as_jax_does_and_serves_a_sweep_that_resumes(tmp_path, capfd):
     env = envs.make("playground/CheetahRun", impl="warp", naconmax=512, max_episode_steps=7)
     assert describe(build(describe(env))) == describe(env)
     assert_close(observations(env), observations(envs.make("playground/CheetahRun")), 1e-3, 1e-3)
@@ -47,6 +47,7 @@ def test_warp_simulates_as_jax_does_and_serves_a_sweep_that_resumes(tmp_path):
     assert same_result(jaxrl.resume(tmp_path), whole)
     with as_on_an_accelerator():
         assert np.isfinite(jaxrl.train(SMALL, env, steps=64, eval_episodes=2).returns).all()
+    assert "limit reached" not in capfd.readouterr().out
 
 
 @playground
