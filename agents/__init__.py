@@ -3,21 +3,26 @@
 from jaxrl.agents import base
 from jaxrl.agents.bc import BC
 from jaxrl.agents.cql import CQL
+from jaxrl.agents.crossq import CrossQ
 from jaxrl.agents.dpo import DPO
 from jaxrl.agents.dqn import DQN
 from jaxrl.agents.grpo import GRPO
 from jaxrl.agents.iql import IQL
 from jaxrl.agents.mappo import MAPPO
+from jaxrl.agents.maxinfo import MaxInfo
 from jaxrl.agents.mdpo import MDPO
+from jaxrl.agents.mrq import MRQ
 from jaxrl.agents.ppo import PPO
 from jaxrl.agents.pqn import PQN
 from jaxrl.agents.presets import Preset, names, preset
 from jaxrl.agents.recurrent_dqn import RecurrentDQN
 from jaxrl.agents.recurrent_ppo import RecurrentPPO
 from jaxrl.agents.rlpd import RLPD
+from jaxrl.agents.rnd import RND
 from jaxrl.agents.sac import SAC
 from jaxrl.agents.td3 import TD3
 from jaxrl.agents.td3bc import TD3BC
+from jaxrl.agents.tqc import TQC
 
 __all__ = [
     "BC",
@@ -28,12 +33,17 @@ __all__ = [
     "IQL",
     "MAPPO",
     "MDPO",
+    "MRQ",
     "PPO",
     "PQN",
     "RLPD",
+    "RND",
     "SAC",
     "TD3",
     "TD3BC",
+    "TQC",
+    "CrossQ",
+    "MaxInfo",
     "Preset",
     "RecurrentDQN",
     "RecurrentPPO",

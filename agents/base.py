@@ -15,7 +15,7 @@ from jaxrl.parts.normalizers import ObsNormalizer
 from jaxrl.parts.optimizers import Optimizer
 from jaxrl.parts.schedules import Scheduled
 
-__all__ = ["AgentState", "GradientAgent", "q_ensemble", "shared"]
+__all__ = ["AgentState", "GradientAgent", "check_choice", "q_ensemble", "shared"]
 
 
 class GradientAgent(Agent):
@@ -117,9 +117,23 @@ def q_ensemble(agent: Any, spec: Spec) -> critics.Ensemble:
     >>> agents.base.q_ensemble(agents.SAC(num_critics=5), spec).size
     5
     """
-    torso = agent.make_torso(spec, agent.critic_network, agent.layer_norm)
-    joint = networks.MLP(agent.hidden_sizes, agent.activation, agent.layer_norm, agent.dtype)
+    network, sizes = agent.critic_network, getattr(agent, "critic_sizes", None)
+    torso = agent.make_torso(spec, network, agent.layer_norm)
+    if sizes is not None and isinstance(network or agent.network, str):
+        torso = torso.clone(hidden_sizes=sizes)
+    joint = networks.MLP(
+        sizes or agent.hidden_sizes, agent.activation, agent.layer_norm, agent.dtype
+    )
     return critics.Ensemble(spec.action, agent.num_critics, torso, joint)
+
+
+def check_choice(name: str, value: Any, *choices: Any) -> None:
+    """Raise a `ConfigError` unless a field's value is one of `choices`.
+
+    >>> agents.base.check_choice("noise", "pink", "white", "pink")
+    """
+    if value not in choices:
+        raise ConfigError(f"{name}={value!r} must be {' or '.join(map(repr, choices))}.")
 
 
 def shared(name: str, default: Any, help: str | None = None) -> Any:
@@ -144,6 +158,9 @@ _SHARED: dict[str, tuple[dict[str, Any], str]] = {
     "epsilon_start": (_FRACTION, "Initial epsilon of epsilon-greedy exploration."),
     "epsilon_end": (_FRACTION, "Final epsilon."),
     "epsilon_fraction": ({"min": 1e-9}, "Fraction of the run over which epsilon is annealed."),
+    "exploration_noise": ({"min": 0}, "Action noise's standard deviation."),
+    "noise": (_STATIC, "Colour of the exploration noise: white, or pink, which is correlated."),
+    "target_period": (_COUNT, "Updates per target update."),
     "target_noise": ({"min": 0}, "Standard deviation of the target policy smoothing noise."),
     "target_noise_clip": ({"min": 0}, "Clip of the target policy smoothing noise."),
     "reward_scale": ({}, "Factor on rewards."),
@@ -172,5 +189,7 @@ _SHARED: dict[str, tuple[dict[str, Any], str]] = {
     # Critics
     "num_critics": (_COUNT, "Size of the Q ensemble. 2 is clipped double Q-learning."),
     "critic_network": (_STATIC, "The critic's torso, if unlike the actor's."),
+    "critic_sizes": (_COUNT, "The critic's hidden_sizes, if unlike the actor's."),
+    "num_atoms": (_COUNT, "Quantiles or bins of a distributional head."),
     "layer_norm": (_STATIC, "LayerNorm in the default torsos of the value networks."),
 }

@@ -4,10 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from jaxrl import Clock, Discrete, Spec, field
-from jaxrl.agents.base import AgentState, GradientAgent, shared
-from jaxrl.parts import actors, critics, losses, networks, schedules, targets
+from jaxrl import Clock, ConfigError, Discrete, Spec, field
+from jaxrl.agents.base import AgentState, GradientAgent, check_choice, shared
+from jaxrl.parts import actors, critics, distributional, losses, networks, schedules, targets
 from jaxrl.parts.updates import minimize
 from jaxrl.sources import Replay, Rollout, Transitions
 
@@ -25,14 +26,14 @@ class DQNState(AgentState):
 
 
 class DQN(GradientAgent):
-    """DQN with double, dueling, n-step and prioritised variants.
+    """DQN with double, dueling, n-step, prioritised and distributional variants.
 
     >>> run = jaxrl.train(agents.DQN(dueling=True), envs.make("CartPole-v1"), steps=50_000)
     """
 
     gamma: float = shared("gamma", 0.99)
     tau: float = shared("tau", 1.0)
-    target_period: int = field(default=100, static=True, min=1, help="Updates per target update.")
+    target_period: int = shared("target_period", 100)
     double: bool = field(default=True, static=True, help="Double Q-learning.")
     huber_delta: float | None = field(default=None, min=1e-9, help="Huber loss, in place of MSE.")
     epsilon_start: float = shared("epsilon_start", 1.0)
@@ -51,6 +52,12 @@ class DQN(GradientAgent):
     importance_exponent: float = shared("importance_exponent", 0.4)
 
     dueling: bool = field(default=False, static=True, help="Dueling value and advantage heads.")
+    distribution: str | None = field(
+        default=None, static=True, help="Distributional head: hl_gauss, or quantile for QR-DQN."
+    )
+    num_atoms: int = shared("num_atoms", 50)
+    v_min: float = field(default=-100.0, help="Lowest value that HL-Gauss can represent.")
+    v_max: float = field(default=100.0, help="Its highest.")
     layer_norm: bool = shared("layer_norm", False)
     learning_rate_decay: float = 1.0
     max_grad_norm: float | None = 10.0
@@ -59,16 +66,36 @@ class DQN(GradientAgent):
     action_spaces = (Discrete,)
     weights = ("params", "target_params", "obs_normalizer")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("distribution", self.distribution, None, "hl_gauss", "quantile")
+        if isinstance(width := self.v_max - self.v_min, float) and width <= 0:
+            raise ConfigError(f"v_min={self.v_min} must be below v_max={self.v_max}.")
+
     def source(self) -> Replay:
         return Replay.of(self)
 
     def model(self, spec: Spec) -> critics.QNetwork:
         torso = self.make_torso(spec, layer_norm=self.layer_norm)
-        return critics.QNetwork(spec.action, torso, self.dueling)
+        atoms = self.num_atoms if self.distribution else None
+        return critics.QNetwork(spec.action, torso, self.dueling, atoms=atoms)
+
+    def edges(self) -> jax.Array:
+        return jnp.linspace(self.v_min, self.v_max, self.num_atoms + 1, dtype=jnp.float32)
+
+    def outputs(self, params: Any, state: DQNState, obs: Any) -> Any:
+        """Each action's value, quantiles or logits, for a batch of raw observations."""
+        return self.model(state.spec).apply(params, self.inputs(state, obs))
+
+    def mean(self, atoms: jax.Array) -> jax.Array:
+        if self.distribution == "quantile":
+            return atoms.mean(axis=-1)
+        return distributional.histogram_mean(atoms, self.edges())
 
     def values(self, params: Any, state: DQNState, obs: Any) -> Any:
         """Each action's value, for a batch of raw observations."""
-        return self.model(state.spec).apply(params, self.inputs(state, obs))
+        outputs, mask = self.outputs(params, state, obs), state.spec.allowed(obs)
+        return actors.masked(self.mean(outputs), mask) if self.distribution else outputs
 
     def epsilon(self, progress: jax.Array) -> jax.Array:
         start, end = self.epsilon_start, self.epsilon_end
@@ -101,7 +128,29 @@ class DQN(GradientAgent):
     def loss(self, params: Any, state: DQNState, batch: Transitions) -> Any:
         next_q = self.values(state.target_params, state, batch.next_obs)
         selector = self.values(state.params, state, batch.next_obs) if self.double else next_q
-        target = batch.reward + batch.discount * critics.chosen(next_q, selector.argmax(axis=1))
+        best = selector.argmax(axis=1)
+        target = batch.reward + batch.discount * critics.chosen(next_q, best)
+        if self.distribution:
+            return self.distributional_loss(params, state, batch, target, best)
         q = critics.chosen(self.values(params, state, batch.obs), batch.action)
         loss = losses.td_loss(q - target, batch.weight, self.huber_delta)
         return loss, {"critic_loss": loss, "q_value": q.mean(), "td_error": q - target}
+
+    def distributional_loss(
+        self, params: Any, state: DQNState, batch: Transitions, target: jax.Array, best: jax.Array
+    ) -> Any:
+        """`target` is the scalar TD target, and `best` the next action that it is of."""
+
+        def atoms_of(params: Any, obs: Any, action: jax.Array) -> jax.Array:
+            return critics.chosen(jnp.moveaxis(self.outputs(params, state, obs), 2, 0), action).T
+
+        atoms, more = atoms_of(params, batch.obs, batch.action), {}
+        if self.distribution == "quantile":
+            later = batch.discount[:, None] * atoms_of(state.target_params, batch.next_obs, best)
+            delta = 1.0 if self.huber_delta is None else self.huber_delta
+            each = distributional.quantile_loss(atoms, batch.reward[:, None] + later, delta)
+        else:
+            each = optax.softmax_cross_entropy(atoms, distributional.hl_gauss(target, self.edges()))
+            more = {"clipped_targets": ((target < self.v_min) | (target > self.v_max)).mean()}
+        loss, q = (each * batch.weight).mean(), self.mean(atoms)
+        return loss, more | {"critic_loss": loss, "q_value": q.mean(), "td_error": q - target}

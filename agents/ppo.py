@@ -150,7 +150,11 @@ class PPO(GradientAgent):
         return standardize(gae) if self.normalize_advantage else gae, value + gae
 
     def loss(self, params: Any, spec: Spec, sample: Sample, now: Now) -> tuple[jax.Array, Metrics]:
-        policy, value = self.predict(params, spec, sample.obs)
+        return self.objective(*self.predict(params, spec, sample.obs), sample, now)
+
+    def objective(
+        self, policy: distrax.Distribution, value: jax.Array, sample: Sample, now: Now
+    ) -> tuple[jax.Array, Metrics]:
         log_ratio = policy.log_prob(sample.action) - sample.log_prob
         actor_loss, more = self.actor_loss(jnp.exp(log_ratio), sample.advantage, now)
         value_loss = optax.l2_loss(value, sample.target).mean()

@@ -1,6 +1,6 @@
 """Recurrent DQN, with the stored memory and the burn-in of R2D2 (Kapturowski et al., 2019)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,11 @@ class RecurrentDQN(DQN):
 
     batch_size: int = field(default=32, static=True, min=1, help="Sequences in an update.")
     hidden_sizes: tuple[int, ...] = (64,)
+    # It has no distributional head.
+    distribution: ClassVar[None] = None  # type: ignore[misc]
+    num_atoms: ClassVar[int] = 1  # type: ignore[misc]
+    v_min: ClassVar[float] = 0.0  # type: ignore[misc]
+    v_max: ClassVar[float] = 1.0  # type: ignore[misc]
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl import Box, Clock, Discrete, Spec, field
-from jaxrl.agents.base import AgentState, GradientAgent, q_ensemble, shared
+from jaxrl import Box, Clock, ConfigError, Discrete, Spec, field
+from jaxrl.agents.base import AgentState, GradientAgent, check_choice, q_ensemble, shared
 from jaxrl.parts import actors, critics, losses, networks, optimizers, targets
 from jaxrl.parts.normalizers import RewardUnit
 from jaxrl.parts.updates import apply_gradients, every, gradient
@@ -41,6 +41,7 @@ class SAC(GradientAgent):
     reward_scale: float = shared("reward_scale", 1.0)
     reward_shift: float = shared("reward_shift", 0.0)
     policy_delay: int = shared("policy_delay", 1)
+    noise: str = shared("noise", "white")
 
     num_envs: int = shared("num_envs", 1)
     buffer_size: int = shared("buffer_size", 100_000)
@@ -60,11 +61,25 @@ class SAC(GradientAgent):
     )
     layer_norm: bool = shared("layer_norm", False)
     critic_network: networks.Torso | None = shared("critic_network", None)
+    critic_sizes: tuple[int, ...] | None = shared("critic_sizes", None)
     normalize_obs: bool = False
 
     action_spaces = (Box, Discrete)
     needs_bounds = True
     weights = ("params", "target_params", "obs_normalizer", "reward_unit")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("noise", self.noise, "white", "pink")
+
+    @property
+    def pink_noise(self) -> bool:  # which `Replay.of` reads
+        return self.noise == "pink"
+
+    def check(self, action_space: Any) -> None:
+        super().check(action_space)
+        if self.pink_noise and not isinstance(action_space, Box):
+            raise ConfigError(f"noise='pink' needs Box actions, but these are {action_space}.")
 
     def source(self) -> Replay:
         return Replay.of(self)
@@ -96,6 +111,10 @@ class SAC(GradientAgent):
         policy = self.actor(state.spec).apply(state.params["actor"], self.inputs(state, obs))
         return policy.mode() if key is None else policy.sample(seed=key), memory, ()
 
+    def explore(self, state: SACState, obs: Any, noise: jax.Array) -> Any:
+        policy = self.actor(state.spec).apply(state.params["actor"], self.inputs(state, obs))
+        return policy.from_noise(noise)
+
     def observe(self, state: SACState, rollout: Rollout, clock: Clock) -> SACState:
         return state.replace(obs_normalizer=state.obs_normalizer.update(rollout.obs))
 
@@ -112,38 +131,53 @@ class SAC(GradientAgent):
         grads, metrics = gradient(self.critic_loss, key)(state.params, state, batch, keys)
         state, more = every(clock, self.policy_delay, update_actor, state)
         state = apply_gradients(self.optimizer_of("critic", rate), state, grads["critic"], "critic")
+        return self.update_targets(state, clock), metrics | more
+
+    def update_targets(self, state: SACState, clock: Clock) -> SACState:
         target = targets.follow(state.target_params, state.params["critic"], self.tau, clock)
-        return state.replace(target_params=target), metrics | more
+        return state.replace(target_params=target)
+
+    def alpha(self, state: SACState) -> jax.Array:
+        return self.temperature * jnp.exp(state.params["temperature"])
 
     def critic_loss(self, params: Any, state: SACState, batch: Transitions, keys: jax.Array) -> Any:
-        spec, fixed, next_obs = state.spec, state.params, self.inputs(state, batch.next_obs)
-        temperature = self.temperature * jnp.exp(fixed["temperature"])
-        next_q, entropy = self.outlook(spec, fixed["actor"], state.target_params, next_obs, keys)
-        reward = state.reward_unit(batch.reward, self.reward_scale, self.reward_shift)
-        target = reward + batch.discount * (next_q + temperature * entropy)
+        actor, next_obs = state.params["actor"], self.inputs(state, batch.next_obs)
+        next_value, _ = self.soft_value(state, actor, state.target_params, next_obs, keys)
         obs = self.inputs(state, batch.obs)
-        q = self.critic(spec).apply(params["critic"], obs, batch.action)
-        q = critics.chosen(q, batch.action) if isinstance(spec.action, Discrete) else q
+        q = self.critic(state.spec).apply(params["critic"], obs, batch.action)
+        q = critics.chosen(q, batch.action) if isinstance(state.spec.action, Discrete) else q
+        return self.regression(state, batch, q, self.td_target(state, batch, next_value))
+
+    def td_target(self, state: SACState, batch: Transitions, next_value: jax.Array) -> jax.Array:
+        reward = state.reward_unit(batch.reward, self.reward_scale, self.reward_shift)
+        return reward + batch.discount * next_value
+
+    def regression(self, state: SACState, batch: Transitions, q: Any, target: jax.Array) -> Any:
         error = q - target[None]
         loss = losses.td_loss(error, batch.weight)
         return loss, {
             "critic_loss": loss,
             "q_value": q.mean(),
-            "temperature": temperature,
+            "temperature": self.alpha(state),
             "td_error": jnp.abs(error).mean(axis=0),
         }
 
     def actor_loss(self, params: Any, state: SACState, batch: Transitions, key: jax.Array) -> Any:
         """With the temperature's. Each takes its own part from `params`, the rest from `state`."""
         spec, fixed, obs = state.spec, state.params, self.inputs(state, batch.obs)
-        value, entropy = self.outlook(spec, params["actor"], fixed["critic"], obs, key[None])
-        loss = -(value + self.temperature * jnp.exp(fixed["temperature"]) * entropy).mean()
+        value, entropy = self.soft_value(state, params["actor"], fixed["critic"], obs, key[None])
+        loss = -value.mean()
         wanted: Any = self.wanted_entropy(spec)
         if (mask := spec.allowed(obs)) is not None:  # Fewer actions allow less entropy.
             wanted *= jnp.log(mask.sum(axis=1)).mean() / math.log(max(mask.shape[1], 2))
         zero = params["temperature"] - fixed["temperature"]  # so the actor gets no gradient of it
         metrics = {"actor_loss": loss, "entropy": entropy.mean()}
         return loss + zero * (entropy.mean() - wanted), metrics
+
+    def soft_value(self, state: SACState, actor: Any, critic: Any, obs: Any, keys: Any) -> Any:
+        """What the policy maximises in each state, and its entropy there."""
+        q, entropy = self.outlook(state.spec, actor, critic, obs, keys)
+        return q + self.alpha(state) * entropy, entropy
 
     def outlook(self, spec: Spec, actor: Any, critic: Any, obs: Any, keys: jax.Array) -> Any:
         """The policy's Q and entropy in each state: exact if discrete, else from one sample.

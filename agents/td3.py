@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl import Box, Clock, Spec, field
-from jaxrl.agents.base import AgentState, GradientAgent, q_ensemble, shared
+from jaxrl import Box, Clock, Spec
+from jaxrl.agents.base import AgentState, GradientAgent, check_choice, q_ensemble, shared
 from jaxrl.parts import actors, losses, networks, targets
 from jaxrl.parts.updates import every, minimize
 from jaxrl.sources import Replay, Rollout, Transitions
@@ -29,7 +29,8 @@ class TD3(GradientAgent):
 
     gamma: float = shared("gamma", 0.99)
     tau: float = shared("tau", 0.005)
-    exploration_noise: float = field(default=0.1, min=0, help="Action noise's standard deviation.")
+    exploration_noise: float = shared("exploration_noise", 0.1)
+    noise: str = shared("noise", "white")
     target_noise: float = shared("target_noise", 0.2)
     target_noise_clip: float = shared("target_noise_clip", 0.5)
     policy_delay: int = shared("policy_delay", 2)
@@ -48,11 +49,20 @@ class TD3(GradientAgent):
     num_critics: int = shared("num_critics", 2)
     layer_norm: bool = shared("layer_norm", False)
     critic_network: networks.Torso | None = shared("critic_network", None)
+    critic_sizes: tuple[int, ...] | None = shared("critic_sizes", None)
     normalize_obs: bool = False
 
     action_spaces = (Box,)
     needs_bounds = True
     weights = ("params", "target_params", "obs_normalizer")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("noise", self.noise, "white", "pink")
+
+    @property
+    def pink_noise(self) -> bool:  # which `Replay.of` reads
+        return self.noise == "pink"
 
     def source(self) -> Replay:
         return Replay.of(self)
@@ -78,6 +88,9 @@ class TD3(GradientAgent):
         if key is not None:
             action += self.exploration_noise * jax.random.normal(key, action.shape, action.dtype)
         return jnp.clip(action, -1, 1), memory, ()
+
+    def explore(self, state: TD3State, obs: Any, noise: jax.Array) -> jax.Array:
+        return jnp.clip(self.act(state, (), obs, None)[0] + self.exploration_noise * noise, -1, 1)
 
     def observe(self, state: TD3State, rollout: Rollout, clock: Clock) -> TD3State:
         return state.replace(obs_normalizer=state.obs_normalizer.update(rollout.obs))

@@ -195,6 +195,8 @@ def small(name, **changes):
         "memory_size": 8,
         "sequence_length": 4,
         "burn_in": 1,
+        "embedding_size": 8,
+        "horizon": 2,
     }
     return agent.replace(**{n: x for n, x in sizes.items() if n in vars(agent)} | changes)
 

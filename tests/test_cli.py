@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import pytest
 
@@ -277,3 +278,18 @@ def test_bad_input_gets_one_line(command, message, capsys, no_compiling):
     assert not out
     assert message in err
     assert err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        ("train sac Reacher-misc", ["sac has no preset for Reacher-misc"]),
+        ("train sac Pendulum-v1", []),
+        ("train sac Reacher-misc --preset mujoco", []),
+        ("train sac Pendulum-v1 --preset mujuco", ["sac has no preset for mujuco"]),
+        ("sweep ppo,sac Acrobot-v1 --grid gamma=0.9,0.99", ["sac has no preset for Acrobot-v1"]),
+    ],
+)
+def test_a_fall_back_to_the_defaults_is_said_once(command, said, called, capsys):
+    called(command)
+    assert re.findall(r"\w+ has no preset for [\w-]+", capsys.readouterr().err) == said

@@ -29,6 +29,7 @@ from jaxrl import Box, Discrete, MultiDiscrete, agents, envs
 from jaxrl._storage.checkpoints import Series
 from jaxrl._training.trainer import Trainer
 from jaxrl.envs import probes
+from jaxrl.parts._stateful import weights_of
 from jaxrl.sources import Groups, Mixed, Offline
 
 
@@ -84,6 +85,18 @@ def q_of_policy(agent, state, obs):
     return q.mean(axis=0) if q.ndim == 2 else q.mean(axis=0).max(axis=1)
 
 
+def mean_atom(agent, state, obs):
+    action = agent.act(state, (), obs, None)[0]
+    return agent.critic(state.spec).apply(state.params["critic"], obs, action).mean(axis=(0, 2))
+
+
+def embedded_q(agent, state, obs):
+    action, z = agent.act(state, (), obs, None)[0], agent.embed(state.fixed["encoder"], state, obs)
+    action = action if action.ndim == 2 else jax.nn.one_hot(action, state.spec.action.n)
+    q = agent.values(state.params | state.fixed, state.spec, z, action)
+    return q.mean(axis=0) * state.fixed["scale"]
+
+
 def highest_q(agent, state, obs):
     return agent.values(state.params, state, obs).max(axis=1)
 
@@ -119,6 +132,9 @@ OFFLINE = {
 VALUED = OFFLINE | {"tau": 0.2, "reward_shift": 0.1}
 DECAY, TRUE_REWARDS = {"learning_rate_decay": 1.0}, {"reward_shift": 0}
 HALF_DECAY = {"learning_rate_decay": 0.5}
+SUPPORT = "v_min", "v_max"
+WITH_NO_TAU = {name: x for name, x in REPLAY.items() if name != "tau"}
+MODEL_BASED = WITH_NO_TAU | {"embedding_size": 8, "horizon": 2, "target_period": 2}
 CASES = {
     "ppo": Case(
         agents.PPO(
@@ -146,6 +162,12 @@ CASES = {
         RAW_VALUES,
     ),
     "mappo": Case(agents.MAPPO(**ON_POLICY, clip=0.1), central_value, RAW_VALUES),
+    "rnd": Case(
+        agents.RND(**ON_POLICY, clip=0.1, intrinsic_coef=0.1, entropy_coef=0.01),
+        state_value,
+        RAW_VALUES,
+        space=Discrete(2),
+    ),
     "dpo": Case(agents.DPO(**ON_POLICY), state_value, RAW_VALUES),
     "mdpo": Case(agents.MDPO(**ON_POLICY), state_value, RAW_VALUES, space=Discrete(2)),
     "grpo": Case(agents.GRPO(**GROUPS, clip=0.02), None, {}, space=Discrete(2)),
@@ -163,6 +185,28 @@ CASES = {
         TRUE_REWARDS | {"temperature": 0},
         space=Discrete(2),
     ),
+    "sac-pink": Case(
+        agents.SAC(**SOFT, target_entropy=-2.0, noise="pink", network="simba", critic_sizes=(8,)),
+        q_of_policy,
+        TRUE_REWARDS | {"temperature": 0},
+    ),
+    "crossq": Case(
+        agents.CrossQ(**WITH_NO_TAU, reward_shift=0.1, target_entropy=-2.0),
+        q_of_policy,
+        TRUE_REWARDS | {"temperature": 0},
+    ),
+    "tqc": Case(
+        agents.TQC(**SOFT, target_entropy=-2.0, num_atoms=4, dropped_atoms=1),
+        mean_atom,
+        TRUE_REWARDS | {"temperature": 0},
+    ),
+    "maxinfo": Case(
+        agents.MaxInfo(**SOFT, target_entropy=-2.0, num_models=2, info_coef=0.01),
+        q_of_policy,
+        TRUE_REWARDS | {"temperature": 0, "info_coef": 0},
+    ),
+    "mrq": Case(agents.MRQ(**MODEL_BASED, exploration_noise=0.5), embedded_q, {}),
+    "mrq-discrete": Case(agents.MRQ(**MODEL_BASED), embedded_q, {}, space=Discrete(2)),
     "rlpd": Case(
         agents.RLPD(**SOFT, target_entropy=-2.0, num_critics=3, policy_delay=2),
         q_of_policy,
@@ -178,6 +222,23 @@ CASES = {
         highest_q,
         {},
         space=Discrete(2),
+        unused=SUPPORT,
+    ),
+    "dqn-quantile": Case(
+        agents.DQN(**REPLAY, **EPSILON, huber_delta=1.5, target_period=2, distribution="quantile"),
+        highest_q,
+        {},
+        space=Discrete(2),
+        unused=SUPPORT,
+    ),
+    "dqn-hl_gauss": Case(
+        agents.DQN(
+            **REPLAY, **EPSILON, target_period=2, distribution="hl_gauss", v_min=-9, v_max=15
+        ),
+        highest_q,
+        {},
+        space=Discrete(2),
+        unused=("huber_delta",),
     ),
     "recurrent_dqn": Case(
         agents.RecurrentDQN(
@@ -434,7 +495,8 @@ def test_seed_and_budget_compile_nothing(case, train, run, size, no_compiling):
 
 
 def test_a_learning_rate_of_zero_leaves_the_weights(case, train, run):
-    assert identical(params(train(case.agent.replace(learning_rate=0), init=run)), params(run))
+    after = train(case.agent.replace(learning_rate=0), init=run)
+    assert identical(*weights_of((params(after), params(run))))
 
 
 def test_logging_and_evaluation_do_not_change_what_is_learned(case, train, run):

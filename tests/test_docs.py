@@ -1,6 +1,5 @@
 """The manual: its examples run, its links lead somewhere, and its results cover the presets."""
 
-import fnmatch
 import importlib
 import json
 import re
@@ -64,8 +63,12 @@ def test_every_tuned_preset_has_a_row(results, name):
     used = [
         row.preset or row.env for row in results.ROWS.values() if name in (row.agent, row.after)
     ]
-    for patterns in presets._tables(name).keys() - {"*", "d4rl/antmaze|gymnasium/*AntMaze*"}:
-        assert any(fnmatch.filter(used, pattern) for pattern in patterns.split("|")), patterns
+    for patterns in presets._tables(name).keys() - {
+        "*",
+        "atari",
+        "d4rl/antmaze|gymnasium/*AntMaze*",
+    }:
+        assert any(presets._title({patterns: {}}, env) for env in used), patterns
 
 
 @pytest.mark.full

@@ -301,7 +301,24 @@ def test_a_field_that_defaults_to_none_takes_one_value():
 @pytest.mark.parametrize("name", agents.names())
 def test_every_preset_builds_and_names_an_env(name):
     for pattern in agents.presets._tables(name):
-        assert "*" in pattern or pattern in (*envs.names(), "wsrl")
+        assert "*" in pattern or pattern in (*envs.names(), *agents.presets._FAMILIES, "wsrl")
         agent, steps = agents.preset(name, pattern)
         source = agent.source().for_env(probes.Constant(max_episode_steps=1000))
         assert steps // source.steps_per_iteration > source.idle_iterations
+
+
+@pytest.mark.parametrize(
+    ("env", "family"),
+    [
+        ("gymnasium/HalfCheetah-v5", "mujoco"),
+        ("envpool/HumanoidStandup-v5", "mujoco"),
+        ("gymnasium/InvertedPendulum-v4", "mujoco"),
+        ("gymnasium/AntMaze_UMaze-v5", None),
+        ("gymnasium/ALE/Pong-v5", "atari"),
+        ("gymnasium/ale_py:PongNoFrameskip-v4", "atari"),
+        ("envpool/Pong-v5", "atari"),
+        ("envpool/CartPole-v1", None),
+    ],
+)
+def test_an_env_is_known_by_its_family(env, family):
+    assert agents.presets._title({"atari": {}, "mujoco": {}}, env) == family

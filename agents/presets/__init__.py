@@ -1,11 +1,13 @@
 """Tuned settings, from one TOML file per agent.
 
 A table is named by an env, or by patterns for kinds of env with "|" between them. The first that
-matches applies, so exact names come first and "*" last. It holds `steps` and the fields that differ
-from the defaults. DPO, MDPO and MAPPO have no file, and take PPO's.
+matches applies, so exact names come first and "*" last. "mujoco" and "atari" stand for those envs,
+in Gymnasium or EnvPool. It holds `steps` and the fields that differ from the defaults. If it is
+`like` another, it holds only what differs from that. DPO, MDPO and MAPPO have no file, and
+take PPO's.
 
 `<agent>.accelerator.toml` has the sizes that others have published for GPUs and TPUs. There,
-a table `like` another holds only what differs, and `critic_sizes` stands for an MLP.
+PPO's `critic_sizes` stands for an MLP.
 """
 
 import fnmatch
@@ -20,30 +22,40 @@ from jaxrl import Agent, ConfigError, Env
 from jaxrl._core.errors import unknown, warn
 from jaxrl.agents.bc import BC
 from jaxrl.agents.cql import CQL
+from jaxrl.agents.crossq import CrossQ
 from jaxrl.agents.dpo import DPO
 from jaxrl.agents.dqn import DQN
 from jaxrl.agents.grpo import GRPO
 from jaxrl.agents.iql import IQL
 from jaxrl.agents.mappo import MAPPO
+from jaxrl.agents.maxinfo import MaxInfo
 from jaxrl.agents.mdpo import MDPO
+from jaxrl.agents.mrq import MRQ
 from jaxrl.agents.ppo import PPO
 from jaxrl.agents.pqn import PQN
 from jaxrl.agents.recurrent_dqn import RecurrentDQN
 from jaxrl.agents.recurrent_ppo import RecurrentPPO
 from jaxrl.agents.rlpd import RLPD
+from jaxrl.agents.rnd import RND
 from jaxrl.agents.sac import SAC
 from jaxrl.agents.td3 import TD3
 from jaxrl.agents.td3bc import TD3BC
+from jaxrl.agents.tqc import TQC
 from jaxrl.parts import networks
 
 __all__ = ["Preset", "names", "preset"]
 
 _HARDWARE = "cpu", "accelerator", "auto"
+_MUJOCO = "Ant|HalfCheetah|Hopper|Humanoid(Standup)?|Inverted.+|Pusher|Reacher|Swimmer|Walker2d"
+_FAMILIES = {
+    "mujoco": rf"(gymnasium|envpool)/({_MUJOCO})-v[2-9]",
+    "atari": r"gymnasium/(ale_py:)?(ALE/\w+-v5|\w+NoFrameskip-v4)|envpool/\w+-v5",
+}
 _AGENTS: dict[str, type[Agent]] = {
     kind.__module__.rpartition(".")[2]: kind
     for kind in (
-        *(PPO, RecurrentPPO, MAPPO, DPO, MDPO, GRPO),
-        *(SAC, TD3, DQN, RecurrentDQN, PQN),
+        *(PPO, RecurrentPPO, MAPPO, DPO, MDPO, GRPO, RND),
+        *(SAC, CrossQ, TQC, MaxInfo, TD3, MRQ, DQN, RecurrentDQN, PQN),
         *(IQL, CQL, TD3BC, BC, RLPD),
     )
 }
@@ -72,18 +84,15 @@ def names() -> list[str]:
 def preset(agent: str, env: str | Env | None = None, *, hardware: str | None = None) -> Preset:
     """Tuned settings for an env or its name; with no entry for it, the defaults for its kind.
 
-    They are for a few CPU cores. With `hardware="accelerator"`, PPO and SAC get the sizes and
-    budgets that Brax and MuJoCo Playground publish for their envs, whose scores are unmeasured
+    On Brax, Playground and MuJoCo they are sized for a few CPU cores. `hardware="accelerator"`
+    gives the sizes and budgets that are published for those envs, whose scores are unmeasured
     here. "auto" chooses by JAX's backend, which it starts.
 
     >>> agent, steps = agents.preset("ppo", "CartPole-v1")
     >>> agents.preset("ppo", "playground/Go1Handstand", hardware="accelerator").agent.num_envs
     8192
     """
-    kind = next((name for name in _AGENTS if _letters(name) == _letters(agent)), None)
-    if kind is None:
-        raise unknown("agent", agent, _AGENTS)
-    name = env.name if isinstance(env, Env) else str(env)
+    kind, name = _kind(agent), env.name if isinstance(env, Env) else str(env)
     if hardware is not None and hardware not in _HARDWARE:
         raise ConfigError(f"hardware={hardware!r} must be 'cpu', 'accelerator' or 'auto'.")
     if hardware == "auto":
@@ -93,26 +102,45 @@ def preset(agent: str, env: str | Env | None = None, *, hardware: str | None = N
     if large and hardware is None and isinstance(env, Env) and jax.default_backend() != "cpu":
         warn(
             f"This preset for {name} is sized for a CPU. Pass hardware='accelerator' (--hardware) "
-            f"for {large['num_envs']:,} envs and {large['steps']:,} steps, or 'cpu' to keep it."
+            f"for the published sizes ({large.get('num_envs', 1):,} envs, {large['steps']:,} "
+            "steps), or 'cpu' to keep it."
         )
     values = large if large and hardware == "accelerator" else values
     steps = values.pop("steps")
     if kind in ("dpo", "mdpo"):  # which have objectives of their own
         values.pop("clip", None)
-    if "critic_sizes" in values:
+    if "critic_sizes" in values and not hasattr(_AGENTS[kind], "critic_sizes"):
         sizes, activation = tuple(values.pop("critic_sizes")), values["activation"]
         values["critic_network"] = networks.MLP(sizes, activation)
     return Preset(_AGENTS[kind](**values), steps)
 
 
+def _kind(agent: str) -> str:
+    kind = next((name for name in _AGENTS if _letters(name) == _letters(agent)), None)
+    if kind is None:
+        raise unknown("agent", agent, _AGENTS)
+    return kind
+
+
+def _is_general(agent: str, env: str) -> bool:
+    """Whether `preset` has only the defaults, which are meant for no env in particular."""
+    return _title(_tables(_kind(agent)), env) == "*"
+
+
+def _title(tables: dict[str, dict[str, Any]], name: str) -> str | None:
+    family = next((each for each, form in _FAMILIES.items() if re.fullmatch(form, name)), None)
+    for title in tables:
+        if any(each == family or fnmatch.fnmatchcase(name, each) for each in title.split("|")):
+            return title
+    return None
+
+
 def _entry(tables: dict[str, dict[str, Any]], name: str) -> dict[str, Any]:
-    for patterns, table in tables.items():
-        if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split("|")):
-            while "like" in table:
-                like = tables[table.pop("like")]
-                table = like | table
-            return table
-    return {}
+    table = tables.get(_title(tables, name) or "", {})
+    while "like" in table:
+        like = tables[table.pop("like")]
+        table = like | table
+    return table
 
 
 def _letters(name: Any) -> str:

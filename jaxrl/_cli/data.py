@@ -8,7 +8,7 @@ from typing import Any
 
 import jaxrl
 from jaxrl import agents, envs
-from jaxrl._cli import flags
+from jaxrl._cli import flags, report
 from jaxrl._core.errors import ConfigError, whole
 from jaxrl._data.episodes import ENDINGS
 from jaxrl._data.names import ROLES
@@ -107,6 +107,7 @@ def collect(options: argparse.Namespace) -> None:
     env, policy = envs.make(options.env, **dict(options.env_params)), options.policy
     if policy != "random":
         agent, steps = agents.preset(policy, options.env)
+        report.general_preset(policy, env)
         steps = steps if options.train_steps is None else options.train_steps
         run = jaxrl.train(agent, env, steps=steps, seed=options.seed, num_evals=1)
         if not run.finished:

@@ -1,14 +1,26 @@
-"""What the commands print about a result."""
+"""What the commands print about a preset and a result."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
-from jaxrl import Run, Sweep
+from jaxrl import Run, Sweep, agents
 from jaxrl._data import scores
 from jaxrl.tuning import Search
 
 References = tuple[float, float] | None
+
+
+def general_preset(agent: str, env: Any) -> None:
+    """Say so if the agent has no preset for this env, or this name of one."""
+    name = getattr(env, "name", env)
+    if name is not None and agents.presets._is_general(agent, name):
+        print(
+            f"jaxrl: {agent} has no preset for {name}, so it starts from defaults that were tuned "
+            "on small tasks. `jaxrl tune` searches for better ones.",
+            file=sys.stderr,
+        )
 
 
 def result(found: Run | Sweep | Search, data: Any = None) -> None:

@@ -61,7 +61,7 @@ def _add_flags(parser: argparse.ArgumentParser, arguments: list[str], note: str)
     add("env", nargs="?", help="A name from `jaxrl list`. An offline agent can do without.")
     add("--steps", type=flags.count, metavar="N", help="Env steps, or offline updates: 500k, 2M.")
     add("--preset", metavar="NAME", help="Another env's preset, or d4rl/locomotion, wsrl, ...")
-    hardware = "Whose sizes the preset has, for Brax and Playground. (default: cpu)"
+    hardware = "Whose sizes the preset has, for Brax, Playground and MuJoCo. (default: cpu)"
     add("--hardware", choices=["cpu", "accelerator", "auto"], help=hardware)
     add("--init", type=Path, metavar="DIR", help="An earlier --out, whose weights to start from.")
     add("--num-evals", type=int, default=10, metavar="N", help="Evaluations. (default: 10)")
@@ -120,9 +120,12 @@ def sweep(options: argparse.Namespace) -> None:
 
     _start(options)
     make = functools.cache(functools.partial(_env, options))
+    say_once = functools.cache(lambda name, env: report.general_preset(name, make(env)))
     for config in configs:
         env = config.get("env", chosen["env"] and chosen["env"][0])
         name = config.get("agent", chosen["agent"][0])
+        if options.preset is None:
+            say_once(name, env)
         agent, steps = _preset(options, name, make(env), options.hardware)
         config |= {"agent": agent} | ({"env": make(env)} if "env" in named else {})
         config |= {"steps": config.get("steps", steps)} if options.steps is None else {}
@@ -143,6 +146,7 @@ def _run(options: argparse.Namespace, function: Any, **more: Any) -> None:
     _start(options)
     env = _env(options, options.env)
     agent, steps = _preset(options, options.agent, env, options.hardware)
+    report.general_preset(options.agent, options.preset or env)
     _finish(options, function, agent=agent, env=env, steps=steps, **more)
 
 

@@ -105,11 +105,17 @@ class ActorCritic(Network):
 
     @nn.compact
     def __call__(self, obs: Any) -> tuple[distrax.Distribution, jax.Array]:
+        policy, features = self.policy_and_features(obs)
+        return policy, dense(1, 1.0, name="value")(features)[:, 0]
+
+    @nn.nowrap
+    def policy_and_features(self, obs: Any) -> tuple[distrax.Distribution, jax.Array]:
+        """The distribution and the critic's features, for a subclass with other value heads."""
         space, features = self.action_space, features_of(self.actor, unprivileged(obs))
         policy = PolicyHead(space, name="policy")(features, masks.of_inputs(space, obs))
         if self.critic is not None:
             features = features_of(self.critic, obs)
-        return policy, dense(1, 1.0, name="value")(flat(features))[:, 0]
+        return policy, flat(features)
 
 
 class SquashedNormal:
@@ -129,6 +135,10 @@ class SquashedNormal:
 
     def sample(self, *, seed: jax.Array) -> jax.Array:
         return self.sample_and_log_prob(seed=seed)[0]
+
+    def from_noise(self, noise: jax.Array) -> jax.Array:
+        """The sample that this standard normal `noise` gives."""
+        return jnp.tanh(self._mean + jnp.exp(self._log_std) * noise)
 
     def sample_and_log_prob(self, *, seed: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Finite even where tanh rounds to ±1, since it never inverts tanh."""

@@ -1,5 +1,6 @@
 """Value networks, as Flax modules around a torso."""
 
+import dataclasses
 import inspect
 from typing import Any
 
@@ -39,6 +40,8 @@ class QNetwork(Network):
     With `dueling` (Wang et al., 2016), that is a state's value plus centred advantages. An action
     that the observation's "action_mask" forbids gets a very low value.
 
+    With `atoms`, it is a distributional head shaped (batch, action, atom), and masks nothing.
+
     >>> model = critics.QNetwork(spec.action, networks.MLP(), dueling=True)
     >>> model.apply(model.init(key, obs), obs).shape
     (8, 2)
@@ -47,22 +50,25 @@ class QNetwork(Network):
     action_space: Any  # a `Discrete`
     torso: nn.Module
     dueling: bool = False
+    atoms: int | None = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
     def __call__(self, obs: Any) -> jax.Array:
         features = features_of(self.torso, networks.unprivileged(obs))  # since it acts
-        values = networks.per_action(features, self.action_space.n, 0.1, "values")
+        values = networks.per_action(features, self.action_space.n, 0.1, "values", self.atoms)
         if self.dueling:
             centred = values - values.mean(axis=1, keepdims=True)
-            values = networks.dense(1, 0.1, name="state_value")(networks.flat(features)) + centred
-        return actors.masked(values, masks.of_inputs(self.action_space, obs))
+            state = networks.per_action(networks.flat(features), 1, 0.1, "state_value", self.atoms)
+            values = state + centred
+        allowed = None if self.atoms else masks.of_inputs(self.action_space, obs)
+        return actors.masked(values, allowed)
 
 
 class Ensemble(Network):
     """`size` critics with weights of their own.
 
     For a `Box` it maps `(obs, action)` to values shaped (critic, batch). For `Discrete` actions it
-    maps `obs` to values shaped (critic, batch, action).
+    maps `obs` to values shaped (critic, batch, action). `atoms` adds a last axis of that size.
 
     A box action goes into the default torsos beside the observation, and into a torso of your own
     if that takes `(obs, action)`. Otherwise it goes into `joint`, beside that torso's features.
@@ -77,20 +83,21 @@ class Ensemble(Network):
     size: int
     torso: nn.Module
     joint: nn.Module = networks.MLP()
+    atoms: int | None = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
     def __call__(self, obs: Any, action: jax.Array | None = None) -> jax.Array:
         def critic(ensemble: Ensemble, obs: Any, action: Any) -> jax.Array:
-            space, torso = ensemble.action_space, ensemble.torso
+            space, torso, atoms = ensemble.action_space, ensemble.torso, ensemble.atoms
             if isinstance(space, Discrete):
-                return networks.per_action(features_of(torso, obs), space.n, 0.1, "values")
+                return networks.per_action(features_of(torso, obs), space.n, 0.1, "values", atoms)
             if isinstance(torso, networks.MLP | networks.CNN | networks.Simba):
                 features = features_of(torso, (obs, networks.flat(action)))
             elif _takes_two(torso):
                 features = features_of(torso, obs, action)
             else:
                 features = features_of(ensemble.joint, (features_of(torso, obs), action))
-            return networks.dense(1, 0.1, name="values")(networks.flat(features))[:, 0]
+            return networks.per_action(networks.flat(features), 1, 0.1, "values", atoms)[:, 0]
 
         own: Any = {"variable_axes": {True: 0}, "split_rngs": {True: True}}  # every collection
         # Shared inputs make the first layers one matmul, whose result must then be transposed.

@@ -4,6 +4,7 @@ A torso maps a batch of observations to features, to which `actors` and `critics
 heads. Any Flax module that takes a batch can be the torso, with statistics and dropout or without.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable
@@ -19,12 +20,14 @@ from jaxrl._core.spaces import Box, is_space, unprivileged
 from jaxrl._core.spec import Spec, encode
 from jaxrl._xla_cpu.layers import convolve, dense_dot
 from jaxrl.parts._nnx import from_nnx
+from jaxrl.parts._renorm import BatchRenorm
 from jaxrl.parts._stateful import Network, Statistics, features_of
 
 __all__ = [
     "CNN",
     "MLP",
     "Activation",
+    "BatchRenorm",
     "Network",
     "Simba",
     "Torso",
@@ -106,12 +109,15 @@ class _Items(NamedTuple):
     features: jax.Array
 
 
-def per_action(features: Any, count: int, scale: float, name: str | None = None) -> jax.Array:
-    """A head's logits or values, shaped (batch, action)."""
+def per_action(
+    features: Any, count: int, scale: float, name: str | None = None, atoms: int | None = None
+) -> jax.Array:
+    """A head's logits or values, shaped (batch, action) or (batch, action, atom)."""
+    shape, each = (-1, count, atoms) if atoms else (-1, count), atoms or 1
     if not isinstance(features, _Items):
-        return dense(count, scale, name=name)(flat(features))
+        return dense(count * each, scale, name=name)(flat(features)).reshape(shape)
     rows = features.features.reshape(-1, features.features.shape[2])
-    return dense(1, scale, name=name)(rows).reshape(-1, count)
+    return dense(each, scale, name=name)(rows).reshape(shape)
 
 
 def flat(batch: Any) -> jax.Array:
@@ -164,6 +170,7 @@ class MLP(nn.Module):
     """Dense layers over the flattened observation. The entries of a dict are concatenated.
 
     `dtype` is that of the arithmetic. Weights, and the features that it returns, are float32.
+    `batch_renorm` normalises the input and each layer's output, as in CrossQ.
 
     >>> model = networks.MLP(hidden_sizes=(32, 16), activation="relu")
     >>> model.apply(model.init(key, obs), obs).shape
@@ -174,15 +181,17 @@ class MLP(nn.Module):
     activation: Activation = "tanh"
     layer_norm: bool = False
     dtype: str = "float32"
+    batch_renorm: bool = dataclasses.field(default=False, kw_only=True)
 
     @nn.compact
-    def __call__(self, obs: Any) -> jax.Array:
-        x = _joined(obs)
+    def __call__(self, obs: Any, train: bool = False) -> jax.Array:
+        x = BatchRenorm()(_joined(obs), train) if self.batch_renorm else _joined(obs)
         # With biases of zero, LayerNorm would hide an input's scale, and pass no gradient at zero.
         bias = nn.initializers.normal(0.1) if self.layer_norm else nn.initializers.zeros
         for size in self.hidden_sizes:
             x = dense(size, bias_init=bias, dtype=self.dtype)(x)
             x = _activate(x, self.activation, self.layer_norm)
+            x = BatchRenorm()(x, train) if self.batch_renorm else x
         return x.astype(jnp.float32)
 
 
@@ -258,11 +267,13 @@ class CNN(nn.Module):
     activation: Activation = "relu"
     layer_norm: bool = False
     dtype: str = "float32"
+    batch_renorm: bool = dataclasses.field(default=False, kw_only=True)  # of the `MLP`
 
     @nn.compact
-    def __call__(self, obs: Any) -> jax.Array:
+    def __call__(self, obs: Any, train: bool = False) -> jax.Array:
         features = [self._convolve(x) if x.ndim == 4 else x for x in jax.tree.leaves(obs)]
-        return MLP(self.hidden_sizes, self.activation, self.layer_norm, self.dtype)(features)
+        layers = self.hidden_sizes, self.activation, self.layer_norm, self.dtype
+        return MLP(*layers, batch_renorm=self.batch_renorm)(features, train)
 
     @nn.nowrap
     def _convolve(self, x: jax.Array) -> jax.Array:
@@ -287,8 +298,8 @@ class CNN(nn.Module):
 class _AnyLayoutCNN(CNN):
     """Also for images whose channels come first, and for stacks of frames."""
 
-    def __call__(self, obs: Any) -> jax.Array:
-        return super().__call__(jax.tree.map(images.channels_last, obs))
+    def __call__(self, obs: Any, train: bool = False) -> jax.Array:
+        return super().__call__(jax.tree.map(images.channels_last, obs), train)
 
 
 def _images(observation_space: Any) -> list[Box]:
@@ -317,7 +328,7 @@ def torso(
     if isinstance(network, nn.Module):
         if type(network) is CNN and turns:
             layers = network.hidden_sizes, network.activation, network.layer_norm, network.dtype
-            return _AnyLayoutCNN(*layers)
+            return _AnyLayoutCNN(*layers, batch_renorm=network.batch_renorm)
         return network.clone(name=None)
     if network == "simba":
         return Simba(hidden_sizes, activation, dtype)

@@ -34,23 +34,27 @@ _SMALL = 2048  # numbers in an array. It shapes the state, so stored checkpoints
 
 
 def build(
-    optimizer: Optimizer, learning_rate: ArrayLike, max_grad_norm: ArrayLike | None = None
+    optimizer: Optimizer,
+    learning_rate: ArrayLike,
+    max_grad_norm: ArrayLike | None = None,
+    **options: Any,
 ) -> optax.GradientTransformation:
     """The optimiser at this rate, after clipping the gradients' global norm.
 
     Call it inside `update`. Its state does not depend on the two numbers, so a changed value acts
     at once and compiles nothing. In a data-parallel run, it first averages the replicas' gradients.
+    `options`, such as `b1`, go to an optimiser that is a name or a function.
 
     >>> optimizer = optimizers.build("adam", learning_rate=3e-4, max_grad_norm=0.5)
     >>> opt_state = optimizer.init({"weight": jnp.ones(3)})
     """
     clip = optax.identity() if max_grad_norm is None else _clip(max_grad_norm)
     if isinstance(optimizer, str):
-        chained = _packed(optax.chain(clip, _NAMED[optimizer](learning_rate)))
+        chained = _packed(optax.chain(clip, _NAMED[optimizer](learning_rate, **options)))
     elif isinstance(optimizer, optax.GradientTransformation):
         chained = optax.chain(clip, optimizer)
     else:
-        chained = optax.chain(clip, optimizer(learning_rate))
+        chained = optax.chain(clip, optimizer(learning_rate, **options))
 
     def update(grads: Any, *args: Any, **kwargs: Any) -> Any:
         return chained.update(replicas.mean(grads), *args, **kwargs)

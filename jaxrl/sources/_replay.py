@@ -15,12 +15,13 @@ from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, unknown
 from jaxrl._core.leaves import size_in_bytes
 from jaxrl._core.source import Phases, Source
-from jaxrl._core.spec import Spec, random_actions
+from jaxrl._core.spec import Spec
 from jaxrl._core.struct import Struct, field
 from jaxrl.parts import _draws, _scans
 from jaxrl.sources import _hindsight, _resets, _sequences
 from jaxrl.sources._buffer import LARGEST_SIZE, OPTIONAL, ReplayBuffer
 from jaxrl.sources._collector import Collector, check_online, first_memory
+from jaxrl.sources._exploration import PinkNoise, WarmUp
 from jaxrl.sources._python_env import HostCollector
 
 
@@ -44,6 +45,7 @@ class Replay(Source):
 
     With `sequence_length`, the batches are `Sequences`. `store` says which of "extras", "info" and
     "memory" they carry. Extras belong to the agent's own actions, so with them no action is random.
+    With `pink_noise`, actions are `agent.explore(state, obs, noise)`, for noise of unit variance.
 
     >>> source = sources.Replay(num_envs=8, buffer_size=50_000, batch_size=64, warmup_steps=1000)
     """
@@ -62,6 +64,7 @@ class Replay(Source):
     sequence_length: int | None = field(default=None, static=True, min=1)
     store: tuple[str, ...] = field(default=("info",), static=True)
     hindsight: bool = field(default=False, static=True)
+    pink_noise: bool = field(default=False, static=True)
     _phase: _Phase | None = field(default=None, static=True)
 
     def __post_init__(self) -> None:
@@ -70,6 +73,8 @@ class Replay(Source):
         object.__setattr__(self, "store", store)
         if others := [name for name in store if name not in OPTIONAL]:
             raise unknown("thing to store", others[0], OPTIONAL)
+        if self.pink_noise and (own := [name for name in store if name != "info"]):
+            raise ConfigError(f"Pink noise acts by `explore`, which leaves no {own[0]} to store.")
         self._check_sizes(self.num_envs)
 
     def _check_sizes(self, columns: int) -> None:
@@ -131,6 +136,11 @@ class Replay(Source):
                 "Replay a sequence_length, or store=('memory',)."
             )
 
+        if self.pink_noise:
+            if jax.tree.leaves(memory) or not hasattr(agent, "explore"):
+                raise ConfigError("Pink noise needs an agent with `explore`, and with no memory.")
+            memory = first_memory(self._explorer(agent, env), agent_state, env, self.num_envs)
+
         def first_step() -> dict[str, Any]:
             blank, obs = agent.init_memory(agent_state, 1), Spec.of(env).zeros()
             found = {"extras": agent.act(agent_state, blank, obs, key)[2], "memory": blank}
@@ -154,7 +164,8 @@ class Replay(Source):
         collect_key, update_key = jax.random.split(key)
         warming = self._phase.warming if self._phase else clock.iteration < self.idle_iterations
         is_random = self.random_warmup and "extras" not in self.store
-        actor = _WarmUp(agent=agent, warming=warming, spec=Spec.of(env)) if is_random else agent
+        actor = self._explorer(agent, env)
+        actor = WarmUp(agent=actor, warming=warming, spec=Spec.of(env)) if is_random else actor
         collector, rollout, episodes = source_state.collector.collect(
             env, actor, agent_state, collect_key, length=1
         )
@@ -194,6 +205,9 @@ class Replay(Source):
             window = _hindsight.relabelled(env, buffer, slots, window, goal_key)
         is_whole = self.sequence_length is not None
         return window if is_whole else _sequences.as_transitions(window, self.gamma), slots
+
+    def _explorer(self, agent: Agent, env: Env) -> Agent:
+        return PinkNoise(agent=agent, spec=Spec.of(env)) if self.pink_noise else agent
 
     def _empty(self, env: Env, size: int, example: dict[str, Any]) -> ReplayBuffer:
         spec = Spec.of(env)
@@ -274,33 +288,3 @@ class Replay(Source):
             )
         agent_state, tree, totals = carry
         return agent_state, buffer.replace(priorities=tree), totals
-
-
-class _WarmUp(Agent):
-    """Acts at random while `warming`, and as `agent` after."""
-
-    agent: Agent
-    warming: Any  # a Python bool where that is known ahead
-    spec: Spec = field(static=True)
-
-    def init_memory(self, state: Any, batch_size: int) -> Any:
-        return self.agent.init_memory(state, batch_size)
-
-    def act(self, state: Any, memory: Any, obs: Any, key: Any) -> tuple[jax.Array, Any, Any]:
-        space = self.spec.action
-
-        def chosen(key: jax.Array) -> tuple[jax.Array, Any]:
-            action, after, _ = self.agent.act(state, memory, obs, key)
-            return action.astype(space.dtype), after
-
-        def at_random(key: jax.Array) -> tuple[jax.Array, Any]:
-            count = len(jax.tree.leaves(obs)[0])
-            watches = jax.tree.leaves(memory)
-            after = chosen(jax.random.fold_in(key, 1))[1] if watches else memory
-            return random_actions(space, key, count, self.spec.allowed(obs)), after
-
-        if isinstance(self.warming, bool):
-            action, after = (at_random if self.warming else chosen)(key)
-        else:
-            action, after = jax.lax.cond(self.warming, at_random, chosen, key)
-        return action, after, ()

@@ -25,6 +25,10 @@ class Sequences(Rollout):
     valid: jax.Array
     weight: jax.Array  # (batch,): multiplies a column's loss, to correct for prioritised sampling
 
+    def transitions(self, gamma: ArrayLike, n_step: int = 1) -> Transitions:
+        """Each column's first `n_step` steps, or as many as are valid, as one sample."""
+        return as_transitions(self.replace(valid=self.valid.at[n_step:].set(False)), gamma)
+
 
 def until(ends: jax.Array) -> jax.Array:
     """The steps up to and with each column's first end."""

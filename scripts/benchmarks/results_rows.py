@@ -24,7 +24,8 @@ class Row:
     @property
     def episodes(self) -> int:
         noisy = "Umbrella" in self.env or self.env == "Recall"
-        return 4_000 if noisy else 32 if self.env.startswith("brax/") else 100
+        is_costly = self.env.startswith("brax/") or (self.env in MUJOCO and self.data is None)
+        return 4_000 if noisy else 32 if is_costly else 100
 
 
 # The env, and the agent that collects with its budget, or none. Then the steps, and if greedily.
@@ -47,7 +48,8 @@ D4RL = {
     "hopper_medium-v2.hdf5": "gymnasium/Hopper-v5",
     "walker2d_medium-v2.hdf5": "gymnasium/Walker2d-v5",
 }
-GAMES = [f"{game}-MinAtar" for game in ("Asterix", "Freeway", "Seaquest", "SpaceInvaders")]
+GAMES = [f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders")]
+MUJOCO = [f"gymnasium/{task}-v5" for task in ("HalfCheetah", "Hopper", "Walker2d")]
 
 _DISCRETE, _BOX = ["ppo", "dqn", "pqn"], ["ppo", "sac", "td3"]
 _REMEMBERING = ["ppo", "recurrent_ppo"]
@@ -83,7 +85,7 @@ _BLIND = {"hide": "velocity"}
 TABLES = {
     "online": [
         *(Row("ppo", env) for env in ("CartPole-v1", "Acrobot-v1", "Pendulum-v1")),
-        *(Row("ppo", env, 4) for env in ("Breakout-MinAtar", "playground/CartpoleBalance")),
+        Row("ppo", "playground/CartpoleBalance", 4),
         *(Row("ppo", env, 4) for env in ("brax/inverted_pendulum", "brax/hopper")),
         *(Row("ppo", f"{family}/CartPole-v1", 4) for family in ("gymnasium", "envpool")),
         *(Row(agent, "CartPole-v1") for agent in ("dpo", "mdpo")),
@@ -98,7 +100,6 @@ TABLES = {
         *(Row("dqn", env) for env in ("CartPole-v1", "Acrobot-v1", "MountainCar-v0")),
         Row("dqn", "Breakout-MinAtar", 4),
         *(Row("pqn", env) for env in ("CartPole-v1", "Acrobot-v1")),
-        Row("pqn", "Breakout-MinAtar", 4),
     ],
     "memory": [
         row
@@ -118,7 +119,7 @@ TABLES = {
         *(Row(agent, "jaxmarl/MPE_simple_spread_v3", 4) for agent in ("ppo", "mappo")),
     ],
     "goals": [Row("dqn", "BitFlip", 4), Row("dqn", "BitFlip", 4, fields={"hindsight": False})],
-    "minatar": [Row(agent, game, 1, steps=2_000_000) for game in GAMES for agent in ("ppo", "pqn")],
+    "minatar": [Row(agent, game, 3) for game in GAMES for agent in ("pqn", "ppo")],
     "defaults": [Row(agent, env, 4) for env, agents in WITHOUT_PRESET.items() for agent in agents],
     "collected": [
         *(row for data, (env, *_) in COLLECTED.items() for row in _offline(data, env)),

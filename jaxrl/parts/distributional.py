@@ -1,0 +1,86 @@
+"""Distributional critics: what a head's `atoms` stand for, and their losses.
+
+`critics.QNetwork` and `critics.Ensemble` make such a head if they are given `atoms`. Its outputs
+are on the last axis: either quantiles of the return, or logits over bins of its value.
+"""
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+__all__ = ["histogram_mean", "hl_gauss", "quantile_loss", "truncated", "two_hot"]
+
+
+def quantile_loss(quantiles: jax.Array, target: jax.Array, delta: ArrayLike = 1.0) -> jax.Array:
+    """The quantile Huber loss (Dabney et al., 2018) of each row, averaged over all pairs:
+
+        |tau[i] - 1(u < 0)| Huber(u) / delta,  u = target[j] - quantiles[i],  tau[i] = (i + 1/2) / N
+
+    `quantiles` is shaped (..., batch, N) and `target` (batch, M). Errors within `delta` are
+    squared, which draws the quantiles towards the mean.
+
+    >>> print(distributional.quantile_loss(jnp.zeros((1, 1)), target=jnp.array([[2.5]])))
+    [1.]
+    """
+    chex.assert_shape(target, (quantiles.shape[-2], None))
+    count, rows = quantiles.shape[-1], quantiles.shape[:-1]
+    tau = jnp.broadcast_to((jnp.arange(count) + 0.5) / count, quantiles.shape)
+    target = jnp.broadcast_to(jax.lax.stop_gradient(target), (*rows, target.shape[1]))
+    error = target[..., :, None] - jax.lax.stop_gradient(quantiles)[..., None, :]
+    weight = jnp.where(error < 0, 1 - tau[..., None, :], tau[..., None, :])
+    slope = jnp.clip(error / delta, -1, 1)
+    loss = (weight * slope * (error - 0.5 * delta * slope)).mean(axis=(-2, -1))
+    # With the slope written out, no array of all the pairs is kept for the backward pass.
+    zero = quantiles - jax.lax.stop_gradient(quantiles)
+    return loss - (zero * (weight * slope).mean(axis=-2)).mean(axis=-1)
+
+
+def truncated(quantiles: jax.Array, drop: int) -> jax.Array:
+    """All critics' atoms, sorted, without the highest `drop` for each (Kuznetsov et al., 2020).
+
+    `quantiles` is shaped (critic, batch, atom), and the result (batch, kept).
+
+    >>> print(distributional.truncated(jnp.array([[[1.0, 9.0]], [[2.0, 3.0]]]), drop=1))
+    [[1. 2.]]
+    """
+    critics, size, count = quantiles.shape
+    pooled = jnp.moveaxis(quantiles, 0, 1).reshape(size, -1)
+    return -jax.lax.top_k(-pooled, critics * (count - drop))[0]  # on CPU, faster than a sort
+
+
+def hl_gauss(target: jax.Array, edges: jax.Array, sigma: ArrayLike = 0.75) -> jax.Array:
+    """HL-Gauss (Farebrother et al., 2024): the mass of a Gaussian around each target, by bin.
+
+    The `edges` are evenly spaced, and `sigma` is in bins. A target beyond them is clipped.
+    Fit logits to the result by cross-entropy.
+
+    >>> print(distributional.hl_gauss(jnp.array([1.0]), edges=jnp.array([0.0, 1.0, 2.0])))
+    [[0.5 0.5]]
+    """
+    target = jnp.clip(target, edges[0], edges[-1])[..., None]
+    offset = jnp.broadcast_to(edges, (*target.shape[:-1], len(edges))) - target
+    below = jax.scipy.special.erf(offset / (2**0.5 * sigma * (edges[1] - edges[0])))
+    return jnp.diff(below) / (below[..., -1:] - below[..., :1])
+
+
+def histogram_mean(logits: jax.Array, edges: jax.Array) -> jax.Array:
+    """The value that logits over bins stand for: the mean of the bins' centres.
+
+    >>> print(distributional.histogram_mean(jnp.zeros((1, 2)), edges=jnp.array([0.0, 1.0, 2.0])))
+    [1.]
+    """
+    centres = jnp.broadcast_to((edges[1:] + edges[:-1]) / 2, logits.shape)
+    return (jax.nn.softmax(logits) * centres).sum(axis=-1)
+
+
+def two_hot(target: jax.Array, atoms: jax.Array) -> jax.Array:
+    """Each target as weights on its two neighbours among the rising `atoms`, whose mean it is.
+
+    >>> print(distributional.two_hot(jnp.array([2.0]), atoms=jnp.array([0.0, 1.0, 5.0])))
+    [[0.   0.75 0.25]]
+    """
+    shape = (*target.shape, len(atoms) - 1)
+    lower, width = (jnp.broadcast_to(x, shape) for x in (atoms[:-1], jnp.diff(atoms)))
+    passed = jnp.clip((target[..., None] - lower) / width, 0, 1)  # of each gap between atoms
+    return jnp.diff(1 - passed, prepend=0, append=1)
