@@ -112,6 +112,19 @@ def jump_start() -> Rows:
             yield [name.upper(), "Yes" if each is guided else "No", *cells]
 
 
+class SeparatePasses(agents.CrossQ):
+    def both_values(self, params: Any, state: Any, now: Any, after: Any) -> Any:
+        return [self.critic(state.spec).apply(params["critic"], *half) for half in (now, after)]
+
+
+def crossq() -> Rows:
+    yield ["CrossQ's critic", "Return on Pendulum at 20k steps"]
+    env = envs.make("Pendulum-v1")
+    agent, steps = agents.preset("crossq", env)
+    for label, kind in ("One batch", agents.CrossQ), ("A pass for each", SeparatePasses):
+        yield [label, spread(sweep(kind(**vars(agent)), env, steps).scores(), ".0f")]
+
+
 def randomization() -> Rows:
     lengths, nominal = (0.05, 3.5, 4.0, 5.0), envs.make("CartPole-v1")
     yield ["Trained on a length of", *(f"Return at {length}" for length in lengths)]
@@ -131,6 +144,7 @@ TABLES = {
         dpo,
         offline_to_online,
         jump_start,
+        crossq,
         randomization,
     )
 }

@@ -54,12 +54,11 @@ MUJOCO = [f"gymnasium/{task}-v5" for task in ("HalfCheetah", "Hopper", "Walker2d
 _DISCRETE, _BOX = ["ppo", "dqn", "pqn"], ["ppo", "sac", "td3"]
 _REMEMBERING = ["ppo", "recurrent_ppo"]
 WITHOUT_PRESET = {
-    "MountainCar-v0": ["ppo", "pqn"],
-    "MountainCarContinuous-v0": _BOX,
+    "MountainCar-v0": ["ppo"],
     "Catch-bsuite": [*_DISCRETE, "sac", "grpo"],
-    "DeepSea-bsuite": _DISCRETE,
+    "DeepSea-bsuite": ["dqn", "pqn"],
     "DiscountingChain-bsuite": _DISCRETE,
-    "MemoryChain-bsuite": _REMEMBERING,
+    "MemoryChain-bsuite": ["ppo"],
     "SimpleBandit-bsuite": ["ppo"],
     "UmbrellaChain-bsuite": _DISCRETE,
     "BernoulliBandit-misc": _DISCRETE,
@@ -81,6 +80,8 @@ def _offline(data: str, env: str) -> list[Row]:
 
 
 CRAFTAX = "craftax/Craftax-Classic-Symbolic-v1"
+_CAR, _HEADS = "MountainCarContinuous-v0", ("quantile", "hl_gauss")
+_SIMBA = {"network": "simba", "hidden_sizes": (32,)}
 _BLIND = {"hide": "velocity"}
 TABLES = {
     "online": [
@@ -100,6 +101,19 @@ TABLES = {
         *(Row("dqn", env) for env in ("CartPole-v1", "Acrobot-v1", "MountainCar-v0")),
         Row("dqn", "Breakout-MinAtar", 4),
         *(Row("pqn", env) for env in ("CartPole-v1", "Acrobot-v1")),
+        Row("pqn", "MountainCar-v0", 5),
+        *(Row("dqn", "MountainCar-v0", 5, fields={"distribution": x}) for x in _HEADS),
+        *(Row(agent, "Pendulum-v1", 5) for agent in ("crossq", "tqc", "mrq")),
+        Row("sac", "Pendulum-v1", 5, fields=_SIMBA),
+        Row("recurrent_ppo", "MemoryChain-bsuite", 5),
+    ],
+    "exploration": [
+        *(Row(agent, _CAR, 5) for agent in ("ppo", "sac", "td3", "maxinfo")),
+        *(Row(agent, _CAR, 5, fields={"noise": "white"}) for agent in ("sac", "td3")),
+        Row("maxinfo", _CAR, 5, fields={"info_coef": 0}),
+        Row("rnd", "MountainCar-v0", 5),
+        Row("ppo", "DeepSea-bsuite", 5),
+        *(Row(a, "DeepSea-bsuite", 5, steps=10**6, params={"size": 16}) for a in ("ppo", "rnd")),
     ],
     "memory": [
         row

@@ -24,6 +24,7 @@ SPACE = {
     "entropy_coef": LogUniform(1e-4, 1),
     "gae_lambda": Uniform(0.5, 1),
 }
+SEARCHED = {"CartPole-v1": (agents.PPO(), 200_000), "Pendulum-v1": (agents.PPO(), 500_000)}
 # The defaults of the methods were not tuned on these.
 SEEDS = {"seeds": [100, 101], "search_seed": 100}
 
@@ -35,7 +36,7 @@ def grid() -> str:
 
 
 def search(name: str, method: str) -> str:
-    agent, steps = agents.preset("ppo", name)
+    agent, steps = SEARCHED[name]
     options = {"steps": steps, "space": SPACE, "trials": 64, "method": method}
     found = jaxrl.tune(agent, envs.make(name), **options, **SEEDS)
     return f"test {found.score}, tuning {found.tuning_score:.4g}, {found.config}"
@@ -76,7 +77,7 @@ def capped() -> str:
 
 def four_seeds(name: str, steps: int, together: bool) -> str:
     env = envs.make("gymnasium/HalfCheetah-v5")
-    agent, options = agents.preset(name, env).agent, {"steps": steps, "num_evals": 1}
+    agent, options = agents.preset(name).agent, {"steps": steps, "num_evals": 1}
     if together:
         results: list[Any] = [jaxrl.sweep(agent, env, seeds=4, eval_episodes=4, **options)]
     else:
@@ -89,7 +90,7 @@ JOBS: dict[str, Any] = {
     "grid": grid,
     **{
         f"{method}-{name}": functools.partial(search, name, method)
-        for name in ("CartPole-v1", "Pendulum-v1")
+        for name in SEARCHED
         for method in ("sobol", "halving")
     },
     "pbt": poor_rates,
