@@ -118,11 +118,12 @@ class SeparatePasses(agents.CrossQ):
 
 
 def crossq() -> Rows:
-    yield ["CrossQ's critic", "Return on Pendulum at 20k steps"]
-    env = envs.make("Pendulum-v1")
-    agent, steps = agents.preset("crossq", env)
+    tasks = {"Pendulum-v1": 20_000, "gymnasium/HalfCheetah-v5": 40_000}
+    yield ["CrossQ's critic", *(f"{name} at {steps:,} steps" for name, steps in tasks.items())]
     for label, kind in ("One batch", agents.CrossQ), ("A pass for each", SeparatePasses):
-        yield [label, spread(sweep(kind(**vars(agent)), env, steps).scores(), ".0f")]
+        agent = kind(learning_rate_decay=1)
+        found = [sweep(agent, envs.make(name), n, eval_episodes=32) for name, n in tasks.items()]
+        yield [label, *(spread(each.scores(), ".0f") for each in found)]
 
 
 def randomization() -> Rows:

@@ -70,7 +70,7 @@ WITHOUT_PRESET = {
     "Pong-misc": ["ppo"],
     "Reacher-misc": _BOX,
     "Snake-misc": ["ppo"],
-    "Swimmer-misc": _BOX,
+    "Swimmer-misc": ["sac"],
 }
 
 
@@ -102,6 +102,7 @@ TABLES = {
         Row("dqn", "Breakout-MinAtar", 4),
         *(Row("pqn", env) for env in ("CartPole-v1", "Acrobot-v1")),
         Row("pqn", "MountainCar-v0", 5),
+        *(Row(agent, "Swimmer-misc", 5) for agent in ("ppo", "td3")),
         *(Row("dqn", "MountainCar-v0", 5, fields={"distribution": x}) for x in _HEADS),
         *(Row(agent, "Pendulum-v1", 5) for agent in ("crossq", "tqc", "mrq")),
         Row("sac", "Pendulum-v1", 5, fields=_SIMBA),
