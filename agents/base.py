@@ -119,20 +119,24 @@ def q_ensemble(agent: Any, spec: Spec) -> critics.Ensemble:
     """
     network, sizes = agent.critic_network, getattr(agent, "critic_sizes", None)
     torso = agent.make_torso(spec, network, agent.layer_norm)
-    if sizes is not None and isinstance(network or agent.network, str):
+    if sizes is not None:
+        if not isinstance(network or agent.network, str):
+            raise ConfigError(
+                f"critic_sizes={sizes} would do nothing to your own {type(torso).__name__}. Set "
+                "critic_sizes=None, or name the critic's torso, as in critic_network='mlp'."
+            )
         torso = torso.clone(hidden_sizes=sizes)
-    joint = networks.MLP(
-        sizes or agent.hidden_sizes, agent.activation, agent.layer_norm, agent.dtype
-    )
+    joint = networks.MLP(agent.hidden_sizes, agent.activation, agent.layer_norm, agent.dtype)
     return critics.Ensemble(spec.action, agent.num_critics, torso, joint)
 
 
-def check_choice(name: str, value: Any, *choices: Any) -> None:
-    """Raise a `ConfigError` unless a field's value is one of `choices`.
+def check_choice(agent: Any, name: str, *choices: Any) -> None:
+    """Raise a `ConfigError` unless a field is one of `choices`, or a subclass made it a number.
 
-    >>> agents.base.check_choice("noise", "pink", "white", "pink")
+    >>> agents.base.check_choice(agents.TD3(), "noise", "white", "pink")
     """
-    if value not in choices:
+    value, default = getattr(agent, name), getattr(type(agent), name)
+    if not isinstance(default, int | float) and value not in choices:
         raise ConfigError(f"{name}={value!r} must be {' or '.join(map(repr, choices))}.")
 
 

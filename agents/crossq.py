@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl import Box, Clock, Spec
+from jaxrl import Box, Clock, ConfigError, Spec
 from jaxrl.agents.sac import SAC, SACState
 from jaxrl.parts import critics, networks, optimizers
 from jaxrl.sources import Transitions
@@ -47,9 +47,15 @@ class CrossQ(SAC):
         return optimizers.build("adam", rate, self.max_grad_norm, b1=0.5)
 
     def init(self, key: jax.Array, spec: Spec) -> SACState:
-        return super().init(key, spec).replace(target_params=())
+        state = super().init(key, spec)
+        if state.params["critic"].keys() == {"params"}:
+            raise ConfigError(
+                "CrossQ has no target network, so its critics need batch normalisation. Use "
+                "critic_network='auto', or a module with networks.BatchRenorm layers."
+            )
+        return state.replace(target_params=())
 
-    def update_targets(self, state: SACState, clock: Clock) -> SACState:
+    def move_targets(self, state: SACState, clock: Clock) -> SACState:
         return state
 
     def critic_loss(self, params: Any, state: SACState, batch: Transitions, keys: jax.Array) -> Any:
@@ -58,8 +64,10 @@ class CrossQ(SAC):
         next_action, log_prob = policy.sample_and_log_prob(seed=keys[0])
         q, next_q = self.both_values(params, state, (obs, batch.action), (next_obs, next_action))
         next_q = critics.pessimistic(jax.lax.stop_gradient(next_q), keys[1], self.num_min_critics)
-        target = self.td_target(state, batch, next_q - self.alpha(state) * log_prob)
-        return self.regression(state, batch, q, target)
+        target = self.scaled_td_target(
+            state, batch, next_q - self.tuned_temperature(state) * log_prob
+        )
+        return self.squared_td_loss(state, batch, q, target)
 
     def both_values(self, params: Any, state: SACState, now: Any, after: Any) -> list[jax.Array]:
         """Q(s, a) and Q(s', a') from one batch, so that both are normalised alike."""

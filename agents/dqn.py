@@ -68,7 +68,7 @@ class DQN(GradientAgent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("distribution", self.distribution, None, "hl_gauss", "quantile")
+        check_choice(self, "distribution", None, "hl_gauss", "quantile")
         if isinstance(width := self.v_max - self.v_min, float) and width <= 0:
             raise ConfigError(f"v_min={self.v_min} must be below v_max={self.v_max}.")
 
@@ -80,22 +80,22 @@ class DQN(GradientAgent):
         atoms = self.num_atoms if self.distribution else None
         return critics.QNetwork(spec.action, torso, self.dueling, atoms=atoms)
 
-    def edges(self) -> jax.Array:
+    def bin_edges(self) -> jax.Array:
         return jnp.linspace(self.v_min, self.v_max, self.num_atoms + 1, dtype=jnp.float32)
 
-    def outputs(self, params: Any, state: DQNState, obs: Any) -> Any:
+    def head_outputs(self, params: Any, state: DQNState, obs: Any) -> Any:
         """Each action's value, quantiles or logits, for a batch of raw observations."""
         return self.model(state.spec).apply(params, self.inputs(state, obs))
 
-    def mean(self, atoms: jax.Array) -> jax.Array:
+    def mean_of_atoms(self, atoms: jax.Array) -> jax.Array:
         if self.distribution == "quantile":
             return atoms.mean(axis=-1)
-        return distributional.histogram_mean(atoms, self.edges())
+        return distributional.histogram_mean(atoms, self.bin_edges())
 
     def values(self, params: Any, state: DQNState, obs: Any) -> Any:
         """Each action's value, for a batch of raw observations."""
-        outputs, mask = self.outputs(params, state, obs), state.spec.allowed(obs)
-        return actors.masked(self.mean(outputs), mask) if self.distribution else outputs
+        outputs, mask = self.head_outputs(params, state, obs), state.spec.allowed(obs)
+        return actors.masked(self.mean_of_atoms(outputs), mask) if self.distribution else outputs
 
     def epsilon(self, progress: jax.Array) -> jax.Array:
         start, end = self.epsilon_start, self.epsilon_end
@@ -142,7 +142,9 @@ class DQN(GradientAgent):
         """`target` is the scalar TD target, and `best` the next action that it is of."""
 
         def atoms_of(params: Any, obs: Any, action: jax.Array) -> jax.Array:
-            return critics.chosen(jnp.moveaxis(self.outputs(params, state, obs), 2, 0), action).T
+            return critics.chosen(
+                jnp.moveaxis(self.head_outputs(params, state, obs), 2, 0), action
+            ).T
 
         atoms, more = atoms_of(params, batch.obs, batch.action), {}
         if self.distribution == "quantile":
@@ -150,7 +152,9 @@ class DQN(GradientAgent):
             delta = 1.0 if self.huber_delta is None else self.huber_delta
             each = distributional.quantile_loss(atoms, batch.reward[:, None] + later, delta)
         else:
-            each = optax.softmax_cross_entropy(atoms, distributional.hl_gauss(target, self.edges()))
+            each = optax.softmax_cross_entropy(
+                atoms, distributional.hl_gauss(target, self.bin_edges())
+            )
             more = {"clipped_targets": ((target < self.v_min) | (target > self.v_max)).mean()}
-        loss, q = (each * batch.weight).mean(), self.mean(atoms)
+        loss, q = (each * batch.weight).mean(), self.mean_of_atoms(atoms)
         return loss, more | {"critic_loss": loss, "q_value": q.mean(), "td_error": q - target}

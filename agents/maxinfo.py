@@ -68,9 +68,11 @@ class MaxInfo(SAC):
     def beta(self, state: MaxInfoState) -> jax.Array:
         return self.info_coef * jnp.exp(state.params["info_coef"])
 
-    def soft_value(self, state: Any, actor: Any, critic: Any, obs: Any, keys: jax.Array) -> Any:
+    def value_with_bonus(
+        self, state: Any, actor: Any, critic: Any, obs: Any, keys: jax.Array
+    ) -> Any:
         action_key = jax.random.clone(keys[0])  # The gain is of the very action that Q is of.
-        value, entropy = super().soft_value(state, actor, critic, obs, keys)
+        value, entropy = super().value_with_bonus(state, actor, critic, obs, keys)
         gain = state.gains.normalize(self.gain(state, actor, obs, action_key))
         return value + self.beta(state) * gain, entropy
 
@@ -94,9 +96,9 @@ class MaxInfo(SAC):
         state = apply_gradients(self.optimizer_of("info_coef", rate), state, excess, "info_coef")
         return state, metrics | more | {"info_gain": gain.mean(), "info_coef": self.beta(state)}
 
-    def update_targets(self, state: Any, clock: Clock) -> Any:
+    def move_targets(self, state: Any, clock: Clock) -> Any:
         actor = targets.follow(state.target_actor, state.params["actor"], self.tau, clock)
-        return super().update_targets(state.replace(target_actor=actor), clock)
+        return super().move_targets(state.replace(target_actor=actor), clock)
 
 
 def _vector(obs: Any) -> jax.Array:

@@ -150,9 +150,9 @@ class PPO(GradientAgent):
         return standardize(gae) if self.normalize_advantage else gae, value + gae
 
     def loss(self, params: Any, spec: Spec, sample: Sample, now: Now) -> tuple[jax.Array, Metrics]:
-        return self.objective(*self.predict(params, spec, sample.obs), sample, now)
+        return self.loss_of_outputs(*self.predict(params, spec, sample.obs), sample, now)
 
-    def objective(
+    def loss_of_outputs(
         self, policy: distrax.Distribution, value: jax.Array, sample: Sample, now: Now
     ) -> tuple[jax.Array, Metrics]:
         log_ratio = policy.log_prob(sample.action) - sample.log_prob

@@ -118,15 +118,19 @@ class RND(PPO):
         steps = rollout.info["bonus"], value, jnp.concatenate([value[1:], last[None]])
         gae = losses.gae(*steps, never, never, self.intrinsic_gamma, self.gae_lambda).ravel()
 
-        usual, explained = PPO.samples(self.replace(normalize_advantage=False), state, rollout)
+        usual, explained = super().samples(state, rollout)
         advantage = usual.advantage + self.intrinsic_coef * gae
         advantage = standardize(advantage) if self.normalize_advantage else advantage
         own = value.ravel() + gae, rollout.info["obs"], rollout.info["embedding"]
         return Rows(usual._replace(advantage=advantage), *own), explained
 
+    def targets(self, rollout: Rollout, value: jax.Array, next_value: jax.Array) -> Any:
+        target = super().targets(rollout, value, next_value)[1]
+        return target - value, target  # Only the sum of both advantages is standardised.
+
     def loss(self, params: Any, spec: Spec, sample: Any, now: Any) -> Any:
         policy, (value, intrinsic) = PPO.predict(self, params["policy"], spec, sample.ppo.obs)
-        loss, metrics = self.objective(policy, value, sample.ppo, now)
+        loss, metrics = self.loss_of_outputs(policy, value, sample.ppo, now)
         value_loss = optax.l2_loss(intrinsic, sample.intrinsic_target).mean()
         few = slice(math.ceil(self.predictor_share * len(value)))  # The rows are shuffled.
         obs, embedding = jax.tree.map(lambda x: x[few], (sample.next_obs, sample.embedding))

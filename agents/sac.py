@@ -70,11 +70,11 @@ class SAC(GradientAgent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("noise", self.noise, "white", "pink")
+        check_choice(self, "noise", "white", "pink")
 
     @property
     def pink_noise(self) -> bool:  # which `Replay.of` reads
-        return self.noise == "pink"
+        return isinstance(self.noise, str) and self.noise == "pink"
 
     def check(self, action_space: Any) -> None:
         super().check(action_space)
@@ -131,41 +131,49 @@ class SAC(GradientAgent):
         grads, metrics = gradient(self.critic_loss, key)(state.params, state, batch, keys)
         state, more = every(clock, self.policy_delay, update_actor, state)
         state = apply_gradients(self.optimizer_of("critic", rate), state, grads["critic"], "critic")
-        return self.update_targets(state, clock), metrics | more
+        return self.move_targets(state, clock), metrics | more
 
-    def update_targets(self, state: SACState, clock: Clock) -> SACState:
+    def move_targets(self, state: SACState, clock: Clock) -> SACState:
         target = targets.follow(state.target_params, state.params["critic"], self.tau, clock)
         return state.replace(target_params=target)
 
-    def alpha(self, state: SACState) -> jax.Array:
+    def tuned_temperature(self, state: SACState) -> jax.Array:
         return self.temperature * jnp.exp(state.params["temperature"])
 
     def critic_loss(self, params: Any, state: SACState, batch: Transitions, keys: jax.Array) -> Any:
         actor, next_obs = state.params["actor"], self.inputs(state, batch.next_obs)
-        next_value, _ = self.soft_value(state, actor, state.target_params, next_obs, keys)
+        next_value, _ = self.value_with_bonus(state, actor, state.target_params, next_obs, keys)
         obs = self.inputs(state, batch.obs)
         q = self.critic(state.spec).apply(params["critic"], obs, batch.action)
         q = critics.chosen(q, batch.action) if isinstance(state.spec.action, Discrete) else q
-        return self.regression(state, batch, q, self.td_target(state, batch, next_value))
+        return self.squared_td_loss(
+            state, batch, q, self.scaled_td_target(state, batch, next_value)
+        )
 
-    def td_target(self, state: SACState, batch: Transitions, next_value: jax.Array) -> jax.Array:
+    def scaled_td_target(
+        self, state: SACState, batch: Transitions, next_value: jax.Array
+    ) -> jax.Array:
         reward = state.reward_unit(batch.reward, self.reward_scale, self.reward_shift)
         return reward + batch.discount * next_value
 
-    def regression(self, state: SACState, batch: Transitions, q: Any, target: jax.Array) -> Any:
+    def squared_td_loss(
+        self, state: SACState, batch: Transitions, q: Any, target: jax.Array
+    ) -> Any:
         error = q - target[None]
         loss = losses.td_loss(error, batch.weight)
         return loss, {
             "critic_loss": loss,
             "q_value": q.mean(),
-            "temperature": self.alpha(state),
+            "temperature": self.tuned_temperature(state),
             "td_error": jnp.abs(error).mean(axis=0),
         }
 
     def actor_loss(self, params: Any, state: SACState, batch: Transitions, key: jax.Array) -> Any:
         """With the temperature's. Each takes its own part from `params`, the rest from `state`."""
         spec, fixed, obs = state.spec, state.params, self.inputs(state, batch.obs)
-        value, entropy = self.soft_value(state, params["actor"], fixed["critic"], obs, key[None])
+        value, entropy = self.value_with_bonus(
+            state, params["actor"], fixed["critic"], obs, key[None]
+        )
         loss = -value.mean()
         wanted: Any = self.wanted_entropy(spec)
         if (mask := spec.allowed(obs)) is not None:  # Fewer actions allow less entropy.
@@ -174,10 +182,12 @@ class SAC(GradientAgent):
         metrics = {"actor_loss": loss, "entropy": entropy.mean()}
         return loss + zero * (entropy.mean() - wanted), metrics
 
-    def soft_value(self, state: SACState, actor: Any, critic: Any, obs: Any, keys: Any) -> Any:
+    def value_with_bonus(
+        self, state: SACState, actor: Any, critic: Any, obs: Any, keys: Any
+    ) -> Any:
         """What the policy maximises in each state, and its entropy there."""
         q, entropy = self.outlook(state.spec, actor, critic, obs, keys)
-        return q + self.alpha(state) * entropy, entropy
+        return q + self.tuned_temperature(state) * entropy, entropy
 
     def outlook(self, spec: Spec, actor: Any, critic: Any, obs: Any, keys: jax.Array) -> Any:
         """The policy's Q and entropy in each state: exact if discrete, else from one sample.

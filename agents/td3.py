@@ -58,11 +58,11 @@ class TD3(GradientAgent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("noise", self.noise, "white", "pink")
+        check_choice(self, "noise", "white", "pink")
 
     @property
     def pink_noise(self) -> bool:  # which `Replay.of` reads
-        return self.noise == "pink"
+        return isinstance(self.noise, str) and self.noise == "pink"
 
     def source(self) -> Replay:
         return Replay.of(self)

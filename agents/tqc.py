@@ -45,7 +45,7 @@ class TQC(SAC):
         next_action, log_prob = policy.sample_and_log_prob(seed=keys[0])
         atoms = critic(state.target_params, next_obs, next_action)  # (critic, batch, atom)
         atoms = distributional.truncated(atoms, self.dropped_atoms)
-        target = self.td_target(state, batch, -self.alpha(state) * log_prob)
+        target = self.scaled_td_target(state, batch, -self.tuned_temperature(state) * log_prob)
         target = target[:, None] + batch.discount[:, None] * atoms
         quantiles = critic(params["critic"], self.inputs(state, batch.obs), batch.action)
         loss = (distributional.quantile_loss(quantiles, target).sum(axis=0) * batch.weight).mean()
@@ -53,7 +53,7 @@ class TQC(SAC):
         return loss, {
             "critic_loss": loss,
             "q_value": q.mean(),
-            "temperature": self.alpha(state),
+            "temperature": self.tuned_temperature(state),
             "td_error": jnp.abs(q - target.mean(axis=1)[None]).mean(axis=0),
         }
 

@@ -285,6 +285,7 @@ def test_bad_input_gets_one_line(command, message, capsys, no_compiling):
     [
         ("train sac Reacher-misc", ["sac has no preset for Reacher-misc"]),
         ("train sac Pendulum-v1", []),
+        ("train sac Pendulum-v1 --preset playground/CheetahRun --hardware accelerator", []),
         ("train sac Reacher-misc --preset mujoco", []),
         ("train sac Pendulum-v1 --preset mujuco", ["sac has no preset for mujuco"]),
         ("sweep ppo,sac Acrobot-v1 --grid gamma=0.9,0.99", ["sac has no preset for Acrobot-v1"]),

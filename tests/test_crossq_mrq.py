@@ -7,7 +7,7 @@ import pytest
 from helpers import assert_close, identical
 from test_off_policy import BOX, KEY, batch_for, normal
 
-from jaxrl import Clock
+from jaxrl import Clock, ConfigError
 from jaxrl.agents import MRQ, SAC, CrossQ
 from jaxrl.parts import networks, updates
 from jaxrl.sources import Sequences
@@ -55,6 +55,18 @@ def test_the_critic_can_be_wider_than_the_actor(kind):
     shapes = [[x.shape for x in jax.tree.leaves(params[part])] for part in ("actor", "critic")]
     assert (3, 8) in shapes[0]
     assert (2, 5, 32) in shapes[1]
+
+
+@pytest.mark.parametrize(
+    ("agent", "message"),
+    [
+        (CrossQ(network="simba"), "need batch normalisation"),
+        (SAC(network=networks.MLP(), critic_sizes=(8,)), "would do nothing to your own MLP"),
+    ],
+)
+def test_a_critic_that_would_ignore_its_settings_is_refused(agent, message):
+    with pytest.raises(ConfigError, match=message):
+        jax.eval_shape(lambda: agent.init(KEY, BOX))
 
 
 def sequences():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import rlax
 from helpers import assert_close
+from jax.test_util import check_grads
 from scipy import stats
 from test_masks import Doors
 from test_off_policy import BOX, DISCRETE, KEY, batch_for, normal, scrambled
@@ -27,6 +28,11 @@ def test_the_quantile_loss_and_its_gradient_are_rlaxs(delta):
 
     ours = jax.value_and_grad(lambda q: distributional.quantile_loss(q, target, delta).sum())
     assert_close(jax.jit(ours)(quantiles), jax.jit(jax.value_and_grad(reference))(quantiles))
+
+
+def test_the_quantile_loss_has_true_second_derivatives():
+    inputs = jnp.array([[-1.0, 0.3]]), jnp.array([[0.1, 2.0, -0.7]]), jnp.float32(0.5)
+    check_grads(jax.jit(distributional.quantile_loss), inputs, order=2, modes=["rev"], eps=1e-2)
 
 
 def test_a_histograms_mean_is_its_target_away_from_the_edges():
@@ -60,8 +66,10 @@ def test_qr_dqns_loss_is_rlaxs(dueling):
 
     @jax.jit
     def both(state):
-        now = agent.outputs(state.params, state, b.obs), b.action, b.reward, b.discount
-        ahead = [agent.outputs(p, state, b.next_obs) for p in (state.params, state.target_params)]
+        now = agent.head_outputs(state.params, state, b.obs), b.action, b.reward, b.discount
+        ahead = [
+            agent.head_outputs(p, state, b.next_obs) for p in (state.params, state.target_params)
+        ]
         return agent.loss(state.params, state, b)[0], (
             b.weight * jax.vmap(one)(*now, *ahead)
         ).mean()
@@ -88,7 +96,7 @@ def test_tqcs_target_is_the_lowest_of_the_pooled_atoms():
         )
         action, log_prob = policy.sample_and_log_prob(seed=keys[0])
         atoms = jnp.sort(jnp.hstack(list(critic.apply(state.target_params, b.next_obs, action))))
-        soft = atoms[:, :6] - agent.alpha(state) * log_prob[:, None]
+        soft = atoms[:, :6] - agent.tuned_temperature(state) * log_prob[:, None]
         target = b.reward[:, None] + b.discount[:, None] * soft
         each = distributional.quantile_loss(
             critic.apply(state.params["critic"], b.obs, b.action), target
@@ -114,7 +122,7 @@ SMALL = {"hidden_sizes": (16,), "num_envs": 32, "learning_rate": 1e-2, "learning
 def test_qr_dqn_recovers_a_bandits_quantiles():
     agent = DQN(**SMALL, distribution="quantile", num_atoms=10, huber_delta=0.01)
     run = jaxrl.train(agent, Noisy(ends=True, action_space=Discrete(2)), steps=100_000)
-    found = agent.outputs(run.state.agent.params, run.state.agent, jnp.ones((1, 1)))[0]
+    found = agent.head_outputs(run.state.agent.params, run.state.agent, jnp.ones((1, 1)))[0]
     np.testing.assert_allclose(found.mean(0), stats.norm.ppf(np.arange(0.05, 1, 0.1)), atol=0.07)
 
 

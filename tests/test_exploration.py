@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from helpers import assert_close, identical, small
 from scipy import signal
@@ -97,6 +98,12 @@ def test_rnds_intrinsic_return_runs_on_past_an_episodes_end():
 
 
 @pytest.mark.full
+def test_rnd_takes_an_instantiated_optimiser():
+    train = jaxrl.make_train(envs.make("CartPole-v1"), steps=2048)
+    assert jax.eval_shape(train, RND(optimizer=optax.adam(1e-3)), KEY).returns.shape
+
+
+@pytest.mark.full
 def test_rnds_bonus_falls_where_it_has_been():
     agent = RND(num_envs=16, rollout_length=8, num_minibatches=2, epochs=200)
     before = jax.jit(agent.init, static_argnums=1)(KEY, DISCRETE)
@@ -122,8 +129,8 @@ def test_maxinfos_gain_enters_the_backup_and_its_weight_follows_the_excess():
     action = agent.actor(BOX).apply(actor, b.obs).sample(seed=keys[0])
     variance = agent.model(BOX).apply(state.params["model"], b.obs, action).var(axis=0)
     bonus = 0.5 * (np.log1p(variance / 1e-6).mean(axis=1) - 5) / 2
-    plain = SAC.soft_value(agent, state, actor, *inputs)[0]
-    assert_close(agent.soft_value(state, actor, *inputs)[0], plain + bonus, atol=1e-4)
+    plain = SAC.value_with_bonus(agent, state, actor, *inputs)[0]
+    assert_close(agent.value_with_bonus(state, actor, *inputs)[0], plain + bonus, atol=1e-4)
 
     class Told(MaxInfo):
         def gain(self, state, actor, obs, key):

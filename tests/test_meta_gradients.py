@@ -61,7 +61,7 @@ def smooth(name):
     return agent.replace(**{n: x for n, x in sharp.items() if n in vars(agent)})
 
 
-@pytest.mark.parametrize("name", matrix(agents.names(), ["ppo"]))
+@pytest.mark.parametrize("name", matrix([n for n in agents.names() if n != "crossq"], ["ppo"]))
 def test_through_a_short_run(name):
     agent = smooth(name)
     env = Drift(box=Box in agent.action_spaces)

@@ -1,5 +1,7 @@
 """The losses and settings of SAC, TD3, DQN and PQN. Losses are compared with rlax's."""
 
+import types
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from scipy import stats
 
 import jaxrl
 from jaxrl import Box, Clock, ConfigError, Discrete, Spec, agents, envs
+from jaxrl._loop import warm_start
 from jaxrl.agents import DQN, PQN, SAC, TD3
 from jaxrl.envs import probes
 from jaxrl.parts import actors, critics, losses
@@ -321,4 +324,21 @@ def test_every_preset_builds_and_names_an_env(name):
     ],
 )
 def test_an_env_is_known_by_its_family(env, family):
+    assert all(agents.preset(name, env).steps for name in agents.names())
     assert agents.presets._title({"atari": {}, "mujoco": {}}, env) == family
+
+
+def test_a_subclass_may_have_a_noise_of_its_own():
+    class Noisy(TD3):
+        noise: float = 0.3
+
+    assert not Noisy(noise=0.5).source().pink_noise
+    with pytest.raises(ConfigError, match="must be 'white' or 'pink'"):
+        TD3(noise=0.5)
+
+
+def test_weights_that_another_activation_would_misread_are_warned_of():
+    state = types.SimpleNamespace(agent=scrambled(DQN(), DISCRETE))
+    earlier = types.SimpleNamespace(agent=DQN(activation="tanh"), state=state)
+    with pytest.warns(UserWarning, match="trained with activation='tanh', but this is 'relu'"):
+        warm_start.weights_of(earlier, DQN())

@@ -4,7 +4,7 @@ A table is named by an env, or by patterns for kinds of env with "|" between the
 matches applies, so exact names come first and "*" last. "mujoco" and "atari" stand for those envs,
 in Gymnasium or EnvPool. It holds `steps` and the fields that differ from the defaults. If it is
 `like` another, it holds only what differs from that. DPO, MDPO and MAPPO have no file, and
-take PPO's.
+take PPO's, less the fields that they lack.
 
 `<agent>.accelerator.toml` has the sizes that others have published for GPUs and TPUs. There,
 PPO's `critic_sizes` stands for an MLP.
@@ -95,8 +95,7 @@ def preset(agent: str, env: str | Env | None = None, *, hardware: str | None = N
     kind, name = _kind(agent), env.name if isinstance(env, Env) else str(env)
     if hardware is not None and hardware not in _HARDWARE:
         raise ConfigError(f"hardware={hardware!r} must be 'cpu', 'accelerator' or 'auto'.")
-    if hardware == "auto":
-        hardware = "cpu" if jax.default_backend() == "cpu" else "accelerator"
+    hardware = _chosen(hardware)
     values, large = _entry(_tables(kind), name), _entry(_tables(kind, ".accelerator"), name)
     # To have made such an env is to have started the backend.
     if large and hardware is None and isinstance(env, Env) and jax.default_backend() != "cpu":
@@ -107,8 +106,7 @@ def preset(agent: str, env: str | Env | None = None, *, hardware: str | None = N
         )
     values = large if large and hardware == "accelerator" else values
     steps = values.pop("steps")
-    if kind in ("dpo", "mdpo"):  # which have objectives of their own
-        values.pop("clip", None)
+    values.pop({"dpo": "clip", "mdpo": "clip", "mappo": "share_network"}.get(kind, ""), None)
     if "critic_sizes" in values and not hasattr(_AGENTS[kind], "critic_sizes"):
         sizes, activation = tuple(values.pop("critic_sizes")), values["activation"]
         values["critic_network"] = networks.MLP(sizes, activation)
@@ -122,9 +120,16 @@ def _kind(agent: str) -> str:
     return kind
 
 
-def _is_general(agent: str, env: str) -> bool:
+def _chosen(hardware: str | None) -> str | None:
+    if hardware != "auto":
+        return hardware
+    return "cpu" if jax.default_backend() == "cpu" else "accelerator"
+
+
+def _is_general(agent: str, env: str, hardware: str | None = None) -> bool:
     """Whether `preset` has only the defaults, which are meant for no env in particular."""
-    return _title(_tables(_kind(agent)), env) == "*"
+    suffixes = ("", ".accelerator") if _chosen(hardware) == "accelerator" else ("",)
+    return all(_title(_tables(_kind(agent), x), env) in (None, "*") for x in suffixes)
 
 
 def _title(tables: dict[str, dict[str, Any]], name: str) -> str | None:

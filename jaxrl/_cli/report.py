@@ -12,10 +12,10 @@ from jaxrl.tuning import Search
 References = tuple[float, float] | None
 
 
-def general_preset(agent: str, env: Any) -> None:
+def general_preset(agent: str, env: Any, hardware: str | None = None) -> None:
     """Say so if the agent has no preset for this env, or this name of one."""
     name = getattr(env, "name", env)
-    if name is not None and agents.presets._is_general(agent, name):
+    if name is not None and agents.presets._is_general(agent, name, hardware):
         print(
             f"jaxrl: {agent} has no preset for {name}, so it starts from defaults that were tuned "
             "on small tasks. `jaxrl tune` searches for better ones.",

@@ -120,12 +120,11 @@ def sweep(options: argparse.Namespace) -> None:
 
     _start(options)
     make = functools.cache(functools.partial(_env, options))
-    say_once = functools.cache(lambda name, env: report.general_preset(name, make(env)))
+    say_once = functools.cache(report.general_preset)
     for config in configs:
         env = config.get("env", chosen["env"] and chosen["env"][0])
         name = config.get("agent", chosen["agent"][0])
-        if options.preset is None:
-            say_once(name, env)
+        say_once(name, options.preset or env, options.hardware)
         agent, steps = _preset(options, name, make(env), options.hardware)
         config |= {"agent": agent} | ({"env": make(env)} if "env" in named else {})
         config |= {"steps": config.get("steps", steps)} if options.steps is None else {}
@@ -146,7 +145,7 @@ def _run(options: argparse.Namespace, function: Any, **more: Any) -> None:
     _start(options)
     env = _env(options, options.env)
     agent, steps = _preset(options, options.agent, env, options.hardware)
-    report.general_preset(options.agent, options.preset or env)
+    report.general_preset(options.agent, options.preset or env, options.hardware)
     _finish(options, function, agent=agent, env=env, steps=steps, **more)
 
 

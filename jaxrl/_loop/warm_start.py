@@ -10,6 +10,7 @@ from jaxrl._core.agent import Agent
 from jaxrl._core.errors import ConfigError, warn
 
 Weights = dict[str, Any]  # leaves of an agent's state, by name
+_READINGS = "activation", "distribution", "v_min", "v_max"  # change what weights mean, but no shape
 
 
 def weights_of(earlier: Any, *agents: Agent) -> Weights | None:
@@ -19,6 +20,11 @@ def weights_of(earlier: Any, *agents: Agent) -> Weights | None:
     state = getattr(getattr(earlier, "state", None), "agent", None)
     if state is None:
         raise ConfigError(f"init must be an earlier Run, but got {type(earlier).__name__}.")
+    for name in _READINGS if hasattr(earlier, "agent") else ():
+        old, *new = (getattr(agent, name, ()) for agent in (earlier.agent, *agents))
+        for value in new:
+            if all(isinstance(x, str | float) for x in (old, value)) and old != value:
+                warn(f"init's weights were trained with {name}={old!r}, but this is {value!r}.")
     return _of(state, [field for agent in agents for field in agent.weights])
 
 

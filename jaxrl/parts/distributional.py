@@ -4,6 +4,8 @@
 are on the last axis: either quantiles of the return, or logits over bins of its value.
 """
 
+from typing import Any
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -24,16 +26,30 @@ def quantile_loss(quantiles: jax.Array, target: jax.Array, delta: ArrayLike = 1.
     [1.]
     """
     chex.assert_shape(target, (quantiles.shape[-2], None))
-    count, rows = quantiles.shape[-1], quantiles.shape[:-1]
-    tau = jnp.broadcast_to((jnp.arange(count) + 0.5) / count, quantiles.shape)
-    target = jnp.broadcast_to(jax.lax.stop_gradient(target), (*rows, target.shape[1]))
-    error = target[..., :, None] - jax.lax.stop_gradient(quantiles)[..., None, :]
-    weight = jnp.where(error < 0, 1 - tau[..., None, :], tau[..., None, :])
-    slope = jnp.clip(error / delta, -1, 1)
-    loss = (weight * slope * (error - 0.5 * delta * slope)).mean(axis=(-2, -1))
-    # With the slope written out, no array of all the pairs is kept for the backward pass.
-    zero = quantiles - jax.lax.stop_gradient(quantiles)
-    return loss - (zero * (weight * slope).mean(axis=-2)).mean(axis=-1)
+    target = jnp.broadcast_to(target, (*quantiles.shape[:-1], target.shape[1]))
+    return _over_pairs(quantiles, target, jnp.asarray(delta, quantiles.dtype))
+
+
+def _pairs(quantiles: jax.Array, target: jax.Array, delta: jax.Array) -> tuple[jax.Array, ...]:
+    """Each pair's error, Huber's slope there and its weight, shaped (..., target, quantile)."""
+    error, count = target[..., :, None] - quantiles[..., None, :], quantiles.shape[-1]
+    tau = jnp.broadcast_to((jnp.arange(count, dtype=error.dtype) + 0.5) / count, error.shape)
+    return error, jnp.clip(error / delta, -1, 1), jnp.where(error < 0, 1 - tau, tau)
+
+
+@jax.custom_jvp
+def _over_pairs(quantiles: jax.Array, target: jax.Array, delta: jax.Array) -> jax.Array:
+    error, slope, weight = _pairs(quantiles, target, delta)
+    return (weight * slope * (error - 0.5 * delta * slope)).mean(axis=(-2, -1))
+
+
+@_over_pairs.defjvp
+def _with_tangent(inputs: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Written out, so that the backward pass makes no array of all the pairs."""
+    _, slope, weight = _pairs(*inputs)
+    by_quantile, by_target = ((weight * slope).mean(axis) for axis in (-2, -1))
+    change = (by_target * tangents[1]).mean(-1) - (by_quantile * tangents[0]).mean(-1)
+    return _over_pairs(*inputs), change - (weight * slope**2).mean((-2, -1)) / 2 * tangents[2]
 
 
 def truncated(quantiles: jax.Array, drop: int) -> jax.Array:
