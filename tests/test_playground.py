@@ -119,12 +119,14 @@ def test_the_presets_for_accelerators_are_playgrounds():
         ), task
 
 
-@pytest.mark.parametrize("name", ["ppo", "dpo", "mdpo", "mappo", "sac"])
+@pytest.mark.parametrize("name", agents.names())
 def test_every_preset_for_accelerators_builds(name):
     for patterns in agents.presets._tables(name, ".accelerator"):
         for pattern in patterns.split("|"):
-            agent, steps = agents.preset(name, pattern, hardware="accelerator")
-            assert agent.num_envs >= 128
+            agent, steps = agents.preset(
+                name, pattern.replace("[2-9]", "5"), hardware="accelerator"
+            )
+            assert agent.num_envs >= 128 or agent.batch_size >= 256
             assert steps >= 50 * agent.source().steps_per_iteration
 
 

@@ -106,6 +106,7 @@ TABLES = {
         *(Row("dqn", "MountainCar-v0", 5, fields={"distribution": x}) for x in _HEADS),
         *(Row(agent, "Pendulum-v1", 5) for agent in ("crossq", "tqc", "mrq")),
         Row("sac", "Pendulum-v1", 5, fields=_SIMBA),
+        Row("mrq", "CartPole-v1", 5),
         Row("recurrent_ppo", "MemoryChain-bsuite", 5),
     ],
     "exploration": [
@@ -115,6 +116,11 @@ TABLES = {
         Row("rnd", "MountainCar-v0", 5),
         Row("ppo", "DeepSea-bsuite", 5),
         *(Row(a, "DeepSea-bsuite", 5, steps=10**6, params={"size": 16}) for a in ("ppo", "rnd")),
+    ],
+    "mujoco": [
+        *(Row("crossq", env, 3, steps=100_000) for env in MUJOCO),
+        *(Row(agent, MUJOCO[0], 3, steps=100_000) for agent in ("sac", "tqc", "mrq", "td3")),
+        Row("sac", MUJOCO[0], 3, steps=100_000, preset="simba"),
     ],
     "memory": [
         row
@@ -177,7 +183,14 @@ _ZOO = {  # the return, and the budget
     "td3:MountainCarContinuous-v0": (93, "300k"),
 }
 _CORL = {"iql": (46.2, 56.8, 77.2), "td3bc": (48.1, 46.5, 72.7), "cql": (48.7, 77.6, 80.2)}
+_PQN = zip(GAMES, (18.7, 70.7, 65.1, 154.7), strict=True)
 PUBLISHED = {
+    **{f"pqn:{game}": f"{score} at 5.2M (Ajax)" for game, score in _PQN},
+    **{
+        f"crossq:{env}": f"{x} (SimbaV2)" for env, x in zip(MUJOCO, (8112, 2764, 3914), strict=True)
+    },
+    f"mrq:{MUJOCO[0]}": "7872 (SimbaV2)",
+    "dqn:MountainCar-v0:distribution=quantile": "-106 at 120k (Zoo)",
     "sac:playground/CartpoleSwingup": "865 at 1M (Ajax)",
     f"ppo:{CRAFTAX}": "4.2 (Crafter's PPO); 15.3 (Dedieu et al.)",
     **{f"ppo:{env}": f"{score} (gymnax)" for env, score in _GYMNAX.items()},
