@@ -18,7 +18,7 @@ def hardware() -> str:
     found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
     name = re.sub(r"\((R|TM)\)| Processor| CPU", "", found[1]) if found else platform.machine()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{cores} cores of {name}"
+    return f"{cores} core{'s' * (cores != 1)} of {name}"
 
 
 def usage() -> dict[str, Any]:

@@ -104,7 +104,7 @@ def _cells(row: Row, found: Found | None) -> dict[str, str]:
             for name in ("sampled", "success", "baseline", "nearest_neighbour")
             if name in found
         },
-        "Seconds": f"{found['seconds']:.0f}",
+        "Seconds": f"{found['seconds']:.0f}" + "†" * found["machine"].startswith("1 core "),
     }
 
 
