@@ -140,7 +140,11 @@ TABLES = {
         *(Row(agent, "jaxmarl/MPE_simple_spread_v3", 4) for agent in ("ppo", "mappo")),
     ],
     "goals": [Row("dqn", "BitFlip", 4), Row("dqn", "BitFlip", 4, fields={"hindsight": False})],
-    "minatar": [Row(agent, game, 3) for game in GAMES for agent in ("pqn", "ppo")],
+    "minatar": [
+        row
+        for game, millions in zip(GAMES, (7, 10, 5, 5), strict=True)
+        for row in (Row("pqn", game, 3, steps=millions * 10**6), Row("ppo", game, 3))
+    ],
     "defaults": [Row(agent, env, 4) for env, agents in WITHOUT_PRESET.items() for agent in agents],
     "collected": [
         *(row for data, (env, *_) in COLLECTED.items() for row in _offline(data, env)),
