@@ -142,7 +142,7 @@ TABLES = {
     "goals": [Row("dqn", "BitFlip", 4), Row("dqn", "BitFlip", 4, fields={"hindsight": False})],
     "minatar": [
         row
-        for game, millions in zip(GAMES, (7, 10, 5, 5), strict=True)
+        for game, millions in zip(GAMES, (7, 10, 5, 4), strict=True)
         for row in (Row("pqn", game, 3, steps=millions * 10**6), Row("ppo", game, 3))
     ],
     "defaults": [Row(agent, env, 4) for env, agents in WITHOUT_PRESET.items() for agent in agents],
