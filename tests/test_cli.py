@@ -258,6 +258,7 @@ def test_list(capsys):
         ("train ppo CartPole-v1 --steps lots", "500k"),
         ("train dqn Pendulum-v1", "needs Discrete actions"),
         ("train td3 CartPole-v1", "needs Box actions"),
+        ("sweep ppo,td3 CartPole-v1 --no-progress", "needs Box actions"),
         ("train dqn CartPole-v1 --buffer-size 500", "cannot hold warmup_steps"),
         ("train dqn CartPole-v1 --buffer-size 1000M --seeds 1000", "Lower buffer_size"),
         ("train ppo CartPole-v1 --seed 1 --seeds 2", "not allowed with"),

@@ -120,11 +120,15 @@ def sweep(options: argparse.Namespace) -> None:
 
     _start(options)
     make = functools.cache(functools.partial(_env, options))
-    say_once = functools.cache(report.general_preset)
+
+    @functools.cache
+    def say_once(agent: str, env: str | None) -> None:
+        report.general_preset(agent, options.preset or make(env), options.hardware)
+
     for config in configs:
         env = config.get("env", chosen["env"] and chosen["env"][0])
         name = config.get("agent", chosen["agent"][0])
-        say_once(name, options.preset or env, options.hardware)
+        say_once(name, env)
         agent, steps = _preset(options, name, make(env), options.hardware)
         config |= {"agent": agent} | ({"env": make(env)} if "env" in named else {})
         config |= {"steps": config.get("steps", steps)} if options.steps is None else {}
