@@ -58,6 +58,7 @@ def smooth(name):
     changes = {"activation": "tanh", "optimizer": "sgd", "learning_rate": 0.05}
     agent = small(name, **changes, max_grad_norm=None)
     sharp = {"clip": 10.0, "num_critics": 1, "double": False, "warmup_steps": 8}
+    sharp |= {"num_atoms": 3, "dropped_atoms": 1} if name == "tqc" else {}  # for a steeper slope
     return agent.replace(**{n: x for n, x in sharp.items() if n in vars(agent)})
 
 

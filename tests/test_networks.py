@@ -69,7 +69,8 @@ def problem(name, kind, box=False):
 
 
 def running_means(params):
-    return [x[..., -1] for name, x in leaves.named(params).items() if name.endswith("mean")]
+    own = {name: x for name, x in leaves.named(params).items() if "joint" not in name}  # CrossQ's
+    return [x[..., -1] for name, x in own.items() if name.endswith("mean")]
 
 
 @pytest.mark.parametrize("case", matrix(CASES, ["ppo-nnx", "sac-linen"]))
