@@ -71,7 +71,7 @@ class MaxInfo(SAC):
     def value_with_bonus(
         self, state: Any, actor: Any, critic: Any, obs: Any, keys: jax.Array
     ) -> Any:
-        action_key = jax.random.clone(keys[0])  # The gain is of the very action that Q is of.
+        action_key = jax.random.clone(keys)[0]  # The gain is of the very action that Q is of.
         value, entropy = super().value_with_bonus(state, actor, critic, obs, keys)
         gain = state.gains.normalize(self.gain(state, actor, obs, action_key))
         return value + self.beta(state) * gain, entropy
