@@ -441,7 +441,8 @@ def test_learns_within_the_action_bounds(case):
 @pytest.mark.parametrize("space", SPACES, ids=lambda space: type(space).__name__)
 def test_learns_from_a_dict_observation_or_refuses_the_space(case, space):
     env = probes.Match(action_space=space)
-    if isinstance(space, case.agent.action_spaces):
+    served = Box if getattr(case.agent, "pink_noise", False) else case.agent.action_spaces
+    if isinstance(space, served):
         assert case.learn(env).returns[-1] > 0.95
     else:
         with pytest.raises(jaxrl.ConfigError, match="actions"):
