@@ -206,7 +206,9 @@ CASES = {
         TRUE_REWARDS | {"temperature": 0, "info_coef": 0},
     ),
     "mrq": Case(agents.MRQ(**MODEL_BASED, exploration_noise=0.5), embedded_q, {}),
-    "mrq-discrete": Case(agents.MRQ(**MODEL_BASED), embedded_q, {}, space=Discrete(2)),
+    "mrq-discrete": Case(
+        agents.MRQ(**MODEL_BASED, exploration_noise=0.5), embedded_q, {}, space=Discrete(2)
+    ),
     "rlpd": Case(
         agents.RLPD(**SOFT, target_entropy=-2.0, num_critics=3, policy_delay=2),
         q_of_policy,
