@@ -4,8 +4,10 @@ from jaxrl.agents import base
 from jaxrl.agents.bc import BC
 from jaxrl.agents.cql import CQL
 from jaxrl.agents.crossq import CrossQ
+from jaxrl.agents.crr import CRR
 from jaxrl.agents.dpo import DPO
 from jaxrl.agents.dqn import DQN
+from jaxrl.agents.fql import FQL
 from jaxrl.agents.grpo import GRPO
 from jaxrl.agents.iql import IQL
 from jaxrl.agents.mappo import MAPPO
@@ -15,11 +17,14 @@ from jaxrl.agents.mrq import MRQ
 from jaxrl.agents.ppo import PPO
 from jaxrl.agents.pqn import PQN
 from jaxrl.agents.presets import Preset, names, preset
+from jaxrl.agents.ravl import RAVL
+from jaxrl.agents.rebrac import ReBRAC
 from jaxrl.agents.recurrent_dqn import RecurrentDQN
 from jaxrl.agents.recurrent_ppo import RecurrentPPO
 from jaxrl.agents.rlpd import RLPD
 from jaxrl.agents.rnd import RND
 from jaxrl.agents.sac import SAC
+from jaxrl.agents.spot import SPOT
 from jaxrl.agents.td3 import TD3
 from jaxrl.agents.td3bc import TD3BC
 from jaxrl.agents.tqc import TQC
@@ -27,8 +32,10 @@ from jaxrl.agents.tqc import TQC
 __all__ = [
     "BC",
     "CQL",
+    "CRR",
     "DPO",
     "DQN",
+    "FQL",
     "GRPO",
     "IQL",
     "MAPPO",
@@ -36,15 +43,18 @@ __all__ = [
     "MRQ",
     "PPO",
     "PQN",
+    "RAVL",
     "RLPD",
     "RND",
     "SAC",
+    "SPOT",
     "TD3",
     "TD3BC",
     "TQC",
     "CrossQ",
     "MaxInfo",
     "Preset",
+    "ReBRAC",
     "RecurrentDQN",
     "RecurrentPPO",
     "base",

@@ -169,6 +169,8 @@ _SHARED: dict[str, tuple[dict[str, Any], str]] = {
     "target_noise_clip": ({"min": 0}, "Clip of the target policy smoothing noise."),
     "reward_scale": ({}, "Factor on rewards."),
     "reward_shift": ({}, "Added to rewards, after scaling."),
+    "inverse_temperature": ({"min": 0}, "Beta, on advantages. 0 clones."),
+    "max_weight": ({"min": 1e-9}, "Clip of the advantage weights."),
     # Rollouts
     "num_envs": (_COUNT, "Parallel envs."),
     "rollout_length": (_COUNT, "Steps of each env in a rollout."),

@@ -1,6 +1,7 @@
 """Conservative Q-Learning (Kumar et al., 2020, arXiv:2006.04779).
 
 With box actions it is SAC with a penalty on Q, and with discrete ones double DQN with it.
+`calibrate=True` is Cal-QL (Nakamoto et al., 2023, arXiv:2303.05479).
 """
 
 import math
@@ -38,6 +39,10 @@ class CQL(GradientAgent):
     tau: float = shared("tau", 0.005)
     cql_weight: float = field(default=1.0, min=0, help="Weight of the conservative penalty.")
     target_gap: float | None = field(default=None, help="CQL-Lagrange's threshold, if set.")
+    min_gap: float | None = field(default=None, help="Clip of each state's penalty, if set.")
+    calibrate: bool = field(
+        default=False, static=True, help="Cal-QL: no penalty on values below the return-to-go."
+    )
 
     temperature: float = shared("temperature", 0.2, help="Initial entropy weight. Box only.")
     actor_rate_factor: float = field(default=1.0, min=0, help="On the learning rate. Box only.")
@@ -62,6 +67,7 @@ class CQL(GradientAgent):
     num_critics: int = shared("num_critics", 2)
     layer_norm: bool = shared("layer_norm", False)
     critic_network: networks.Torso | None = shared("critic_network", None)
+    critic_sizes: tuple[int, ...] | None = shared("critic_sizes", None)
 
     action_spaces = (Box, Discrete)
     needs_bounds = True
@@ -72,7 +78,8 @@ class CQL(GradientAgent):
         RewardUnit.check(self.reward_unit)
 
     def source(self) -> Offline | Mixed:
-        return Mixed.of(self).replace(random_warmup=False) if self.online else Offline.of(self)
+        source = Mixed.of(self).replace(random_warmup=False) if self.online else Offline.of(self)
+        return source.replace(with_extras=("return_to_go",)) if self.calibrate else source
 
     def actor(self, spec: Spec) -> Any:
         return actors.SoftActor(spec.action, self.make_torso(spec))
@@ -164,7 +171,18 @@ class CQL(GradientAgent):
         values = critic(params, batch.obs)
         q = critics.chosen(values, batch.action)
         error = losses.action_error(values.mean(axis=0).argmax(axis=1), batch.action)
-        return q, losses.cql_gap(values, q), next_q, {"action_error": error}
+        if self.calibrate:  # Of the greedy policy's action, which is the highest.
+            floor = self.value_floor(state, batch)[None, :, None]
+            is_low = (values == values.max(axis=2, keepdims=True)) & (values < floor)
+            values = jnp.where(is_low, floor, values)
+        gaps = jax.nn.logsumexp(values, axis=2) - q
+        return q, jnp.clip(gaps, self.min_gap).mean(), next_q, {"action_error": error}
+
+    def value_floor(self, state: CQLState, batch: Transitions) -> jax.Array:
+        """Cal-QL's: the data's return-to-go, in the units of Q. A replayed sample has none."""
+        total, count = batch.extras["return_to_go"], batch.extras["discount_sum"]
+        total = state.reward_unit(total, self.reward_scale, self.reward_shift * count)
+        return jnp.where(count > 0, total, -jnp.inf)
 
     def box_values(self, params: Any, state: CQLState, batch: Transitions, key: jax.Array) -> Any:
         """The first three of those. The penalty's integral over actions is sampled."""
@@ -187,21 +205,26 @@ class CQL(GradientAgent):
         flat = jnp.full((count, shape[0]), -math.prod(shape[1:]) * math.log(2), jnp.float32)
         of_policy = draw(batch.obs, keys[2], count), draw(batch.next_obs, keys[3], count)
         actions, log_densities = map(jnp.concatenate, zip((uniform, flat), *of_policy, strict=True))
-        rows = batch.obs, actions.swapaxes(0, 1), log_densities.T
+        floor = self.value_floor(state, batch) if self.calibrate else None
+        rows = batch.obs, actions.swapaxes(0, 1), log_densities.T, floor
 
-        def soft_maximum(weights: Any, rows: tuple[Any, ...]) -> jax.Array:
-            obs, actions, log_densities = rows
-            values = q_of(weights, obs, actions.swapaxes(0, 1)) - log_densities.T[None]
-            return jax.nn.logsumexp(values, axis=1).mean()
+        def soft_maximum(weights: Any, rows: tuple[Any, ...]) -> jax.Array:  # (critic, batch)
+            obs, actions, log_densities, floor = rows
+            values = q_of(weights, obs, actions.swapaxes(0, 1))
+            if floor is not None:  # under the policy's actions, which follow the uniform ones
+                values = values.at[:, count:].set(jnp.maximum(values[:, count:], floor[None, None]))
+            return jax.nn.logsumexp(values - log_densities.T[None], axis=1)
 
-        q = q_of(params, batch.obs, batch.action[None])[:, 0]
-        if params.keys() != {
-            "params"
-        }:  # A copy is in eval mode, so both terms are normalised alike.
-            of_data = q_of(dict(params), batch.obs, batch.action[None]).mean()
-            return q, soft_maximum(dict(params), rows) - of_data, next_q
-        of_all = batches.mean_in_pieces(soft_maximum, dict(params), rows, 3 * count, False)
-        return q, of_all - q.mean(), next_q
+        def mean_maximum(weights: Any, rows: tuple[Any, ...]) -> jax.Array:
+            return soft_maximum(weights, rows).mean()
+
+        q, copy = q_of(params, batch.obs, batch.action[None])[:, 0], dict(params)
+        if params.keys() == {"params"} and self.min_gap is None:
+            of_all = batches.mean_in_pieces(mean_maximum, copy, rows, 3 * count, False)
+            return q, of_all - q.mean(), next_q
+        # A copy is in eval mode, so both terms are normalised alike.
+        gaps = soft_maximum(copy, rows) - q_of(copy, batch.obs, batch.action[None])[:, 0]
+        return q, jnp.clip(gaps, self.min_gap).mean(), next_q
 
     def actor_loss(self, params: Any, state: CQLState, batch: Transitions, key: jax.Array) -> Any:
         """SAC's, and its temperature's. The data's likelihood may add to Q, or stand in for it."""

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl import Box, Clock, Discrete, Spec, field
-from jaxrl.agents.base import AgentState, GradientAgent, q_ensemble, shared
+from jaxrl.agents.base import AgentState, GradientAgent, check_choice, q_ensemble, shared
 from jaxrl.data import Dataset
 from jaxrl.parts import actors, critics, losses, networks, schedules, targets
 from jaxrl.parts.normalizers import RewardUnit
@@ -30,9 +30,14 @@ class IQL(GradientAgent):
     gamma: float = shared("gamma", 0.99)
     tau: float = shared("tau", 0.005)
     expectile: float = field(default=0.7, min=0, max=1, help="Of Q, that V fits. 0.5 is the mean.")
-    inverse_temperature: float = field(default=3.0, min=0, help="Beta, on advantages. 0 clones.")
-    max_weight: float = field(default=100.0, min=1e-9, help="Clip of the advantage weights.")
+    inverse_temperature: float = shared("inverse_temperature", 3.0)
+    max_weight: float = shared("max_weight", 100.0)
     actor_rate_decay: float = field(default=1.0, min=0, max=1, help="Actor's cosine annealing.")
+    value_objective: str = field(default="expectile", static=True, help="Or dual: f-DVL's V loss.")
+    dual_lambda: float = field(
+        default=0.7, min=0.5, max=0.99, help="f-DVL's weight on the divergence. Higher raises V."
+    )
+    dual_divergence: str = field(default="chi2", static=True, help="Or total_variation.")
 
     batch_size: int = shared("batch_size", 256)
     held_out: float = shared("held_out", 0.1)
@@ -58,6 +63,8 @@ class IQL(GradientAgent):
     def __post_init__(self) -> None:
         super().__post_init__()
         RewardUnit.check(self.reward_unit)
+        check_choice(self, "value_objective", "expectile", "dual")
+        check_choice(self, "dual_divergence", "chi2", "total_variation")
 
     def source(self) -> Offline | Mixed:
         return Mixed.of(self).replace(random_warmup=False) if self.online else Offline.of(self)
@@ -100,7 +107,11 @@ class IQL(GradientAgent):
             return critics.chosen(q, batch.action) if isinstance(spec.action, Discrete) else q
 
         def value_loss(params: Any, state: IQLState) -> Any:
-            loss = losses.expectile_loss(target_q - value(params, obs), self.expectile)
+            error = target_q - value(params, obs)
+            if self.value_objective == "dual":
+                loss = losses.dual_value_loss(error, self.dual_lambda, self.dual_divergence)
+            else:
+                loss = losses.expectile_loss(error, self.expectile)
             return loss, {"value_loss": loss}
 
         def actor_loss(params: Any, state: IQLState) -> Any:

@@ -1,6 +1,7 @@
 """Reinforcement Learning with Prior Data (Ball et al., 2023, arXiv:2302.02948)."""
 
 import math
+from typing import Any
 
 from jaxrl import Box, Spec, field
 from jaxrl.agents.base import shared
@@ -19,6 +20,7 @@ class RLPD(SAC):
 
     offline_share: float = shared("offline_share", 0.5)
     target_entropy: float | None = field(default=None, help="If None: -dim(A) / 2, or 0.5 log|A|.")
+    backup_entropy: bool = field(default=True, static=True, help="Entropy in the TD target.")
 
     num_critics: int = 10
     layer_norm: bool = True
@@ -31,6 +33,13 @@ class RLPD(SAC):
 
     def observe_data(self, state: SACState, data: Dataset) -> SACState:
         return state.replace(obs_normalizer=state.obs_normalizer.update(data.obs))
+
+    def value_with_bonus(
+        self, state: SACState, actor: Any, critic: Any, obs: Any, keys: Any
+    ) -> Any:
+        if len(keys) > 1 and not self.backup_entropy:  # Only a target has a second key.
+            return self.outlook(state.spec, actor, critic, obs, keys)
+        return super().value_with_bonus(state, actor, critic, obs, keys)
 
     def wanted_entropy(self, spec: Spec) -> float:
         if self.target_entropy is None and isinstance(spec.action, Box):

@@ -15,6 +15,7 @@ from jaxrl._core.spaces import Box, Discrete, MultiDiscrete
 from jaxrl._core.spec import Spec
 from jaxrl._core.struct import Struct, field
 from jaxrl._evaluation.evaluate import evaluate
+from jaxrl._evaluation.fitted_q import estimate_return
 from jaxrl._evaluation.render import render
 from jaxrl._loading.policies import load_policy
 from jaxrl._loading.runs import load, resume
@@ -51,6 +52,7 @@ __all__ = [
     "agents",
     "data",
     "envs",
+    "estimate_return",
     "evaluate",
     "field",
     "load",

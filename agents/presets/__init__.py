@@ -2,9 +2,10 @@
 
 A table is named by an env, or by patterns for kinds of env with "|" between them. The first that
 matches applies, so exact names come first and "*" last. "mujoco" and "atari" stand for those envs,
-in Gymnasium or EnvPool. It holds `steps` and the fields that differ from the defaults. If it is
-`like` another, it holds only what differs from that. DPO, MDPO and MAPPO have no file, and
-take PPO's, less the fields that they lack.
+in Gymnasium or EnvPool. "d4rl/<task>" and "d4rl/locomotion" stand for the names of D4RL's and
+Minari's data sets, and for their envs in Gymnasium. A table holds `steps` and the fields that
+differ from the defaults. If it is `like` another, it holds only what differs from that. DPO, MDPO
+and MAPPO have no file, and take PPO's, less the fields that they lack.
 
 `<agent>.accelerator.toml` has the sizes that others have published for GPUs and TPUs. There,
 PPO's `critic_sizes` stands for an MLP.
@@ -23,8 +24,10 @@ from jaxrl._core.errors import unknown, warn
 from jaxrl.agents.bc import BC
 from jaxrl.agents.cql import CQL
 from jaxrl.agents.crossq import CrossQ
+from jaxrl.agents.crr import CRR
 from jaxrl.agents.dpo import DPO
 from jaxrl.agents.dqn import DQN
+from jaxrl.agents.fql import FQL
 from jaxrl.agents.grpo import GRPO
 from jaxrl.agents.iql import IQL
 from jaxrl.agents.mappo import MAPPO
@@ -33,11 +36,14 @@ from jaxrl.agents.mdpo import MDPO
 from jaxrl.agents.mrq import MRQ
 from jaxrl.agents.ppo import PPO
 from jaxrl.agents.pqn import PQN
+from jaxrl.agents.ravl import RAVL
+from jaxrl.agents.rebrac import ReBRAC
 from jaxrl.agents.recurrent_dqn import RecurrentDQN
 from jaxrl.agents.recurrent_ppo import RecurrentPPO
 from jaxrl.agents.rlpd import RLPD
 from jaxrl.agents.rnd import RND
 from jaxrl.agents.sac import SAC
+from jaxrl.agents.spot import SPOT
 from jaxrl.agents.td3 import TD3
 from jaxrl.agents.td3bc import TD3BC
 from jaxrl.agents.tqc import TQC
@@ -51,12 +57,13 @@ _FAMILIES = {
     "mujoco": rf"(gymnasium|envpool)/({_MUJOCO})-v[2-9]",
     "atari": r"gymnasium/(ale_py:)?(ALE/\w+-v5|\w+NoFrameskip-v4)|envpool/\w+-v5",
 }
+_TASK = r"(?:gymnasium/|d4rl/|mujoco/)?(antmaze|hopper|halfcheetah|walker2d|ant)(?:[-_/].*)?"
 _AGENTS: dict[str, type[Agent]] = {
     kind.__module__.rpartition(".")[2]: kind
     for kind in (
         *(PPO, RecurrentPPO, MAPPO, DPO, MDPO, GRPO, RND),
         *(SAC, CrossQ, TQC, MaxInfo, TD3, MRQ, DQN, RecurrentDQN, PQN),
-        *(IQL, CQL, TD3BC, BC, RLPD),
+        *(IQL, CQL, TD3BC, ReBRAC, CRR, SPOT, FQL, RAVL, BC, RLPD),
     )
 }
 
@@ -134,8 +141,11 @@ def _is_general(agent: str, env: str, hardware: str | None = None) -> bool:
 
 def _title(tables: dict[str, dict[str, Any]], name: str) -> str | None:
     family = next((each for each, form in _FAMILIES.items() if re.fullmatch(form, name)), None)
+    kinds = [family]
+    if (task := re.fullmatch(_TASK, name.lower())) and name.lower() != task[1]:
+        kinds += [f"d4rl/{task[1]}", *["d4rl/locomotion"] * (task[1] != "antmaze")]
     for title in tables:
-        if any(each == family or fnmatch.fnmatchcase(name, each) for each in title.split("|")):
+        if any(each in kinds or fnmatch.fnmatchcase(name, each) for each in title.split("|")):
             return title
     return None
 

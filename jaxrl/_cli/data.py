@@ -69,12 +69,28 @@ def read(options: argparse.Namespace, env: Any = None) -> Any:
 
 def add_info_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="FILE", help=_FILE_HELP)
+    add = parser.add_argument
+    add("--reference", metavar="FILE", help="A data set whose coverage counts as a SACo of 1.")
+    scale = "For TQ: a random policy's return and an expert's, or a D4RL task such as hopper."
+    add("--reference-scores", nargs="+", metavar="X", help=scale)
+    add("--bins", type=flags.count, default=10, metavar="N", help="For SACo. (default: 10)")
     _add_reading_flags(parser)
 
 
 def info(options: argparse.Namespace) -> None:
-    """Show a file's format, shapes, episodes and returns, and what was assumed."""
-    print(read(options))
+    """Show a file's format, shapes, episodes, returns and coverage, and what was assumed."""
+    data, ends = read(options), options.reference_scores
+    reference = (
+        read(argparse.Namespace(**vars(options) | {"data": options.reference}))
+        if options.reference
+        else None
+    )
+    ends = ends[0] if ends and len(ends) == 1 else ends
+    found = jaxrl.data.quality(data, reference, reference_scores=ends, bins=options.bins)
+    tq = "unknown without --reference-scores" if found["tq"] is None else f"{found['tq']:.3g}"
+    basis = "transitions" if reference is None else "reference's"
+    pairs = f"{found['unique_pairs']:,} distinct state-action pairs, as a fraction of the {basis}"
+    print(f"{data}\n  {'TQ':<14}{tq}\n  {'SACo':<14}{found['saco']:.3g} ({pairs})")
 
 
 def add_collect_flags(parser: argparse.ArgumentParser) -> None:

@@ -43,7 +43,11 @@ def add_tune_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> Non
     add("--trials", type=int, default=32, metavar="N", help="Configs to try. (default: 32)")
     add("--seeds", type=int, default=2, metavar="N", help="For each trial. (default: 2)")
     add("--test-seeds", type=int, default=10, metavar="N", help="For the winner. (default: 10)")
-    add("--metric", metavar="NAME", help="What to rank by, if not the final return.")
+    add(
+        "--metric",
+        metavar="NAME",
+        help="What to rank by, such as estimated_return. (default: return)",
+    )
     add("--search-seed", type=int, default=0, metavar="S", help="Of the draws. (default: 0)")
     _add_flags(parser, arguments, _FILE)
 

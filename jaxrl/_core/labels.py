@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxrl._core.description import brief, changes
 
+ESTIMATE = "estimated_return"  # by fitted Q evaluation, at the end of a run
 RETURN = "return"  # the name of an evaluation's result, beside those of metrics
 
 

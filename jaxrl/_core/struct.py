@@ -93,14 +93,15 @@ def fields(struct: Any) -> tuple[dataclasses.Field[Any], ...]:
 def _inherit_declarations(cls: type) -> None:
     """A subclass that only gives a field a new default keeps its help, range and staticness.
 
-    One that makes it a property, or a `ClassVar`, no longer has it as a field.
+    One that makes it a property, a method or a `ClassVar` no longer has it as a field.
     """
     annotations = dict(inspect.get_annotations(cls))
     for name, spec in getattr(cls, "__dataclass_fields__", {}).items():
         value = vars(cls).get(name, dataclasses.MISSING)
         if value is dataclasses.MISSING or isinstance(value, dataclasses.Field):
             continue
-        if isinstance(value, property):
+        is_method = inspect.isfunction(value) and value.__code__.co_varnames[:1] == ("self",)
+        if is_method or isinstance(value, property):
             annotations[name] = typing.ClassVar[Any]
         elif spec in dataclasses.fields(cls):
             annotations.setdefault(name, spec.type)

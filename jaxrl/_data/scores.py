@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core.errors import ConfigError
+from jaxrl._core.errors import ConfigError, warn
 
 # The returns of a random policy and of an expert (Fu et al., 2020, arXiv:2004.07219).
 _D4RL = {
@@ -35,6 +35,17 @@ def normalized_score(returns: Any, reference: Any) -> Any:
         )
     low, high = pair
     return 100 * (np.asarray(returns) - low) / (high - low)
+
+
+def warn_of_friction(data_name: str, env: Any) -> None:
+    """Where D4RL's Walker2d data meets the env that Gymnasium changed."""
+    options = getattr(getattr(env, "recipe", None), "options", {})
+    is_d4rl = re.search(r"walker2d[-_]\w[\w-]*-v[0-2](\.hdf5)?$", data_name)
+    if is_d4rl and env.name == "gymnasium/Walker2d-v5" and "xml_file" not in options:
+        warn(
+            "Walker2d-v5's right foot has a friction of 1.9, but D4RL's data had 0.9. "
+            "Pass xml_file='walker2d.xml' to envs.make (--env-params) for the older model."
+        )
 
 
 def references(source: Any) -> tuple[float, float] | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrl._core import labels
 from jaxrl._core.errors import ConfigError
-from jaxrl._core.labels import RETURN
+from jaxrl._core.labels import ESTIMATE, RETURN
 from jaxrl._loading.objects import naming_damage
 from jaxrl._plots.traces import Trace, Traces, choose
 from jaxrl._storage.folder import Folder
@@ -31,7 +31,8 @@ def traces(path: Path, metric: str | None, trials: bool) -> Traces:
         if not record["finished"]:
             raise ConfigError(f"{folder.name} is a search whose winner has not been tested yet.")
         last = folder.below(rounds.name(known, len(known) - 1))
-        return _of_table(last, last.read(), name, metric or record["metric"])
+        own = None if record["metric"] == ESTIMATE else record["metric"]  # which has no curve
+        return _of_table(last, last.read(), name, metric or own)
 
 
 def _of_table(folder: Folder, record: dict[str, Any], name: str, metric: str | None) -> Traces:

@@ -15,6 +15,7 @@ from jaxrl._core.source import Source
 from jaxrl._core.spaces import READING
 from jaxrl._core.spec import Spec
 from jaxrl._core.struct import Struct, field, fields
+from jaxrl._data import scores
 from jaxrl._data.dataset import Dataset
 
 
@@ -77,6 +78,8 @@ class Problem(Struct):
         """With its data. This reads every row."""
         if isinstance(data, DataLeftOut):
             return self
+        if isinstance(data, Dataset):
+            scores.warn_of_friction(data._origin.name, self.evaluation_env)
         prepared = self.source.prepare(self.simulator, data)
         if self.spec.has_mask and isinstance(data, Dataset) and isinstance(data.action, np.ndarray):
             masks.check_actions(self.env.action_space, masks.entry(data.obs), data.action)

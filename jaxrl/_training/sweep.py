@@ -12,7 +12,10 @@ from jaxrl._core import labels
 from jaxrl._core.description import describe
 from jaxrl._core.errors import ConfigError, unknown, warn
 from jaxrl._core.files import PathLike
-from jaxrl._core.labels import RETURN
+from jaxrl._core.labels import ESTIMATE, RETURN
+from jaxrl._data import needs
+from jaxrl._data.dataset import Dataset
+from jaxrl._evaluation.fitted_q import estimate_return
 from jaxrl._loop.problem import place
 from jaxrl._plots import curves, traces
 from jaxrl._plots.traces import Trace, Traces, last
@@ -65,6 +68,8 @@ class Sweep:
         function of the `Run`. Higher is better, but for a name that ends in "loss" or "error".
         A member that has failed, or has a non-finite value, is ignored. So that a lucky survivor
         cannot win, only the configs with the fewest of those compete.
+
+        With no env, "estimated_return" ranks them by `estimate_return` on the sweep's data.
         """
         return self.run(*self._best(metric))
 
@@ -195,22 +200,33 @@ class Sweep:
             raise ConfigError(f"seed={seed!r} is not among the sweep's seeds, {self.seeds}.")
         return int(config) % count * len(self.seeds) + self.seeds.index(seed)
 
+    def _merits(self, metric: Ranking) -> np.ndarray:
+        """Curves shaped (config, seed, step), in which higher is better."""
+        if metric == ESTIMATE:
+            return self._estimates
+        if not callable(metric):
+            name, _, values = curve(self, metric, self._has_returns)
+            return traces.sign(name) * values
+        merits = np.full((*self.failed.shape, 1), np.nan)
+        for number, found in self._places.items():
+            if not self.failed.flat[number]:
+                merits.flat[number] = metric(run_of(*found, self.timing))
+        return merits
+
+    @functools.cached_property
+    def _estimates(self) -> np.ndarray:
+        check_estimable(data := self._experiment.data)
+        return self._merits(lambda run: estimate_return(run.policy, data))
+
     def _best(self, metric: Ranking) -> tuple[int, int]:
         """A config's index, and a seed."""
         if metric is None and not self._has_returns:
             raise ConfigError(
-                "With no env there are no returns to rank by. Name a metric, as in "
-                f"best({curve(self, None, False)[0]!r}) (--metric), though a low loss is no high "
-                "return."
+                f"With no env there are no returns to rank by. Use best({ESTIMATE!r}) (--metric), "
+                f"or name a metric, as in best({curve(self, None, False)[0]!r}), though a low loss "
+                "is no high return."
             )
-        if callable(metric):
-            merits = np.full(self.failed.shape, np.nan)
-            for number, found in self._places.items():
-                if not self.failed.flat[number]:
-                    merits.flat[number] = metric(run_of(*found, self.timing))
-        else:
-            name, _, values = curve(self, metric, self._has_returns)
-            merits = traces.sign(name) * last(values)
+        merits = last(self._merits(metric))
         # Of an interrupted sweep, a config that has ended is not compared with one half-way.
         behind = (~self._complete & self._complete.any())[:, None]
         valid = np.ma.masked_array(merits, self.failed | behind | ~np.isfinite(merits))
@@ -220,6 +236,14 @@ class Sweep:
             raise ConfigError("Every member has failed or has no finite value, so none is best.")
         row = int(ragged.ranked(valid)[0])
         return row, self.seeds[valid[row].argsort(kind="stable")[(valid[row].count() - 1) // 2]]
+
+
+def check_estimable(data: Any) -> None:
+    if not isinstance(data, Dataset):
+        raise ConfigError(
+            f"{ESTIMATE!r} is estimated from a data set. Pass data= to sweep, tune or load."
+        )
+    needs.require_episodes(data, f"{ESTIMATE!r} needs whole episodes, for their first states")
 
 
 def result_of(experiment: Experiment, snapshots: list[Snapshot]) -> Run | Sweep:

@@ -7,6 +7,7 @@ from jaxrl._core import tracing
 from jaxrl._core.agent import Agent
 from jaxrl._core.checks import EvalEnv
 from jaxrl._core.env import Env
+from jaxrl._core.errors import ConfigError
 from jaxrl._core.files import PathLike
 from jaxrl._parallel.devices import devices_for_sweep
 from jaxrl._storage import cadence
@@ -14,6 +15,7 @@ from jaxrl._training import batching, checkpointing, grid
 from jaxrl._training.callbacks import Callback, as_callbacks
 from jaxrl._training.experiment import Experiment
 from jaxrl._training.run import Run
+from jaxrl._training.sweep import Ranking
 from jaxrl._tuning import methods, ranges
 from jaxrl._tuning.methods import Method
 from jaxrl._tuning.result import Search
@@ -31,7 +33,7 @@ def tune(
     method: str | Method = "sobol",
     seeds: int | Sequence[int] = 2,
     test_seeds: int | Sequence[int] = 10,
-    metric: str | None = None,
+    metric: Ranking = None,
     search_seed: int = 0,
     data: Any = None,
     init: Run | None = None,
@@ -60,12 +62,18 @@ def tune(
         method: "sobol", "random", "halving", "pbt" or "optuna", or one from `jaxrl.tuning`.
         seeds: What each trial runs with: a count, for seeds 0 to n - 1, or a list.
         test_seeds: A count, for seeds from 1000 or past the tuning seeds, or a list.
-        metric: What to rank by, if not the final return. See `Sweep.best`.
+        metric: What to rank by, if not the final return. See `Sweep.best`. With no env, use
+            "estimated_return". A function cannot be stored, so it takes no `out`.
         search_seed: Of the method's own draws.
 
     The other arguments are those of `sweep`.
     """
     tracing.afresh()
+    if callable(metric) and out is not None:
+        raise ConfigError(
+            "A search cannot store a function as its metric. Leave out out=, or name the metric, "
+            "as in metric='estimated_return'."
+        )
     tuning_seeds = grid.seed_list(seeds)
     checked = ranges.checked(space)
     if eval_env is None and any(str(name).startswith(grid.ENV) for name in checked):

@@ -12,7 +12,7 @@ from jaxrl._core.agent import Agent
 from jaxrl._core.description import describe
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.files import PathLike
-from jaxrl._core.labels import RETURN
+from jaxrl._core.labels import ESTIMATE, RETURN
 from jaxrl._loop.problem import place
 from jaxrl._plots import sensitivity, traces
 from jaxrl._plots.traces import Traces
@@ -80,7 +80,11 @@ class Search:
 
     def best(self) -> Run:
         """The median run of the test."""
-        return self.test.best(self._study.metric)
+        scores = self._rounds[-1].merits[0]  # as stored, since an estimate is costly
+        if scores.count() == 0:
+            raise ConfigError("Every member has failed or has no finite value, so none is best.")
+        median = scores.argsort(kind="stable")[(scores.count() - 1) // 2]
+        return self.test.run(0, self.test.seeds[median])
 
     def to_frame(self) -> Any:
         """A pandas frame with a row for each tuning seed of each trial in each round.
@@ -146,7 +150,7 @@ class Search:
 
     @property
     def _quantity(self) -> str:
-        return self._study.metric or RETURN
+        return "score" if callable(self._study.metric) else self._study.metric or RETURN
 
     def _finals(self, each: Round) -> np.ndarray:
         return traces.sign(self._quantity) * np.array(each.scores, float)
@@ -156,7 +160,8 @@ class Search:
 
     def _traces(self, metric: str | None, trials: bool = False) -> Traces:
         if not trials:
-            return self.test._traces(metric or self._study.metric)
+            own = self._study.metric  # An estimate or a function's score has no curve.
+            return self.test._traces(metric or (None if callable(own) or own == ESTIMATE else own))
         traces.choose(metric, [self._quantity], has_returns=False)
         problem = self._study.extremes.members[0].problem
         names = type(problem.agent).__name__, place(problem.simulator)

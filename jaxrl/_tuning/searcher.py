@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxrl._core.description import describe
 from jaxrl._core.errors import ConfigError
+from jaxrl._core.labels import ESTIMATE
 from jaxrl._parallel.multihost import ALONE, Hosts
 from jaxrl._plots import traces
 from jaxrl._storage.folder import Folder
@@ -13,10 +14,9 @@ from jaxrl._training.callbacks import Callback
 from jaxrl._training.checkpointing import RunWriter
 from jaxrl._training.experiment import Experiment
 from jaxrl._training.history import Timing
-from jaxrl._training.run import curve
 from jaxrl._training.run_experiment import run_experiment, warn_of_interruption
 from jaxrl._training.signals import Signals
-from jaxrl._training.sweep import Sweep, result_of
+from jaxrl._training.sweep import Sweep, check_estimable, result_of
 from jaxrl._tuning.result import Search
 from jaxrl._tuning.rounds import Round
 from jaxrl._tuning.study import OPTIONS, Study
@@ -87,10 +87,13 @@ class Searcher:
                 has_env = group[0].problem.simulator is not None
                 if study.metric is None and not has_env:
                     raise ConfigError(
-                        "With no env there are no returns to rank by. Name one of the metrics, "
-                        f"as in metric={traces.choose(None, names, False)!r}."
+                        f"With no env there are no returns to rank by. Pass metric={ESTIMATE!r}, "
+                        f"or name a metric, such as {traces.choose(None, names, False)!r}."
                     )
-                traces.choose(study.metric, names, has_env)
+                if not callable(study.metric):
+                    traces.choose(study.metric, [*names, ESTIMATE], has_env)
+        if study.metric == ESTIMATE:
+            check_estimable(study.base.data)
 
     def _begin(self, devices: list[Any]) -> None:
         study, earlier = self._study, None if self._is_new else self._record
@@ -107,8 +110,7 @@ class Searcher:
         self._write()
 
     def _end_round(self, index: int, sweep: Sweep) -> None:
-        name, _, curves = curve(sweep, self._study.metric, sweep._has_returns)
-        self._rounds[index] = self._rounds[index].scored(traces.sign(name) * curves)
+        self._rounds[index] = self._rounds[index].scored(sweep._merits(self._study.metric))
         following = self._study.next_round(self._rounds)
         self._rounds += [following] if following else []
         self._timing, self._finished = self._timing._plus(sweep.timing), following is None

@@ -8,7 +8,7 @@ import jax
 
 from jaxrl._core.errors import ConfigError, whole
 from jaxrl._training.experiment import Experiment
-from jaxrl._training.sweep import Sweep
+from jaxrl._training.sweep import Ranking, Sweep
 from jaxrl._tuning import ranges, rounds
 from jaxrl._tuning.methods import PBT, Method, SearchProblem
 from jaxrl._tuning.ranges import Ranges
@@ -24,7 +24,7 @@ class Study:
     method: Method
     trials: int
     test_seeds: list[int]
-    metric: str | None
+    metric: Ranking
     search_seed: int
 
     def __post_init__(self) -> None:

@@ -91,13 +91,8 @@ class Ensemble(Network):
             space, torso, atoms = ensemble.action_space, ensemble.torso, ensemble.atoms
             if isinstance(space, Discrete):
                 return networks.per_action(features_of(torso, obs), space.n, 0.1, "values", atoms)
-            if isinstance(torso, networks.MLP | networks.CNN | networks.Simba):
-                features = features_of(torso, (obs, networks.flat(action)))
-            elif _takes_two(torso):
-                features = features_of(torso, obs, action)
-            else:
-                features = features_of(ensemble.joint, (features_of(torso, obs), action))
-            return networks.per_action(networks.flat(features), 1, 0.1, "values", atoms)[:, 0]
+            features = joint_features(torso, ensemble.joint, obs, action)
+            return networks.per_action(features, 1, 0.1, "values", atoms)[:, 0]
 
         own: Any = {"variable_axes": {True: 0}, "split_rngs": {True: True}}  # every collection
         # Shared inputs make the first layers one matmul, whose result must then be transposed.
@@ -106,6 +101,15 @@ class Ensemble(Network):
         if all(x.ndim <= _VECTORS for x in jax.tree.leaves(obs)):
             inputs, axis = jax.tree.map(lambda x: jax.lax.broadcast(x, [self.size]), inputs), 0
         return nn.vmap(critic, in_axes=axis, axis_size=self.size, **own)(self, *inputs)
+
+
+def joint_features(torso: nn.Module, joint: nn.Module, obs: Any, action: jax.Array) -> jax.Array:
+    """A row of features for each observation and box action, as `Ensemble` describes."""
+    if isinstance(torso, networks.MLP | networks.CNN | networks.Simba):
+        return networks.flat(features_of(torso, (obs, networks.flat(action))))
+    if _takes_two(torso):
+        return networks.flat(features_of(torso, obs, action))
+    return networks.flat(features_of(joint, (features_of(torso, obs), action)))
 
 
 def _takes_two(module: nn.Module) -> bool:

@@ -20,6 +20,7 @@ __all__ = [
     "clipped_surrogate",
     "cql_gap",
     "drift_surrogate",
+    "dual_value_loss",
     "expectile_loss",
     "explained_variance",
     "gae",
@@ -189,6 +190,21 @@ def expectile_loss(error: jax.Array, expectile: ArrayLike) -> jax.Array:
     1.0
     """
     return (jnp.where(error < 0, 1 - expectile, expectile) * jnp.square(error)).mean()
+
+
+def dual_value_loss(error: jax.Array, weight: ArrayLike, divergence: str = "chi2") -> jax.Array:
+    """f-DVL's mean(weight g(error) - (1 - weight) error), where `error` is Q minus V.
+
+    g(u) is u + u^2 / 4 for "chi2", and u for "total_variation". It is 0 where u is negative.
+
+    >>> print(losses.dual_value_loss(jnp.array([2.0]), weight=0.75))
+    1.75
+    """
+    if divergence not in ("chi2", "total_variation"):
+        raise unknown("divergence", divergence, ("chi2", "total_variation"))
+    above = jax.nn.relu(error)
+    conjugate = above + jnp.square(above) / 4 if divergence == "chi2" else above
+    return (weight * conjugate - (1 - weight) * error).mean()
 
 
 def advantage_weight(

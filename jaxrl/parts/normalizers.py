@@ -98,6 +98,17 @@ class ObsNormalizer(Struct):
             lambda x, m: x if m is None else m.normalize(x, self.epsilon), obs, self.moments
         )
 
+    def invert(self, obs: Any) -> Any:
+        """Standardised observations in their own units again."""
+
+        def leaf(x: jax.Array, m: Moments | None) -> jax.Array:
+            if m is None:
+                return x
+            mean, std = jnp.broadcast_to(m.mean, x.shape), jnp.broadcast_to(m.std, x.shape)
+            return mean + x * (std + self.epsilon)
+
+        return jax.tree.map(leaf, obs, self.moments)
+
 
 class RewardScaler(Struct):
     """Divides rewards by the standard deviation of the discounted return, to keep values near 1.

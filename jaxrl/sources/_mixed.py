@@ -10,6 +10,7 @@ from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.struct import field
 from jaxrl._data.dataset import fitted
+from jaxrl.sources import _lookahead
 from jaxrl.sources._buffer import ReplayBuffer
 from jaxrl.sources._offline import batch_of, check_data
 from jaxrl.sources._replay import Replay
@@ -19,15 +20,22 @@ class Mixed(Replay):
     """`Replay`, with the fraction `offline_share` of each batch drawn uniformly from a `Dataset`.
 
     Those samples come last, span one step or one sequence, and have a weight of 1. A batch has
-    the keys of the info that both parts have. A fraction of 0 needs no data.
+    the keys of the info that both parts have. A fraction of 0 needs no data. `with_extras` is as
+    for `Offline`, and those of the replayed samples are all zero.
 
     >>> source = sources.Mixed.of(agents.SAC()).replace(offline_share=0.25)
     """
 
     offline_share: float = field(default=0.5, static=True, min=0, max=1)
+    with_extras: tuple[str, ...] = field(default=(), static=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _lookahead.check_names(self.with_extras, self.sequence_length)
+        if self.with_extras and not self.offline_share:
+            raise ConfigError(
+                f"{self.with_extras[0]} comes from a data set, but offline_share=0 draws from none."
+            )
         if self.offline_share and self._replayed in (0, self.batch_size):
             raise ConfigError(
                 f"offline_share={self.offline_share} of batch_size={self.batch_size} leaves no "
@@ -43,7 +51,7 @@ class Mixed(Replay):
     def check(self, env: Env | None, data: Any) -> None:
         super().check(env, None)
         if self.offline_share or data is not None:
-            check_data(data, self.sequence_length)
+            check_data(data, self)
 
     def prepare(self, env: Env | None, data: Any) -> Any:
         return None if data is None else fitted(data, env)
@@ -66,7 +74,13 @@ class Mixed(Replay):
         online, slots = super().sample(agent_state, buffer, env, data, online_key, clock)
         size = self.batch_size - self._replayed
         rows = jax.random.randint(offline_key, (size,), 0, len(data), jnp.int32)
-        offline = batch_of(data, rows, env, self.gamma, self.sequence_length)
+        offline = batch_of(data, rows, env, self)
+        if self.with_extras:
+            rest = {
+                n: jnp.zeros_like(x, shape=(self._replayed, *x.shape[1:]))
+                for n, x in offline.extras.items()
+            }
+            online = online.replace(extras=rest)
         both = [name for name in online.info if name in offline.info]
         parts = (x.replace(info={n: x.info[n] for n in both} or ()) for x in (online, offline))
 

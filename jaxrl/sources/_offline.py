@@ -17,7 +17,7 @@ from jaxrl._core.struct import Struct, field
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.dataset import COLUMNS, Dataset, fitted
 from jaxrl.parts import batches
-from jaxrl.sources import _sequences
+from jaxrl.sources import _lookahead, _sequences
 from jaxrl.sources._rollout import Rollout
 from jaxrl.sources._transitions import Transitions
 
@@ -42,6 +42,12 @@ class Offline(Source):
     gives on those are logged as `held_out_<name>`. With `sequence_length`, the batches are
     `Sequences`, with no memory.
 
+    `with_extras` fills the `extras` of `Transitions` from the later steps of their episodes:
+
+    - "next_action", with "has_next_action", which is False at an episode's last step.
+    - "return_to_go", discounted, with "discount_sum": that of rewards which are all 1. Past a time
+      limit, or past 1,000 steps, the last reward is taken to go on for ever, unless `gamma` is 1.
+
     >>> source = sources.Offline(batch_size=256, gamma=0.99)
     """
 
@@ -49,9 +55,14 @@ class Offline(Source):
     gamma: float = field(default=0.99, min=0, max=1)
     held_out: float = field(default=0.1, static=True, min=0, max=0.5)
     sequence_length: int | None = field(default=None, static=True, min=1)
+    with_extras: tuple[str, ...] = field(default=(), static=True)
     _phase: _Phase | None = field(default=None, static=True)
 
     acts = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _lookahead.check_names(self.with_extras, self.sequence_length)
 
     @property
     def steps_per_iteration(self) -> int:
@@ -61,7 +72,7 @@ class Offline(Source):
         return self._divided(replicas, "batch_size")
 
     def check(self, env: Env | None, data: Any) -> None:
-        check_data(data, self.sequence_length)
+        check_data(data, self)
 
     def prepare(self, env: Env | None, data: Dataset) -> _Split:
         if env is not None or not self.held_out:
@@ -115,7 +126,7 @@ class Offline(Source):
             sample_key, update_key = jax.random.split(key)
             rows = jax.random.randint(sample_key, (self.batch_size,), span[0], span[1], jnp.int32)
             rows = rows if data.order is None else batches.take(data.order, rows)
-            batch = batch_of(data.data, rows, env, self.gamma, self.sequence_length)
+            batch = batch_of(data.data, rows, env, self)
             with deciding(clock, policy_delay(agent), due):
                 state, metrics = agent.update(agent_state, batch, update_key, clock)
             return state, {n: Mean.of(m) for n, m in metrics.items() if n != "td_error"}
@@ -146,21 +157,23 @@ class Offline(Source):
         return state, source_state, metrics
 
 
-def check_data(data: Any, sequence_length: int | None) -> None:
+def check_data(data: Any, source: Any) -> None:
     if not isinstance(data, Dataset):
         path = repr(str(data)) if isinstance(data, str | os.PathLike) else "FILE"
         raise ConfigError(
             f"This agent learns from a data set: pass data=jaxrl.data.load({path}) (--data), "
             "or use Dataset.from_arrays."
         )
-    if (sequence_length or 0) > len(data):
+    if (length := source.sequence_length or 0) > len(data):
         raise ConfigError(
-            f"sequence_length={sequence_length} is longer than the data, of {len(data)} steps."
+            f"sequence_length={length} is longer than the data, of {len(data)} steps."
         )
+    _lookahead.check(data, source.with_extras)
 
 
-def batch_of(data: Dataset, rows: jax.Array, env: Env, gamma: Any, length: int | None) -> Any:
-    """`Transitions` of these rows, or with a `length` the `Sequences` that start at them."""
+def batch_of(data: Dataset, rows: jax.Array, env: Env, source: Any) -> Any:
+    """`Transitions` of these rows, or the `Sequences` that start at them."""
+    gamma, length = source.gamma, source.sequence_length
     steps = Rollout(**{name: getattr(data, name) for name in COLUMNS}, info=data.info or ())
     weight = jnp.ones(len(rows), jnp.float32)
     if length is not None:
@@ -177,4 +190,5 @@ def batch_of(data: Dataset, rows: jax.Array, env: Env, gamma: Any, length: int |
         discount=jnp.where(steps.terminated, 0, jnp.float32(gamma)),
         weight=weight,
         info=steps.info,
+        extras=_lookahead.extras(data, rows, env, gamma, source.with_extras),
     )

@@ -24,5 +24,5 @@ class Transitions(Struct):
     discount: jax.Array  # gamma ** k, or 0 if the episode terminated
     weight: jax.Array  # multiplies a sample's loss, to correct for prioritised sampling
     info: Any = ()  # the env's, by name
-    extras: Any = ()  # what `act` returned beside the action
+    extras: Any = ()  # what `act` returned beside the action, or a data set's `with_extras`
     memory: Any = ()  # the agent's, before it acted

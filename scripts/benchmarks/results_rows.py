@@ -36,6 +36,15 @@ COLLECTED: dict[str, tuple[str, str | None, int, int, bool]] = {
     "hopper-medium": ("brax/hopper", "ppo", 200_000, 200_000, False),
     "hopper-good": ("brax/hopper", "ppo", 400_000, 200_000, False),
 }
+_HOPPER = "gymnasium/Hopper-v5", "log_Hopper-v1_4.h5"
+_WALKER = "gymnasium/Walker2d-v5", "log_Walker2d-v1_1.h5"
+# The env, the file of its policies, and the training iterations of those that collect.
+LOCOMOTION: dict[str, tuple[str, str, tuple[int, ...]]] = {
+    "hopper-medium": (*_HOPPER, (20,)),
+    "hopper-mixed": (*_HOPPER, (0, 20, 40, 60, 80)),
+    "walker2d-medium": (*_WALKER, (60,)),
+    "walker2d-mixed": (*_WALKER, (0, 20, 40, 60, 80)),
+}
 FILES = {
     "pendulum_random_v1.1.0.h5": "Pendulum-v1",
     "pendulum_v1.1.0.h5": "Pendulum-v1",

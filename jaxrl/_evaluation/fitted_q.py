@@ -1,0 +1,156 @@
+"""Scores a policy with no env, by fitted Q evaluation (Le et al., 2019, arXiv:1903.08738)."""
+
+import functools
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxrl._core import tracing
+from jaxrl._core.checks import check_policy, check_seed
+from jaxrl._core.env import NoEnv
+from jaxrl._core.errors import ConfigError, whole
+from jaxrl._core.policy import Policy
+from jaxrl._core.spaces import Box
+from jaxrl._core.spec import Spec, encode, to_agent_action
+from jaxrl._data import needs
+from jaxrl._data.dataset import Dataset, fitted
+from jaxrl._evaluation.evaluate import act, takes_a_key
+from jaxrl.parts import batches, critics, networks
+from jaxrl.parts.normalizers import ObsNormalizer
+
+_BATCH, _RATE, _TAU = 256, 2e-3, 0.1
+_ROWS = 4096  # that a policy acts on at once, and the most starts that are averaged
+
+
+def estimate_return(
+    policy: Any,
+    data: Dataset,
+    *,
+    gamma: float = 0.99,
+    steps: int = 10_000,
+    hidden_sizes: tuple[int, ...] = (64, 64),
+    greedy: bool = True,
+    seed: int = 0,
+) -> float:
+    """A policy's discounted return from the data's first states, by fitted Q evaluation (FQE).
+
+    Time limits are no endings, so it is the return of an episode that has none. It ranks policies
+    better than it predicts their returns, and flatters one that goes where the data never went.
+
+    >>> estimate = jaxrl.estimate_return(lambda obs: -obs[2:], data, steps=100)
+
+    Args:
+        policy: A `Policy` with no memory, or a JAX function from one observation to an action.
+        data: Whole episodes, with rewards.
+        steps: Gradient updates of Q. It needs about 100 / (1 - gamma).
+        hidden_sizes: Of Q.
+        greedy: If False, the policy samples its actions, as in `evaluate`.
+    """
+    tracing.afresh()
+    needs.require_dataset(data)
+    needs.require_episodes(data, "estimate_return needs whole episodes, for their first states")
+    always_ends = np.all(data.terminated[data._last])
+    if not isinstance(gamma, numbers.Real) or not (0 <= gamma < 1 or (gamma == 1 and always_ends)):
+        raise ConfigError(f"gamma={gamma!r} must be in [0, 1), or 1 if every episode terminates.")
+    sizes, steps = tuple(whole("hidden_sizes", n) for n in hidden_sizes), whole("steps", steps)
+    keys = jax.random.split(jax.random.key(check_seed(seed)), 3)
+    if not isinstance(policy, Policy):
+        policy = check_policy(policy, NoEnv.like(data))
+    elif jax.tree.leaves(policy.init_memory()):
+        raise ConfigError("estimate_return needs a policy with no memory, but this is recurrent.")
+    else:
+        spaces = {"observation_space": policy.spec.observation, "action_space": policy.action_space}
+        data = fitted(data, _Policys(**spaces))
+
+    samples = not greedy and (isinstance(policy, Policy) or takes_a_key(policy))
+    starts = needs.starts(data)
+    first = jax.tree.map(lambda x: x[starts[:: len(starts) // _ROWS + 1]], data.obs)
+    chosen = [
+        _actions(policy, data.action_space, obs, key if samples else None)
+        for obs, key in zip((first, data.next_obs), keys[:2], strict=True)
+    ]
+    rows = (data.obs, data.action), data.reward, (data.next_obs, chosen[1]), data.terminated
+    options = {"spec": Spec.of(data), "sizes": sizes, "steps": steps}
+    return float(
+        _fit(rows, (first, chosen[0]), data.action_space, np.float32(gamma), keys[2], **options)
+    )
+
+
+class _Policys(NoEnv):
+    @property
+    def name(self) -> str:
+        return "the policy"  # in a message about data that does not fit
+
+
+def _actions(policy: Any, space: Any, obs: Any, key: jax.Array | None) -> np.ndarray:
+    """The policy is fixed, so it acts once, and all policies share the program that fits Q."""
+    pieces = []
+    for start in range(0, len(jax.tree.leaves(obs)[0]), _ROWS):
+        rows = jax.tree.map(lambda x, i=start: x[i : i + _ROWS], obs)
+        own = None if key is None else jax.random.fold_in(key, start)
+        pieces.append(np.asarray(act(policy, None, (), rows, own)[0]))
+    action = np.concatenate(pieces)
+    if action[0].size != np.prod(space.shape) or not np.isfinite(action).all():
+        raise ConfigError(f"The policy must give a finite action of {space}, not {action[0]}.")
+    action = action.reshape(-1, *space.shape).astype(space.dtype)
+    if not isinstance(space, Box) and encode(space, action).sum(dtype=int) != action.size:
+        raise ConfigError(f"The policy takes actions outside the data's, which are {space}.")
+    return action
+
+
+@functools.partial(tracing.jit, static=("spec", "sizes", "steps"))
+def _fit(
+    rows: Any,
+    first: Any,
+    action_space: Any,
+    gamma: jax.Array,
+    key: jax.Array,
+    *,
+    spec: Spec,
+    sizes: tuple[int, ...],
+    steps: int,
+) -> jax.Array:
+    (obs, action), reward, _, terminated = rows
+    spaces, init_key, key = (spec.observation, spec.action), *jax.random.split(key)
+    normalizer = ObsNormalizer.init(spaces, epsilon=1e-3)
+    normalizer = normalizer.update((obs, to_agent_action(action_space, action)))
+    model = critics.StateValue(networks.torso("auto", spaces, sizes, "relu", layer_norm=True))
+
+    def inputs(pair: Any) -> Any:
+        return encode(spaces, normalizer((pair[0], to_agent_action(action_space, pair[1]))))
+
+    # Q starts at the data's own mean value, which would take hundreds of backups to reach.
+    horizon = 1 / (1 - gamma * (1 - terminated.mean()))
+    centre = reward.mean() * horizon
+    unit = jnp.sqrt(jnp.square(reward).mean() * horizon) + 1e-12
+    extremes = jnp.stack([reward.min(), reward.max()])
+    lasting = jnp.where(extremes == 0, 0, extremes / (1 - gamma))
+    extremes = jnp.concatenate([lasting, jnp.where(terminated.any(), extremes, lasting)])
+
+    def value(params: Any, pair: Any) -> jax.Array:
+        return centre + unit * model.apply(params, inputs(pair))  # type: ignore[no-any-return]
+
+    def bounded(params: Any, pair: Any) -> jax.Array:  # by what any policy could get
+        return jnp.clip(value(params, pair), extremes.min(), extremes.max())
+
+    def loss(params: Any, target: Any, batch: Any) -> jax.Array:
+        now, reward, then, terminated = batch
+        wanted = reward + jnp.where(terminated, 0, gamma * bounded(target, then))
+        return jnp.square((value(params, now) - wanted) / unit).mean()
+
+    def step(carry: Any, key: jax.Array) -> Any:
+        params, target, opt_state = carry
+        batch = batches.take(rows, jax.random.randint(key, (_BATCH,), 0, len(reward)))
+        change, opt_state = optimizer.update(jax.grad(loss)(params, target, batch), opt_state)
+        params = optax.apply_updates(params, change)
+        return (params, optax.incremental_update(params, target, _TAU), opt_state), None
+
+    optimizer = optax.adam(optax.linear_schedule(_RATE, 0, steps))
+    params = model.init(init_key, inputs(first))
+    start = params, params, optimizer.init(params)
+    _, target, _ = jax.lax.scan(step, start, jax.random.split(key, steps))[0]
+    return bounded(target, first).mean()
