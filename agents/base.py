@@ -131,12 +131,14 @@ def q_ensemble(agent: Any, spec: Spec) -> critics.Ensemble:
 
 
 def check_choice(agent: Any, name: str, *choices: Any) -> None:
-    """Raise a `ConfigError` unless a field is one of `choices`, or a subclass made it a number.
+    """Raise a `ConfigError` unless a field is one of `choices`, or a subclass has its own.
+
+    That is a number or a method of the same name.
 
     >>> agents.base.check_choice(agents.TD3(), "noise", "white", "pink")
     """
     value, default = getattr(agent, name), getattr(type(agent), name)
-    if not isinstance(default, int | float) and value not in choices:
+    if not (isinstance(default, int | float) or callable(default)) and value not in choices:
         raise ConfigError(f"{name}={value!r} must be {' or '.join(map(repr, choices))}.")
 
 

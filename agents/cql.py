@@ -79,7 +79,7 @@ class CQL(GradientAgent):
 
     def source(self) -> Offline | Mixed:
         source = Mixed.of(self).replace(random_warmup=False) if self.online else Offline.of(self)
-        return source.replace(with_extras=("return_to_go",)) if self.calibrate else source
+        return source.replace(with_extras=("return_to_go",)) if self.calibrate is True else source
 
     def actor(self, spec: Spec) -> Any:
         return actors.SoftActor(spec.action, self.make_torso(spec))
@@ -171,7 +171,7 @@ class CQL(GradientAgent):
         values = critic(params, batch.obs)
         q = critics.chosen(values, batch.action)
         error = losses.action_error(values.mean(axis=0).argmax(axis=1), batch.action)
-        if self.calibrate:  # Of the greedy policy's action, which is the highest.
+        if self.calibrate is True:  # Of the greedy policy's action, which is the highest.
             floor = self.value_floor(state, batch)[None, :, None]
             is_low = (values == values.max(axis=2, keepdims=True)) & (values < floor)
             values = jnp.where(is_low, floor, values)
@@ -205,7 +205,7 @@ class CQL(GradientAgent):
         flat = jnp.full((count, shape[0]), -math.prod(shape[1:]) * math.log(2), jnp.float32)
         of_policy = draw(batch.obs, keys[2], count), draw(batch.next_obs, keys[3], count)
         actions, log_densities = map(jnp.concatenate, zip((uniform, flat), *of_policy, strict=True))
-        floor = self.value_floor(state, batch) if self.calibrate else None
+        floor = self.value_floor(state, batch) if self.calibrate is True else None
         rows = batch.obs, actions.swapaxes(0, 1), log_densities.T, floor
 
         def soft_maximum(weights: Any, rows: tuple[Any, ...]) -> jax.Array:  # (critic, batch)

@@ -14,6 +14,8 @@ from jaxrl.sources import Replay, Rollout, Transitions
 
 __all__ = ["DQN", "DQNState"]
 
+_HEADS = "hl_gauss", "quantile"
+
 
 class DQNState(AgentState):
     """What DQN and its subclasses carry between updates.
@@ -68,7 +70,7 @@ class DQN(GradientAgent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice(self, "distribution", None, "hl_gauss", "quantile")
+        check_choice(self, "distribution", None, *_HEADS)
         if isinstance(width := self.v_max - self.v_min, float) and width <= 0:
             raise ConfigError(f"v_min={self.v_min} must be below v_max={self.v_max}.")
 
@@ -77,7 +79,7 @@ class DQN(GradientAgent):
 
     def model(self, spec: Spec) -> critics.QNetwork:
         torso = self.make_torso(spec, layer_norm=self.layer_norm)
-        atoms = self.num_atoms if self.distribution else None
+        atoms = self.num_atoms if self.distribution in _HEADS else None
         return critics.QNetwork(spec.action, torso, self.dueling, atoms=atoms)
 
     def bin_edges(self) -> jax.Array:
@@ -95,7 +97,11 @@ class DQN(GradientAgent):
     def values(self, params: Any, state: DQNState, obs: Any) -> Any:
         """Each action's value, for a batch of raw observations."""
         outputs, mask = self.head_outputs(params, state, obs), state.spec.allowed(obs)
-        return actors.masked(self.mean_of_atoms(outputs), mask) if self.distribution else outputs
+        return (
+            actors.masked(self.mean_of_atoms(outputs), mask)
+            if self.distribution in _HEADS
+            else outputs
+        )
 
     def epsilon(self, progress: jax.Array) -> jax.Array:
         start, end = self.epsilon_start, self.epsilon_end
@@ -130,7 +136,7 @@ class DQN(GradientAgent):
         selector = self.values(state.params, state, batch.next_obs) if self.double else next_q
         best = selector.argmax(axis=1)
         target = batch.reward + batch.discount * critics.chosen(next_q, best)
-        if self.distribution:
+        if self.distribution in _HEADS:
             return self.distributional_loss(params, state, batch, target, best)
         q = critics.chosen(self.values(params, state, batch.obs), batch.action)
         loss = losses.td_loss(q - target, batch.weight, self.huber_delta)

@@ -197,6 +197,8 @@ def small(name, **changes):
         "burn_in": 1,
         "embedding_size": 8,
         "horizon": 2,
+        "flow_steps": 2,
+        "model_sizes": (16,),
     }
     return agent.replace(**{n: x for n, x in sizes.items() if n in vars(agent)} | changes)
 

@@ -132,6 +132,8 @@ OFFLINE = {
 VALUED = OFFLINE | {"tau": 0.2, "reward_shift": 0.1}
 DECAY, TRUE_REWARDS = {"learning_rate_decay": 1.0}, {"reward_shift": 0}
 HALF_DECAY = {"learning_rate_decay": 0.5}
+DUAL = {"value_objective": "dual"}
+SMOOTHED = VALUED | DECAY | {"target_noise_clip": 0.2, "activation": "tanh"}
 SUPPORT = "v_min", "v_max"
 WITH_NO_TAU = {name: x for name, x in REPLAY.items() if name != "tau"}
 MODEL_BASED = WITH_NO_TAU | {"embedding_size": 8, "horizon": 2, "target_period": 2}
@@ -267,6 +269,14 @@ CASES = {
         q_of_policy,
         TRUE_REWARDS,
         budget=3000,
+        unused=("dual_lambda",),
+    ),
+    "iql-dual": Case(
+        agents.IQL(**VALUED, **HALF_DECAY, **DUAL, inverse_temperature=100, max_weight=50),
+        q_of_policy,
+        TRUE_REWARDS | {"dual_lambda": 0.5},
+        budget=3000,
+        unused=("expectile", "dual_lambda"),
     ),
     "iql-discrete": Case(
         agents.IQL(**VALUED, **HALF_DECAY, inverse_temperature=10, layer_norm=True),
@@ -274,12 +284,22 @@ CASES = {
         TRUE_REWARDS,
         budget=3000,
         space=Discrete(2),
-        unused=("max_weight",),
+        unused=("max_weight", "dual_lambda"),
     ),
     "iql-online": Case(
         agents.IQL(**VALUED, **HALF_DECAY, **ONLINE, inverse_temperature=100, max_weight=50),
         q_of_policy,
         TRUE_REWARDS,
+        unused=("dual_lambda",),
+    ),
+    "cql-calibrated": Case(
+        agents.CQL(
+            **VALUED, **DECAY, cql_weight=0.05, num_actions=2, temperature=0.02, calibrate=True
+        ).replace(cloning_weight=1e-3, min_gap=-200),
+        q_of_policy,
+        TRUE_REWARDS | {"cql_weight": 0},
+        budget=3000,
+        unused=("target_gap", "min_gap"),
     ),
     "cql": Case(
         agents.CQL(
@@ -288,7 +308,7 @@ CASES = {
         q_of_policy,
         TRUE_REWARDS | {"cql_weight": 0},
         budget=3000,
-        unused=("target_gap",),
+        unused=("target_gap", "min_gap"),
     ),
     "cql-discrete": Case(
         agents.CQL(**VALUED, **DECAY, cql_weight=0.05, target_gap=8.0),
@@ -296,12 +316,49 @@ CASES = {
         TRUE_REWARDS | {"cql_weight": 0},
         budget=3000,
         space=Discrete(2),
-        unused=("actor_rate_factor", "cloning_weight", "temperature"),
+        unused=("actor_rate_factor", "cloning_weight", "temperature", "min_gap"),
     ),
     "td3bc": Case(
         agents.TD3BC(**VALUED, **DECAY, alpha=25, target_noise_clip=0.2, activation="tanh"),
         q_of_policy,
         TRUE_REWARDS,
+        budget=3000,
+    ),
+    "rebrac": Case(
+        agents.ReBRAC(**SMOOTHED, actor_penalty=0.02),
+        q_of_policy,
+        TRUE_REWARDS | {"critic_penalty": 0},
+        budget=3000,
+    ),
+    "spot": Case(
+        agents.SPOT(**SMOOTHED, density_decay=0.5), q_of_policy, TRUE_REWARDS, budget=3000
+    ),
+    "crr": Case(
+        agents.CRR(**VALUED, **DECAY, inverse_temperature=100, num_actions=2),
+        q_of_policy,
+        TRUE_REWARDS,
+        budget=3000,
+    ),
+    "crr-discrete": Case(
+        agents.CRR(**VALUED, **DECAY, weighting="binary"),
+        q_of_policy,
+        TRUE_REWARDS,
+        budget=3000,
+        space=Discrete(2),
+        unused=("inverse_temperature", "max_weight"),
+    ),
+    "fql": Case(
+        agents.FQL(**VALUED, **DECAY, distill_weight=0.02, flow_steps=2),
+        q_of_policy,
+        TRUE_REWARDS,
+        budget=3000,
+    ),
+    "ravl": Case(
+        agents.RAVL(**VALUED, **DECAY, num_critics=3, num_models=2, model_sizes=(16,)).replace(
+            horizon=2, termination="learned", diversity_weight=0.01, uncertainty_penalty=0.1
+        ),
+        q_of_policy,
+        TRUE_REWARDS | {"temperature": 0, "uncertainty_penalty": 0},
         budget=3000,
     ),
     "bc": Case(agents.BC(**OFFLINE), None, {}, budget=1000),

@@ -304,7 +304,10 @@ def test_a_field_that_defaults_to_none_takes_one_value():
 @pytest.mark.parametrize("name", agents.names())
 def test_every_preset_builds_and_names_an_env(name):
     for pattern in agents.presets._tables(name):
-        assert "*" in pattern or pattern in (*envs.names(), "mujoco", "atari", "simba", "wsrl")
+        families = "mujoco", "atari", "simba", "wsrl", "locomotion/small"
+        assert (
+            "*" in pattern or pattern.startswith("d4rl/") or pattern in (*envs.names(), *families)
+        )
         agent, steps = agents.preset(name, pattern)
         source = agent.source().for_env(probes.Constant(max_episode_steps=1000))
         assert steps // source.steps_per_iteration > source.idle_iterations

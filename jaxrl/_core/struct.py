@@ -169,8 +169,10 @@ def _checked(spec: dataclasses.Field[Any], value: Any) -> Any:
             if not isinstance(value, list | tuple):
                 raise ConfigError(f"{name}={value!r} must be a list of whole numbers.")
             return tuple(whole(name, item, low or 0) for item in value)
-        if kinds == {"bool"} and not isinstance(value, bool | np.bool_):
-            raise ConfigError(f"{name}={value!r} must be True or False.")
+        if kinds == {"bool"}:
+            if not isinstance(value, bool | np.bool_):
+                raise ConfigError(f"{name}={value!r} must be True or False.")
+            return bool(value)
         if kinds == {"int"} and low is not None:
             value = whole(name, value, low)
     if callable(value) and kinds not in ({"float"}, {"int"}):

@@ -8,10 +8,10 @@ from pathlib import Path
 import gymnasium
 import h5py
 import numpy as np
-from results_rows import LOCOMOTION
 
 from jaxrl.data import Dataset
 
+STEPS = 200_000
 _LAYERS = [*(f"hidden/FeedforwardNet/layer_{i}/AffineLayer" for i in (0, 2)), "out/AffineLayer"]
 
 
@@ -33,15 +33,15 @@ def policy_of(file: Path, iteration: int, xp=np):
     return act, noise
 
 
-def played(name: str, file: Path, iterations: tuple[int, ...], steps: int, seed: int) -> Dataset:
-    """Whole episodes of sampled actions, until each snapshot has had its share of `steps`."""
+def played(name: str, file: Path, iterations: tuple[int, ...], seed: int) -> Dataset:
+    """Whole episodes of sampled actions, until each snapshot has had its share of the steps."""
     env, rng, rows = (
         gymnasium.make(name.removeprefix("gymnasium/")),
         np.random.default_rng(seed),
         [],
     )
     for iteration in iterations:
-        (act, noise), goal = policy_of(file, iteration), len(rows) + steps // len(iterations)
+        (act, noise), goal = policy_of(file, iteration), len(rows) + STEPS // len(iterations)
         while len(rows) < goal:
             obs, ends = env.reset(seed=int(rng.integers(2**31)))[0], [False]
             while not any(ends):
@@ -52,6 +52,19 @@ def played(name: str, file: Path, iterations: tuple[int, ...], steps: int, seed:
     return Dataset.from_arrays(*map(np.array, zip(*rows, strict=True)))
 
 
-def data_set(name: str, file: Path, seed: int) -> Dataset:
-    env, _, iterations = LOCOMOTION[name]
-    return played(env, file, iterations, 200_000, seed)
+def _episodes(data: Dataset) -> np.ndarray:
+    """Each row's."""
+    ends = data.terminated | data.truncated
+    return np.cumsum(ends) - ends
+
+
+def best_fifth(data: Dataset) -> float:
+    """The mean return of the best fifth of the steps. By episodes, short falls would dominate."""
+    returns = np.sort(data.episode_returns[_episodes(data)])
+    return float(returns[-len(returns) // 5 :].mean())
+
+
+def best_episode(data: Dataset) -> Dataset:
+    rows = _episodes(data) == data.episode_returns.argmax()
+    columns = data.obs, data.action, data.reward, data.next_obs, data.terminated, data.truncated
+    return Dataset.from_arrays(*(x[rows] for x in columns))

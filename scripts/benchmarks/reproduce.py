@@ -14,10 +14,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import locomotion
 import numpy as np
 import results_page
 from machine import hardware
-from results_rows import COLLECTED, CRAFTAX, D4RL, ROWS, TABLES, Row
+from results_rows import COLLECTED, CRAFTAX, D4RL, LOCOMOTION, POLICIES, ROWS, TABLES, Row
 
 import jaxrl
 from jaxrl import agents, envs
@@ -31,12 +32,18 @@ def measure(row: Row, file: Path | None, scratch: Path) -> dict[str, Any]:
     env, data = envs.make(row.env, **row.params), None
     if row.data is not None:
         warnings.filterwarnings("ignore", ".*does not say why")
-        data = jaxrl.data.load(file or collected(row.data, scratch))
-    results = trained(row, env, data)
+        data = jaxrl.data.load(data_file(row, file, scratch))
+    if row.labels is None:
+        results = trained(row, env, data)
+    else:
+        expert = locomotion.best_episode(data)
+        results = trained(row, env, jaxrl.data.label_rewards(data, expert, row.labels))
     scores = np.concatenate([np.ravel(each.returns[..., -1]) for each in results[-1]])
     found = {"scores": scores}
     if data is not None:
         found["baseline"] = data.episode_returns.mean()
+        if (row.env, row.data) in LOCOMOTION:
+            found["best_fifth"] = locomotion.best_fifth(data)
     elif row in TABLES["defaults"]:
         found["baseline"] = unskilled(env, row.episodes)
     elif row in TABLES["suites"] + TABLES["goals"]:
@@ -64,6 +71,15 @@ def trained(row: Row, env: jaxrl.Env, data: Any) -> list[list[Any]]:
     if len(seeds) == 1 or row.env.startswith(("gymnasium/", "envpool/")):
         return [[jaxrl.train(agent, env, seed=seed, data=data, **options) for seed in seeds]]
     return [[jaxrl.sweep(agent, env, seeds=seeds, data=data, **options)]]
+
+
+def data_file(row: Row, given: Path | None, scratch: Path) -> Path:
+    """`given` is a file of others: a data set, or the policies that collect one."""
+    if (iterations := LOCOMOTION.get((row.env, row.data))) is None:
+        return given or collected(row.data, scratch)
+    if not (file := scratch / f"{given.stem}-{row.data}.h5").exists():
+        locomotion.played(row.env, given, iterations, FIRST_SEED).save(file)
+    return file
 
 
 def collected(name: str, scratch: Path) -> Path:
@@ -121,7 +137,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     text = f"Rows, patterns such as 'ppo:*', or tables: {', '.join(TABLES)}. (default: all)"
     parser.add_argument("rows", nargs="*", default=["*"], help=text)
-    parser.add_argument("--data", type=Path, help="A folder that holds others' data sets.")
+    parser.add_argument(
+        "--data", type=Path, help="A folder that holds others' data sets and policies."
+    )
     parser.add_argument("--missing", action="store_true", help="Only rows that are unmeasured.")
     parser.add_argument("--docs", type=Path, default=Path(__file__).resolve().parents[2] / "docs")
     options, chosen = parser.parse_args(), {}
@@ -137,9 +155,10 @@ def main() -> None:
                 continue
             file = None
             if row.data is not None and row.data not in COLLECTED:
-                file = options.data and next(options.data.rglob(row.data), None)
+                wanted = POLICIES[row.env] if (row.env, row.data) in LOCOMOTION else row.data
+                file = options.data and next(options.data.rglob(wanted), None)
                 if file is None:
-                    print(f"{name}: skipped, as --data does not hold its file.")
+                    print(f"{name}: skipped, as --data does not hold {wanted}.")
                     continue
             try:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:

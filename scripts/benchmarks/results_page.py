@@ -85,6 +85,7 @@ def _cells(row: Row, found: Found | None) -> dict[str, str]:
             "Sampled",
             "Success",
             "Baseline",
+            "Best fifth",
             "Nearest neighbour",
         ],
         "",
@@ -101,7 +102,7 @@ def _cells(row: Row, found: Found | None) -> dict[str, str]:
         "95% interval": " to ".join(map(_number, interval(scores))) if np.ptp(scores) else "",
         **{
             name.replace("_", " ").capitalize(): _number(np.mean(found[name]))
-            for name in ("sampled", "success", "baseline", "nearest_neighbour")
+            for name in ("sampled", "success", "baseline", "best_fifth", "nearest_neighbour")
             if name in found
         },
         "Seconds": f"{found['seconds']:.0f}" + "†" * found["machine"].startswith("1 core "),

@@ -1,7 +1,10 @@
 """The rows of docs/results.md, by table."""
 
 import dataclasses
+import functools
 from typing import Any
+
+SMALL = "locomotion/small"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,16 +18,18 @@ class Row:
     after: str | None = None  # an offline agent, whose preset of that name trains first
     fields: dict[str, Any] = dataclasses.field(default_factory=dict)  # changes to the preset
     params: dict[str, Any] = dataclasses.field(default_factory=dict)  # of the env
+    labels: str | None = None  # how rewards are made anew, from the data's best episode
 
     @property
     def name(self) -> str:
         changes = [f"{name}={x}" for name, x in (self.fields | self.params).items()]
-        return ":".join(filter(None, [self.agent, self.env, self.data, self.preset, *changes]))
+        data = self.data, self.labels, self.preset if self.preset != SMALL else None
+        return ":".join(filter(None, [self.agent, self.env, *data, *changes]))
 
     @property
     def episodes(self) -> int:
         noisy = "Umbrella" in self.env or self.env == "Recall"
-        is_costly = self.env.startswith("brax/") or (self.env in MUJOCO and self.data is None)
+        is_costly = self.env.startswith("brax/") or (self.env in MUJOCO and self.data not in D4RL)
         return 4_000 if noisy else 32 if is_costly else 100
 
 
@@ -36,14 +41,14 @@ COLLECTED: dict[str, tuple[str, str | None, int, int, bool]] = {
     "hopper-medium": ("brax/hopper", "ppo", 200_000, 200_000, False),
     "hopper-good": ("brax/hopper", "ppo", 400_000, 200_000, False),
 }
-_HOPPER = "gymnasium/Hopper-v5", "log_Hopper-v1_4.h5"
-_WALKER = "gymnasium/Walker2d-v5", "log_Walker2d-v1_1.h5"
-# The env, the file of its policies, and the training iterations of those that collect.
-LOCOMOTION: dict[str, tuple[str, str, tuple[int, ...]]] = {
-    "hopper-medium": (*_HOPPER, (20,)),
-    "hopper-mixed": (*_HOPPER, (0, 20, 40, 60, 80)),
-    "walker2d-medium": (*_WALKER, (60,)),
-    "walker2d-mixed": (*_WALKER, (0, 20, 40, 60, 80)),
+_HOPPER, WALKER = "gymnasium/Hopper-v5", "gymnasium/Walker2d-v5"
+POLICIES = {_HOPPER: "log_Hopper-v1_4.h5", WALKER: "log_Walker2d-v1_1.h5"}
+# By env and name, the training iterations of the policies that collect a data set.
+LOCOMOTION = {
+    (_HOPPER, "medium"): (20,),
+    (_HOPPER, "mixed"): (0, 20, 40, 60, 80),
+    (WALKER, "medium"): (60,),
+    (WALKER, "mixed"): (0, 20, 40, 60, 80),
 }
 FILES = {
     "pendulum_random_v1.1.0.h5": "Pendulum-v1",
@@ -88,6 +93,23 @@ def _offline(data: str, env: str) -> list[Row]:
     return [Row(agent, env, 4, data) for agent in ["iql", "cql", *["td3bc"] * has_box, "bc"]]
 
 
+def _locomotion(env: str, data: str) -> list[Row]:
+    row = functools.partial(Row, env=env, seeds=3, data=data, preset=SMALL)
+    return [
+        *map(row, ["bc", "iql", "cql", "td3bc", "rebrac", "crr", "spot", "fql"]),
+        row("ravl", fields={"termination": "hopper" if env == _HOPPER else "walker2d"}),
+        row("iql", fields={"value_objective": "dual"}),
+        row("cql", fields={"calibrate": True}),
+    ]
+
+
+def _d4rl(file: str, env: str) -> list[Row]:
+    params = {"xml_file": "walker2d.xml"} if env == WALKER else {}  # for the data's friction
+    names = ["iql", "cql", "td3bc", "rebrac", "crr", "spot", "ravl", "bc"]
+    return [Row(agent, env, 4, file, params=params) for agent in names]
+
+
+_NEWER = "rebrac", "crr", "spot", "fql", "ravl"
 CRAFTAX = "craftax/Craftax-Classic-Symbolic-v1"
 _CAR, _HEADS = "MountainCarContinuous-v0", ("quantile", "hl_gauss")
 _SIMBA = {"network": "simba", "hidden_sizes": (32,)}
@@ -160,9 +182,18 @@ TABLES = {
         Row("rlpd", "Pendulum-v1", 4, "pendulum-random"),
         Row("sac", "Pendulum-v1", 4, "pendulum-random", preset="wsrl", after="cql"),
     ],
-    "files": [row for file, env in FILES.items() for row in _offline(file, env)],
+    "files": [
+        *(row for file, env in FILES.items() for row in _offline(file, env)),
+        *(Row(agent, "Pendulum-v1", 4, file) for file in list(FILES)[:2] for agent in _NEWER),
+    ],
+    "locomotion": [row for env, data in LOCOMOTION for row in _locomotion(env, data)],
+    "labelled": [
+        Row("iql", env, 3, "mixed", preset=SMALL, labels=method)
+        for env in POLICIES
+        for method in ("seabo", "otr")
+    ],
     "d4rl": [
-        *(row for file, env in D4RL.items() for row in _offline(file, env)),
+        *(row for file, env in D4RL.items() for row in _d4rl(file, env)),
         Row("rlpd", "gymnasium/Hopper-v5", 4, "hopper_medium-v2.hdf5"),
     ],
 }
@@ -209,7 +240,7 @@ PUBLISHED = {
     **{f"ppo:{env}": f"{score} (gymnax)" for env, score in _GYMNAX.items()},
     **{name: f"{score} at {steps} (Zoo)" for name, (score, steps) in _ZOO.items()},
     **{
-        f"{agent}:{env}:{file}": f"{score} (JAX-CORL)"
+        next(r.name for r in _d4rl(file, env) if r.agent == agent): f"{score} (JAX-CORL)"
         for agent, scores in _CORL.items()
         for (file, env), score in zip(D4RL.items(), scores, strict=True)
     },
