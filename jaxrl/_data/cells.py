@@ -20,6 +20,7 @@ _WORDS = {
     for word in words.split()
 }
 _BLANK = ("", "nan", "na", "n/a", "none", "null")
+_PACKED = "BCJNG"  # how an LZ4 frame starts in base64
 _SPACES = "[ '\u2019\u00a0\u202f]"  # that group digits
 
 
@@ -73,6 +74,11 @@ def numbers(column: Any, name: str, decimal: str, origin: Origin) -> Any:
             mixed = isinstance(cell, str) and re.fullmatch(r"\s*[-+]?\d*[.,][\d.,]+\s*", cell)
             hint = f" with {decimal!r} as the decimal mark (decimal=, --decimal)" if mixed else ""
             problem = f"holds {str(cell)[:60]!r}, which is not a number{hint}."
+            if str(cell).startswith(_PACKED):
+                problem = (
+                    "is a pickle that RLlib compressed, which jaxrl never opens. Record with "
+                    "output_compress_columns=[], or read it with RLlib and write it again so."
+                )
             raise origin.bad_row(repr(name), row, problem) from None
         if result is None:
             result = np.full((len(cells), *value.shape), np.nan)

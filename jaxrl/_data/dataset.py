@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core import labels, leaves
+from jaxrl._core import labels
 from jaxrl._core.errors import unknown
-from jaxrl._core.spaces import Box, Space, like, map_spaces
+from jaxrl._core.spaces import Box, Space, map_spaces
 from jaxrl._data import episodes, minari, rows, scores, spaces, stored
 from jaxrl._data.origin import Origin
 
@@ -93,18 +93,9 @@ class Dataset:
 
     def to_frame(self) -> Any:
         """A pandas frame with a row per transition, and a column for each number, as in `obs_0`."""
-        import pandas
+        from jaxrl._data import frames  # which imports pandas
 
-        columns = {"episode": np.cumsum(self._last) - self._last}
-        for role in (*COLUMNS, "info"):
-            for name, values in leaves.named({role: getattr(self, role)}).items():
-                flat, name = np.reshape(values, (len(self), -1)).T, name.replace("/", "_")
-                for i, x in enumerate(flat):
-                    column = f"{name}_{i}" if np.ndim(values) > 1 else name
-                    while column in columns:  # as for the keys "a_b" and "a/b"
-                        column += "'"
-                    columns[column] = x
-        return pandas.DataFrame(columns)
+        return frames.write(self)
 
     def __repr__(self) -> str:
         if not isinstance(self.reward, np.ndarray):  # traced, or mapped to something else
@@ -145,7 +136,7 @@ def fitted(data: Dataset, env: Any) -> Dataset:
     changes = {"observation_space": env.observation_space, "action_space": env.action_space}
     for role in "obs", "next_obs", "action":
         space = env.action_space if role == "action" else env.observation_space
-        values = like(space, getattr(data, role))
+        values = spaces.arranged(space, getattr(data, role))
         if role == "action":
             space = changes["action_space"] = spaces.for_actions(space, values)
         spaces.check_fit(space, values, role, data._origin, env.name)

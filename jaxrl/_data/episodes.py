@@ -32,7 +32,12 @@ class Rules:
 
 
 def find(
-    flags: dict[str, np.ndarray], obs: Any, next_obs: Any, rules: Rules, name: str
+    flags: dict[str, np.ndarray],
+    obs: Any,
+    next_obs: Any,
+    rules: Rules,
+    name: str,
+    done_at_limits: bool,
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """Returns `(terminated, last, notes)`, where `last` marks each episode's last row.
 
@@ -73,7 +78,7 @@ def find(
         terminated if "terminated" in flags else (done if "done" in flags else marked) & ~truncated
     )
     tells_why = flags.keys() & {"terminated", "truncated"} or (
-        "done" in flags and (last & ~done)[:-1].any()
+        "done" in flags and not done_at_limits and (last & ~done)[:-1].any()
     )
     if rules.endings == "terminated":
         ended = ended | (last & ~truncated)

@@ -1,28 +1,27 @@
 """Opens a data set, telling its format from its content."""
 
-import contextlib
-import csv
 import dataclasses
 import os
 import re
 import types
-import zipfile
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.spaces import Space
-from jaxrl._data import episodes, keyed, minari, names, rows, scores, stored
+from jaxrl._data import episodes, keyed, minari, names, npz, robomimic, rows, scores, stored
 from jaxrl._data.dataset import Dataset, fitted
-from jaxrl._data.origin import Origin
+from jaxrl._data.origin import NO_MEMORY, Origin, naming_the_file
 
-_NO_MEMORY = "memory ran out in reading it. Load a smaller part of it."
+if TYPE_CHECKING:
+    import pandas
+
+_Path = str | os.PathLike[str]
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: "_Path | Sequence[_Path] | pandas.DataFrame",
     *,
     columns: Mapping[str, Any] | None = None,
     decimal: str | None = None,
@@ -48,32 +47,29 @@ def load(
         terminals_reset: Whether a termination ends its episode. In antmaze it does not.
         observation_space, action_space, reference_scores: In place of the file's.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise ConfigError(
-            f"Expected a path, but got {type(path).__name__}. See Dataset.from_arrays."
-        )
     if decimal not in (None, ".", ","):
         raise ConfigError(f"decimal={decimal!r} must be '.' or ','.")
     given = names.checked(columns)
     rules = episodes.Rules(endings, max_episode_steps, terminals_reset)
-    reference_scores, origin = scores.checked(reference_scores), Origin(name=os.fspath(path))
-    file = Path(path).expanduser()
+    reference_scores = scores.checked(reference_scores)
+    name, again = _named(path)
     arguments = {
-        "path": str(file.absolute()) if os.path.exists(file) else origin.name,
+        "path": again,
         "columns": columns,
         "decimal": decimal,
         **dataclasses.asdict(rules),
         "observation_space": observation_space,
         "action_space": action_space,
     }
-    origin = origin.replace(loaded_with={n: x for n, x in arguments.items() if x is not None})
-    with _naming_the_file(origin):
-        found = _read(_locate(file, origin), given, decimal, origin)
+    arguments = {n: x for n, x in arguments.items() if x is not None}
+    origin = Origin(name=name, loaded_with=None if again is None else arguments)
+    with naming_the_file(origin):
+        found = _read(path, given, decimal, origin)
     if isinstance(found, rows.Rows):
         try:
             fields = rows.assemble(found, rules, observation_space, action_space)
         except MemoryError as error:
-            raise origin.error(_NO_MEMORY) from error
+            raise origin.error(NO_MEMORY) from error
         return Dataset(**fields, reference_scores=reference_scores or found.reference_scores)
 
     if given or rules != episodes.Rules():
@@ -88,26 +84,60 @@ def load(
     return dataclasses.replace(found, reference_scores=reference_scores or found.reference_scores)
 
 
-def _locate(path: Path, origin: Origin) -> Path:
-    """A file, or the data folder of a Minari set."""
-    is_id = re.fullmatch(r"([-\w]+/)*[-\w]+-v\d+", path.as_posix())
-    if is_id and not path.exists():
-        path = minari.root() / path
-    if not path.exists():
-        hint = f" If it is a Minari id, run `minari download {origin.name}`." if is_id else ""
-        raise origin.error(f"there is no such file or folder.{hint}")
-    if path.is_file():
-        return path
-    if (folder := minari.data_folder(path)) is None:
-        raise origin.error("this folder is no Minari data set. Name a file in it.")
-    return folder / minari.MAIN_FILE if (folder / minari.MAIN_FILE).is_file() else folder
+def _named(source: Any) -> tuple[str, str | list[str] | None]:
+    """What messages call it, and the paths that read it again from any folder."""
+
+    def absolute(path: _Path) -> str:
+        file = Path(path).expanduser()
+        return os.fspath(path) if _is_id(file) else str(file.absolute())
+
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source), absolute(source)
+    listed = source if isinstance(source, list | tuple) else []
+    if listed and all(isinstance(each, str | os.PathLike) for each in listed):
+        return "The list of files", list(map(absolute, listed))
+
+    import pandas
+
+    if isinstance(source, pandas.DataFrame):
+        return "The frame", None
+    raise ConfigError(
+        f"Expected a path, a list of paths or a pandas DataFrame, but got {type(source).__name__} "
+        f"{str(source)[:60]!r}. See Dataset.from_arrays."
+    )
 
 
-def _read(path: Path, given: names.Columns, decimal: str | None, origin: Origin) -> Any:
+def _is_id(path: Path) -> bool:
+    return bool(re.fullmatch(r"([-\w]+/)*[-\w]+-v\d+", path.as_posix())) and not os.path.exists(
+        path
+    )
+
+
+def _read(source: Any, given: names.Columns, decimal: str | None, origin: Origin) -> Any:
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        if _is_id(path) and not (path := minari.root() / path).exists():
+            raise origin.error(
+                "there is no such file or folder. If it is a Minari id, run "
+                f"`minari download {origin.name}`."
+            )
+        folder = minari.data_folder(path)
+        if folder and not (path := folder / minari.MAIN_FILE).is_file():
+            return minari.read_arrow(folder, origin)
+        if path.is_file():
+            return _read_file(path, given, decimal, origin)
+        source = [path]
+
+    from jaxrl._data import frames, shards  # which import pandas
+
+    if isinstance(source, list | tuple):
+        return shards.read([Path(each).expanduser() for each in source], given, decimal, origin)
+    return frames.read(source, given, decimal, origin)
+
+
+def _read_file(path: Path, given: names.Columns, decimal: str | None, origin: Origin) -> Any:
     import h5py
 
-    if path.is_dir():
-        return minari.read_arrow(path, origin)
     with path.open("rb") as file:
         start = file.read(8)
     if start.startswith(b"\x89HDF") or h5py.is_hdf5(path):
@@ -116,33 +146,16 @@ def _read(path: Path, given: names.Columns, decimal: str | None, origin: Origin)
                 return Dataset(**stored.read(file, origin))
             if minari.episode_names(file):
                 return minari.read_hdf5(file, path.parent, origin)
+            if robomimic.demos(file):
+                return robomimic.read(file, given, origin)
             return keyed.read_hdf5(file, given, origin)
-    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return keyed.read_npz(path, given, origin)
+    if start.startswith(npz.MAGIC):
+        return npz.read(path, given, origin)
     if start.startswith(b"\x80"):
         raise origin.error("it is a pickle, which jaxrl never opens. Save its arrays as npz.")
 
-    from jaxrl._data import tables, text  # which import pandas
+    from jaxrl._data import layouts, text  # which import pandas
 
-    if start.startswith(b"PAR1"):
-        return tables.read_parquet(path, given, origin)
-    return text.read(path, given, decimal, origin)
-
-
-@contextlib.contextmanager
-def _naming_the_file(origin: Origin) -> Iterator[None]:
-    """Each library has its own errors for a damaged file."""
-    damage = OSError, EOFError, KeyError, TypeError, ValueError, RuntimeError, csv.Error, zlib.error
-    try:
-        yield
-    except ConfigError:
-        raise
-    except MemoryError as error:
-        raise origin.error(_NO_MEMORY) from error
-    except OverflowError as error:
-        raise origin.error(f"it holds a number that is too large ({error}).") from error
-    except PermissionError as error:
-        raise origin.error("permission to read it is denied.") from error
-    except (*damage, zipfile.BadZipFile) as error:
-        reason = " ".join(str(error).split())
-        raise origin.error(f"it is cut off, damaged or incomplete ({reason}).") from error
+    if layouts.format_of(path):
+        return layouts.read(layouts.table_of(path, origin), given, decimal, origin)
+    return text.read_csv(path, given, decimal, origin)

@@ -1,9 +1,8 @@
 """Reads named arrays from HDF5 and npz: D4RL, d3rlpy, stable-baselines, NeoRL and their kin."""
 
-import math
+import dataclasses
 import re
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,37 +22,15 @@ _FORMATS = {
 }
 
 
-def read_npz(path: Path, given: names.Columns, origin: Origin) -> Rows:
-    with np.load(path, allow_pickle=False) as file:
-        members = {m.removesuffix(".npy"): m for m in file.zip.namelist() if m.endswith(".npy")}
-        if not members:
-            raise origin.error("it is a zip file with no arrays. Save a spreadsheet as CSV.")
+@dataclasses.dataclass
+class Arrays:
+    """A file's arrays by key. Only `fetch` reads one."""
 
-        def declared(key: str) -> tuple[tuple[int, ...], np.dtype]:
-            with file.zip.open(members[key]) as member:
-                old = np.lib.format.read_magic(member) == (1, 0)
-                header = (
-                    np.lib.format.read_array_header_1_0
-                    if old
-                    else np.lib.format.read_array_header_2_0
-                )
-                shape, _, dtype = header(member)
-            return shape, dtype
-
-        def shape(key: str) -> tuple[int, ...] | None:
-            shape, dtype = declared(key)
-            return None if dtype.hasobject else shape
-
-        def size(key: str) -> int:
-            shape, dtype = declared(key)
-            if dtype.hasobject:
-                raise origin.error(
-                    f"{key!r} holds pickled objects, which jaxrl never opens. Save it as one "
-                    "array of numbers, with a row per step."
-                )
-            return int(math.prod(shape) * dtype.itemsize)
-
-        return _read_flat(list(members), size, shape, file.__getitem__, given, origin, "npz")
+    container: str
+    keys: list[str]
+    size: Callable[[str], int]  # in bytes
+    shape: Callable[[str], tuple[int, ...] | None]
+    fetch: Callable[[str], Any]
 
 
 def read_hdf5(file: Any, given: names.Columns, origin: Origin) -> Rows:
@@ -70,7 +47,7 @@ def read_hdf5(file: Any, given: names.Columns, origin: Origin) -> Rows:
     def shape(key: str) -> Any:
         return getattr(file.get(key), "shape", None)
 
-    return _read_flat([*file, *nested], size, shape, fetch, given, origin, "HDF5")
+    return read(Arrays("HDF5", [*file, *nested], size, shape, fetch), given, origin)
 
 
 def tree_of(node: Any) -> Any:
@@ -86,9 +63,9 @@ def join_episodes(episodes: list[dict[str, Any]], labels: list[str], origin: Ori
     """Rows from a dict of columns per episode. Observations may all have a final one more."""
     lengths, finals = [], []
     for episode, label in zip(episodes, labels, strict=True):
-        here = origin.replace(name=f"{origin.name}, {label}")
+        here = origin.within(label)
         episode |= {role: rows.as_numbers(values, role, here) for role, values in episode.items()}
-        lengths.append(len(episode["reward"]))
+        lengths.append(len(episode.get("reward", episode["action"])))
         if len(jax.tree.leaves(episode["obs"])[0]) == lengths[-1] + 1:
             finals.append(jax.tree.map(lambda x: x[-1:].copy(), episode["obs"]))
             rows.require_finite(finals[-1], "obs", here.select(np.array(lengths[-1:])))
@@ -115,20 +92,23 @@ def join_episodes(episodes: list[dict[str, Any]], labels: list[str], origin: Ori
     )
 
 
-def _read_flat(
-    keys: list[str],
-    size: Callable[[str], int],
-    shape: Callable[[str], tuple[int, ...] | None],
-    fetch: Callable[[str], Any],
-    given: names.Columns,
-    origin: Origin,
-    container: str,
-) -> Rows:
+def side_by_side(keys: list[str], parts: list[Any]) -> Any:
+    """Several arrays as one, or as a dict where their axes do not allow it, as for a picture."""
+    if len(parts) == 1:
+        return parts[0]
+    if len({np.shape(part)[2:] for part in parts}) == 1:
+        return np.column_stack(parts)
+    return {re.sub("^(obs|states)/", "", key): x for key, x in zip(keys, parts, strict=True)}
+
+
+def read(arrays: Arrays, given: names.Columns, origin: Origin) -> Rows:
+    """Arrays with a row per step."""
+    keys, fetch = arrays.keys, arrays.fetch
     found = names.assign(keys, given, origin)
     kind = next((kind for key, kind in _FORMATS.items() if key in keys), "named arrays")
-    origin = origin.replace(keys=found, format=f"{kind}, {container}")
+    origin = origin.replace(keys=found, format=f"{kind}, {arrays.container}")
     extras = {"index", "discrete_action"}.intersection(keys)
-    origin.require_memory(sum(map(size, extras.union(*found.values()))))
+    origin.require_memory(sum(map(arrays.size, extras.union(*found.values()))))
 
     def column(role: str) -> Any:
         parts = [fetch(key) for key in found[role]]
@@ -140,6 +120,8 @@ def _read_flat(
         rows.require_one_length({role: parts}, origin)
         if role == "obs" and names.may_hold_successors(found, given):
             pairs.require_no_successors(found[role], parts, origin)
+        if role in ("obs", "next_obs") and len(parts) == len(found["obs"]):
+            return side_by_side(found["obs"], parts)
         return parts[0] if len(parts) == 1 else np.column_stack(parts)
 
     columns = {role: column(role) for role in found}
@@ -149,9 +131,8 @@ def _read_flat(
     columns[rows.OTHER_IDS] = {
         key: _codes(fetch(key)).reshape(-1)
         for key in names.other_ids(keys, found, given)
-        if shape(key) in ((count,), (count, 1))
+        if arrays.shape(key) in ((count,), (count, 1))
     }
-    columns.setdefault("reward", np.zeros(count, np.float32))
     if "index" in extras and not found.keys() & {"episode", "first"}:
         columns["first"] = _starts(np.ravel(fetch("index")), count, origin)
     if kind == "d3rlpy 1" and {"terminated", "last"} <= columns.keys():

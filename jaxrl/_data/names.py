@@ -78,6 +78,7 @@ _OTHER_ID = re.compile(
     "session|rollout|trial|game|mdp|robot|vehicle|user|subject|patient)"
     "(id|idx|index|i|no|num|number|name|rank)?s?"
 )
+_NO_REWARD = re.compile(f"|infos?|index|timestamps?|{_OTHER_ID.pattern}")
 
 Columns = dict[str, list[str]]
 
@@ -103,7 +104,7 @@ def likeness(header: Sequence[str], given: Columns) -> int:
     return sum(
         bool(given[role] and _matching(header, given[role][0]))
         if role in given
-        else any(_candidates(worded, role))
+        else offers(worded, role)
         for role in ROLES
     )
 
@@ -130,7 +131,7 @@ def assign(header: Sequence[str], given: Columns, origin: Origin) -> Columns:
         if names := _usual([name for name in header if name not in taken], role, origin):
             found[role] = names
     for role in _NEEDED:
-        if role not in found and (role != "reward" or role not in given):
+        if role not in found and (role != "reward" or _may_hold_reward(header, found, given)):
             none = " With no rewards, pass {'reward': None} (reward=)." if role == "reward" else ""
             raise origin.error(
                 f"nothing is named like the {role}: it has {words.listed(header)}. "
@@ -165,6 +166,17 @@ def may_hold_successors(found: Columns, given: Columns) -> bool:
     return (
         len(found["obs"]) > 1 and not {"obs", "next_obs"} & given.keys() and "next_obs" not in found
     )
+
+
+def offers(header: Sequence[str], role: str) -> bool:
+    """Whether a usual name for `role` is among these."""
+    return any(_candidates(header, role))
+
+
+def _may_hold_reward(header: Sequence[str], found: Columns, given: Columns) -> bool:
+    """Whether an unused name could be an unusual one for the reward."""
+    unused = set(header).difference(*found.values())
+    return "reward" not in given and not all(_NO_REWARD.fullmatch(words.plain(n)) for n in unused)
 
 
 def _how(role: str) -> str:

@@ -31,7 +31,7 @@ def by_episode(columns: dict[str, Any], origin: Origin) -> tuple[dict[str, Any],
                 ids = _combined(ids, envs)
                 episode = [*origin.keys["episode"], name]
                 origin = origin.replace(keys={**origin.keys, "episode": episode})
-    order = _one_episode(step, _ends(columns)) if ids is None else _order(ids, step)
+    order = _one_episode(step, ending_rows(columns)) if ids is None else _order(ids, step)
     if order is not None:
         columns, ids, step = jax.tree.map(lambda x: x[order], (columns, ids, step))
         how = (
@@ -46,7 +46,7 @@ def by_episode(columns: dict[str, Any], origin: Origin) -> tuple[dict[str, Any],
         marks.append(first[1:] != 0)
     if step is not None:
         step = np.where(np.isnan(step.astype(float)), np.inf, step)
-        _require_one_sequence(step, np.any([_ends(columns)[:-1], *marks], axis=0), origin)
+        _require_one_sequence(step, np.any([ending_rows(columns)[:-1], *marks], axis=0), origin)
         if (restarts := step[1:] < step[:-1]).any():
             marks.append(restarts)
     if marks:
@@ -58,7 +58,7 @@ def by_episode(columns: dict[str, Any], origin: Origin) -> tuple[dict[str, Any],
     return columns, origin
 
 
-def _ends(columns: dict[str, Any]) -> np.ndarray:
+def ending_rows(columns: dict[str, Any]) -> np.ndarray:
     """The rows that are flagged, or hold only a final state."""
     flags = [columns[role] == 1 for role in rows.FLAGS if role in columns]
     return np.any([rows.blank(columns["action"]), *flags], axis=0)

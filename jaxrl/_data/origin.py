@@ -1,7 +1,11 @@
 """Where a data set came from, so that a message can name the file, the key and the row."""
 
+import contextlib
+import csv
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -10,6 +14,8 @@ from jaxrl._core.errors import ConfigError
 from jaxrl._core.resources import free_on_host
 from jaxrl._data.arrays import rows_per_chunk
 
+NO_MEMORY = "memory ran out in reading it. Load a smaller part of it."
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Origin:
@@ -17,7 +23,7 @@ class Origin:
     format: str = "arrays"
     keys: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)  # by role
     rows: np.ndarray | None = None  # the file's number for each row here, if that differs
-    episodes: tuple[np.ndarray, Sequence[str]] | None = None  # first rows and names
+    episodes: tuple[np.ndarray, Sequence[str]] | None = None  # first rows and names; or of shards
     notes: tuple[str, ...] = ()  # what was assumed
     loaded_with: Mapping[str, object] | None = None  # the arguments of `load` that read it again
 
@@ -30,6 +36,10 @@ class Origin:
     def select(self, index: np.ndarray) -> Self:
         """The origin of the rows `index`."""
         return self.replace(rows=index if self.rows is None else self.rows[index])
+
+    def within(self, part: str) -> Self:
+        """The origin of one of its episodes or files."""
+        return self.replace(name=f"{self.name}, {part}")
 
     def key(self, role: str, column: int | None = None) -> str:
         names = self.keys.get(role) or [role]
@@ -71,3 +81,22 @@ class Origin:
                 f"it {verb} {size / 2**30:,.1f} GiB of data, and loading takes twice that, but "
                 f"{free / 2**30:,.1f} GiB of memory is free. Load a smaller part of it."
             )
+
+
+@contextlib.contextmanager
+def naming_the_file(origin: Origin) -> Iterator[None]:
+    """Each library has its own errors for a damaged file."""
+    damage = OSError, EOFError, KeyError, TypeError, ValueError, RuntimeError, csv.Error, zlib.error
+    try:
+        yield
+    except ConfigError:
+        raise
+    except MemoryError as error:
+        raise origin.error(NO_MEMORY) from error
+    except OverflowError as error:
+        raise origin.error(f"it holds a number that is too large ({error}).") from error
+    except PermissionError as error:
+        raise origin.error("permission to read it is denied.") from error
+    except (*damage, zipfile.BadZipFile) as error:
+        reason = " ".join(str(error).split())
+        raise origin.error(f"it is cut off, damaged or incomplete ({reason}).") from error

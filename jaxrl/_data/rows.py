@@ -8,19 +8,20 @@ import jax
 import numpy as np
 
 from jaxrl._core.errors import ConfigError
-from jaxrl._core.spaces import Box, Space, is_bounded, is_space, like, map_spaces, narrow
+from jaxrl._core.spaces import Box, Space, is_bounded, is_space, map_spaces, narrow
 from jaxrl._data import episodes, spaces
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.origin import Origin
 
 FLAGS = ("terminated", "truncated", "done", "last")
 OTHER_IDS = "other ids"  # in `Rows.columns`: by name, ids that should not change within an episode
+NO_REWARDS = "It has no rewards, so every reward is 0."
 _LARGEST = np.finfo(np.float32).max
 
 
 @dataclasses.dataclass
 class Rows:
-    """What a reader returns. `columns` holds obs, action, reward, and maybe next_obs and flags."""
+    """What a reader returns. `columns` holds obs, action, and maybe reward, next_obs and flags."""
 
     columns: dict[str, Any]
     origin: Origin
@@ -30,6 +31,20 @@ class Rows:
     discrete: bool | None = None  # whether actions are, for a file that says no more of them
     terminals_reset: bool | None = None
     reference_scores: tuple[float, float] | None = None
+    endings: str | None = None  # what they are, unless the user says otherwise
+    done_at_limits: bool = False  # whether the file's tool is known to set `done` at time limits
+    no_successor: np.ndarray | None = None  # marks last rows whose next_obs is only a stand-in
+
+
+def with_final_states(columns: dict[str, Any], final: np.ndarray, origin: Origin) -> Rows:
+    """Without the `final` rows, which hold the observation after an episode's last step."""
+    steps = np.flatnonzero(~final)
+    ends = np.flatnonzero(np.append(final[1:], False)[steps])
+    states = jax.tree.map(lambda x: x[steps[ends] + 1], columns["obs"])
+    require_finite(states, "obs", origin.select(steps[ends] + 1))
+    columns = jax.tree.map(lambda x: x[steps], columns)
+    columns.setdefault("last", np.zeros(len(steps), bool))[ends] = True
+    return Rows(columns, origin.select(steps), None if "next_obs" in columns else (ends, states))
 
 
 def as_numbers(values: Any, role: str, origin: Origin) -> Any:
@@ -124,10 +139,14 @@ def assemble(
 
     if rules.terminals_reset is None:
         rules = dataclasses.replace(rules, terminals_reset=rows.terminals_reset)
+    rules = dataclasses.replace(rules, endings=rules.endings or rows.endings)
     flags = {role: columns[role] for role in FLAGS if role in columns}
     terminated, last, notes = episodes.find(
-        flags, columns["obs"], columns.get("next_obs"), rules, origin.name
+        flags, columns["obs"], columns.get("next_obs"), rules, origin.name, rows.done_at_limits
     )
+    if "reward" not in columns:
+        columns["reward"] = np.zeros(len(last), np.float32)
+        notes.append(NO_REWARDS)
     _require_one_env(other_ids, last, origin)
     starts = np.flatnonzero(np.roll(last, 1))
     returns = np.add.reduceat(columns["reward"], starts, dtype=np.float64).astype(np.float32)
@@ -137,6 +156,8 @@ def assemble(
     lost = np.zeros_like(last) if "next_obs" in columns else last & ~terminated
     if rows.finals is not None:
         lost[rows.finals[0]] = False
+    if rows.no_successor is not None:
+        lost = rows.no_successor & ~terminated
     if lost.all():
         raise origin.error("no row has a next observation or a termination, so none can be used.")
     if lost.any():
@@ -210,7 +231,7 @@ def _spaces(
     )
     for role in "obs", "next_obs":
         if role in columns:
-            columns[role] = like(observation_space, columns[role])
+            columns[role] = spaces.arranged(observation_space, columns[role])
             spaces.check_fit(observation_space, columns[role], role, origin, whose)
 
     whose = "action_space" if action_space else "its description"

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._core.spaces import (
@@ -14,6 +15,7 @@ from jaxrl._core.spaces import (
     box_dtype,
     is_bounded,
     is_space,
+    like,
     map_spaces,
     sizes_of,
 )
@@ -45,6 +47,19 @@ def infer_action(action: np.ndarray, discrete: bool | None) -> tuple[Space, str]
         space = Box(low - margin, high + margin, action.shape[1:] or (1,))
         seen = "quantities, bounded by the range that was taken"
     return space, f"Actions are taken for {seen}. An env, or action_space=, overrides that."
+
+
+def by_feature_id(values: Any) -> Any:
+    """A dict whose keys are all numbers, as ReAgent's are, as one array in their order."""
+    if not (isinstance(values, dict) and values and all(str(key).isdecimal() for key in values)):
+        return values
+    parts = jax.tree.leaves([values[key] for key in sorted(values, key=int)])
+    return (np if isinstance(parts[0], np.ndarray) else jnp).column_stack(parts)
+
+
+def arranged(spaces: Any, values: Any) -> Any:
+    """`values` in the containers of `spaces`."""
+    return like(spaces, by_feature_id(values) if is_space(spaces) else values)
 
 
 def for_actions(space: Space, action: Any) -> Space:

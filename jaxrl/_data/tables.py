@@ -2,20 +2,30 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 import pandas
 
-from jaxrl._core.errors import import_extra
-from jaxrl._data import cells, names, order, pairs, rows, words
+from jaxrl._data import cells, episodes, names, order, pairs, rows, spaces, words
 from jaxrl._data.origin import Origin
 from jaxrl._data.rows import Rows
 
 PIECE = 2**22  # bytes that are parsed at once, which takes some ten times as much memory
+SHARD = 2**32  # row i of the nth of several files has the number n * SHARD + i
+FILE = "file"  # a column of ids that tells those files apart
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A table that is yet to be read."""
+
+    format: str
+    header: list[str]
+    count: float  # of rows, roughly
+    pieces: Callable[[list[str]], Iterator[Any]]  # frames by row number, with these columns or more
 
 
 @dataclasses.dataclass
@@ -52,32 +62,25 @@ def piece_rows(bytes_per_row: float, columns: int) -> int:
     return max(1, int(PIECE / max(bytes_per_row, 1)), min(columns // 10, 1000))
 
 
-def read_parquet(path: Path, given: names.Columns, origin: Origin) -> Rows:
-    parquet = import_extra("pyarrow.parquet", "parquet", "Parquet files")
-    with parquet.ParquetFile(path) as file:
-        layout, metadata = Layout.of(file.schema_arrow.names, given, origin), file.metadata
-        used = set(layout.used)
-        chunks = (
-            metadata.row_group(i).column(j)
-            for i in range(metadata.num_row_groups)
-            for j in range(metadata.num_columns)
-        )
-        size = sum(
-            8 * chunk.num_values
-            for chunk in chunks
-            if used.intersection(
-                itertools.accumulate(chunk.path_in_schema.split("."), "{}.{}".format)
-            )
-        )
-        origin.require_memory(size)
+def read_table(table: Table, given: names.Columns, decimal: str | None, origin: Origin) -> Rows:
+    sharded = origin.episodes is not None and FILE not in table.header
+    layout = Layout.of(
+        table.header + [FILE] * (sharded and FILE in given.get("episode", [])), given, origin
+    )
+    if sharded and "episode" not in given and not layout.found.keys() & {"next_obs", "step"}:
+        layout.other_ids.append(FILE)  # nothing shows whether an episode runs on in the next file
 
-        def pieces() -> Iterator[Any]:
-            start, count = 0, piece_rows(size / max(metadata.num_rows, 1), len(used))
-            for batch in file.iter_batches(count, columns=layout.used):
-                frame = batch.to_pandas(ignore_metadata=True, integer_object_nulls=True)
-                yield frame.set_axis(range(start, start := start + len(frame)))
+    def alike() -> Iterator[Any]:
+        for frame in table.pieces(layout.used):
+            if new := list(frame.columns.difference(layout.header, sort=False)):
+                layout.header += new
+                if names.assign(layout.header, given, origin) != layout.found:
+                    row = frame[new].notna().any(axis=1).idxmax()
+                    raise origin.error(f"row {row % SHARD} has {new}, which the rows before lack.")
+            frame = frame.reindex(columns=layout.used)
+            yield frame.assign(**{FILE: frame.index // SHARD}) if sharded else frame
 
-        return read(pieces(), metadata.num_rows, layout, ".", origin.replace(format="Parquet"))
+    return read(alike(), table.count, layout, decimal or ".", origin.replace(format=table.format))
 
 
 def read(pieces: Iterator[Any], count: float, layout: Layout, decimal: str, origin: Origin) -> Rows:
@@ -95,16 +98,17 @@ def read(pieces: Iterator[Any], count: float, layout: Layout, decimal: str, orig
             pairs.require_no_successors(found[role], parts, origin)
         if len(parts) > 1:
             return np.column_stack([x.reshape(len(x), -1) for x in jax.tree.leaves(parts)])
-        if role in ("obs", "next_obs", "action"):
+        if role in ("obs", "next_obs"):
             return parts[0]
+        if role == "action":
+            return spaces.by_feature_id(parts[0])
         return rows.as_column(parts[0], role, origin, flags=False)
 
     columns = {role: column(role) for role in found}
     columns[rows.OTHER_IDS] = {name: ids[name] for name in layout.other_ids}
     values.clear()
     columns, origin = order.by_episode(columns, origin)
-    columns.setdefault("reward", np.where(rows.blank(columns["action"]), np.nan, 0))
-    return _with_final_states(columns, origin)
+    return _ending_at_gaps(_with_final_states(columns, origin))
 
 
 def _gathered(
@@ -147,9 +151,8 @@ def _steps(frame: Any, action: str) -> Any:
 def _with_final_states(columns: dict[str, Any], origin: Origin) -> Rows:
     """A row with a state alone, after an episode's last step, is that step's next observation."""
     flags = {role: columns[role] == 1 for role in rows.FLAGS if role in columns}
-    alone = (
-        rows.blank(columns["action"]) & rows.blank(columns["reward"]) & ~rows.blank(columns["obs"])
-    )
+    acted = [columns[role] for role in ("action", "reward") if role in columns]
+    alone = rows.blank(acted) & ~rows.blank(columns["obs"])
     ends = np.any([np.arange(len(alone)) == len(alone) - 1, *flags.values()], axis=0)
     if "last" in flags:
         final = alone & flags["last"] & ~np.roll(flags["last"], 1)
@@ -160,11 +163,26 @@ def _with_final_states(columns: dict[str, Any], origin: Origin) -> Rows:
     if not final.any():
         return Rows(columns, origin)  # other gaps are reported as any NaN is
 
-    after, steps = np.flatnonzero(final), np.flatnonzero(~final)
-    states = jax.tree.map(lambda x: x[after], columns["obs"])
-    rows.require_finite(states, "obs", origin.select(after))
     for role, flag in flags.items():  # which may stand in either row
         columns[role] = np.where(np.roll(final & flag, -1), 1, columns[role])
-    columns["last"] = np.where(np.roll(final, -1), 1, columns.get("last", 0))
-    finals = None if "next_obs" in columns else (np.searchsorted(steps, after - 1), states)
-    return Rows(jax.tree.map(lambda x: x[steps], columns), origin.select(steps), finals)
+    return rows.with_final_states(columns, final, origin)
+
+
+def _ending_at_gaps(found: Rows) -> Rows:
+    """An episode runs on in another file only if its next observation is the first one there."""
+    columns, origin = found.columns, found.origin
+    marked = columns.keys() & {"last", "truncated"}  # without these, any gap ends an episode
+    if origin.episodes is None or origin.rows is None or not marked or "next_obs" not in columns:
+        return found
+    now, then = (jax.tree.map(np.shape, columns[role]) for role in ("obs", "next_obs"))
+    if now != then:
+        return found  # to be reported with the spaces
+    gaps = episodes.jumps_after(columns["obs"], columns["next_obs"]) & ~order.ending_rows(columns)
+    gaps[:-1] &= np.diff(origin.rows // SHARD) != 0
+    if gaps.any():
+        columns["last"] = np.where(gaps, 1, columns.get("last", 0))
+        found.origin = origin.noting(
+            f"Episodes are cut where the next file does not follow on: {gaps.sum():,}. If a file "
+            "is missing or out of order, list them all in order."
+        )
+    return found

@@ -23,7 +23,31 @@ _SAMPLE_BYTES = 2**22
 _PARSED = 5  # how many times larger a JSON document is as Python's objects
 
 
-def read(path: Path, given: names.Columns, decimal: str | None, origin: Origin) -> Rows:
+def is_json(path: Path) -> bool:
+    with _open(path) as text:
+        return bool(re.match(r"\s*(\[\s*)?{[^\0-\x08]*$", text.read(4096)))
+
+
+def json_table(path: Path, origin: Origin) -> tables.Table:
+    origin.require_memory(path.stat().st_size)
+    with _open(path) as text:
+        is_list = text.read(4096).lstrip().startswith("[")
+        size, count = _measure(text, origin)
+        if is_list:
+            origin.require_memory(_PARSED * size, "comes to about")
+            whole = cells.frame_of(json.load(text))
+            return tables.Table("JSON Lines", list(whole), len(whole), lambda _: iter([whole]))
+        first = next(_json_lines(text, origin))
+
+    def pieces(_: list[str]) -> Iterator[Any]:
+        with _open(path) as text:
+            yield from _json_lines(text, origin)
+
+    count = count * len(first) // max(first.index[-1], len(first))  # but for empty lines
+    return tables.Table("JSON Lines", list(first), count, pieces)
+
+
+def read_csv(path: Path, given: names.Columns, decimal: str | None, origin: Origin) -> Rows:
     origin.require_memory(path.stat().st_size)
     with _open(path) as text:
         start = text.read(4096).lstrip()
@@ -31,16 +55,8 @@ def read(path: Path, given: names.Columns, decimal: str | None, origin: Origin) 
             raise origin.error("the file is empty.")
         if re.search("[\0-\x08]", start):
             raise origin.error("it is not HDF5, npz, Parquet, CSV or JSON Lines.")
-        size, count = _measure(text, origin)
-        if start[0] == "{":
-            pieces = _json_lines(text, origin)
-        elif start[0] + start[1:].lstrip()[:1] == "[{":
-            origin.require_memory(_PARSED * size, "comes to about")
-            whole = cells.frame_of(json.load(text))
-            pieces, count = iter([whole]), len(whole)
-        else:
-            return _read_csv(text, count, given, decimal, origin.replace(format="CSV"))
-        return _read_json(pieces, count, given, decimal, origin.replace(format="JSON Lines"))
+        _, count = _measure(text, origin)
+        return _read_csv(text, count, given, decimal, origin.replace(format="CSV"))
 
 
 def _open(path: Path) -> IO[str]:
@@ -78,25 +94,6 @@ def _json_lines(text: IO[str], origin: Origin) -> Iterator[Any]:
             width = sum(map(len, lines)) / len(lines)
             size = int(width * tables.piece_rows(width, frame.shape[1]))
             yield frame
-
-
-def _read_json(
-    pieces: Iterator[Any], count: int, given: names.Columns, decimal: str | None, origin: Origin
-) -> Rows:
-    first = next(pieces)
-    layout = tables.Layout.of(list(first.columns), given, origin)
-
-    def alike() -> Iterator[Any]:
-        for frame in itertools.chain([first], pieces):
-            if new := list(frame.columns.difference(layout.header, sort=False)):
-                layout.header += new
-                if names.assign(layout.header, given, origin) != layout.found:
-                    row = frame[new].notna().any(axis=1).idxmax()
-                    raise origin.error(f"row {row} has {new}, which the rows before lack.")
-            yield frame.reindex(columns=layout.used)
-
-    count = count * len(first) // max(first.index[-1], len(first))  # but for empty lines
-    return tables.read(alike(), count, layout, decimal or ".", origin)
 
 
 def _split(lines: list[str], separator: str) -> list[list[str]]:

@@ -1,0 +1,102 @@
+"""Turns a data set into a pandas frame, and a frame into rows."""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import pandas
+
+from jaxrl._core import leaves
+from jaxrl._core.spaces import is_space
+from jaxrl._data import layouts, names, rllib, space_json, tables
+from jaxrl._data.origin import Origin
+from jaxrl._data.rows import Rows
+
+_ROLES = "obs", "action", "reward", "next_obs", "terminated", "truncated"
+_ATTR = "jaxrl"  # in `frame.attrs`: JSON with what the columns cannot say
+
+
+def write(data: Any) -> pandas.DataFrame:
+    columns = {"episode": np.cumsum(data._last) - data._last}
+
+    def add(tree: Any) -> list[str]:
+        added = []
+        for name, values in leaves.named(tree).items():
+            flat, name = np.reshape(values, (len(data), -1)).T, name.replace("/", "_")
+            for i, x in enumerate(flat):
+                column = f"{name}_{i}" if np.ndim(values) > 1 else name
+                while column in columns:  # as for the keys "a_b" and "a/b"
+                    column += "'"
+                columns[column] = x
+                added.append(column)
+        return added
+
+    description = {
+        "columns": {"episode": ["episode"]} | {r: add({r: getattr(data, r)}) for r in _ROLES},
+        "info": {k: [add({"info": {k: x}}), x.shape[1:]] for k, x in sorted(data.info.items())},
+        "observation_space": space_json.to_json(data.observation_space),
+        "action_space": space_json.to_json(data.action_space),
+        "reference_scores": data.reference_scores,
+    }
+    frame = pandas.DataFrame(columns)
+    frame.attrs[_ATTR] = json.dumps(description)
+    return frame
+
+
+def read(frame: Any, given: names.Columns, decimal: str | None, origin: Origin) -> Rows:
+    description = None if given else _description(frame)
+    levels = [name for name in frame.index.names if name is not None and name not in frame]
+    frame = (frame.reset_index(levels) if levels else frame).reset_index(drop=True)
+    header = [
+        ".".join(filter(None, map(str, n))) if isinstance(n, tuple) else str(n) for n in frame
+    ]
+    frame = frame.set_axis(header, axis=1)
+
+    def pieces(columns: list[str]) -> Iterator[Any]:
+        if len(frame):
+            yield frame.loc[:, frame.columns.isin(columns)]
+
+    table = tables.Table("DataFrame", header, len(frame), pieces)
+    if description is None:
+        return layouts.read(rllib.by_step(table, origin), given, decimal, origin)
+    unused: names.Columns = {role: [] for role in names.ROLES}
+    found = tables.read_table(table, unused | description["columns"], decimal, origin)
+    return _restored(found, frame, description)
+
+
+def _description(frame: Any) -> dict[str, Any] | None:
+    """What `write` left, unless columns of observations or actions have since come or gone."""
+    if _ATTR not in frame.attrs:
+        return None
+    description = json.loads(frame.attrs[_ATTR])
+    written = {name for each in description["columns"].values() for name in each}
+    header = {str(name) for name in [*frame, *frame.index.names]}
+    added = any(
+        names.offers(list(header - written), role) for role in ("obs", "next_obs", "action")
+    )
+    return description if written <= header and not added else None
+
+
+def _restored(found: Rows, frame: Any, description: dict[str, Any]) -> Rows:
+    """With the spaces, the structure of observations and the info that the data set had."""
+    found.observation_space = space_json.from_json(description["observation_space"], exact=True)
+    found.action_space = space_json.from_json(description["action_space"], exact=True)
+    spaces, structure = jax.tree.flatten(found.observation_space, is_space)
+    edges = np.cumsum([math.prod(space.shape) for space in spaces])[:-1]
+    for role in "obs", "next_obs":
+        flat = found.columns[role].reshape(len(found.columns[role]), -1)
+        found.columns[role] = jax.tree.unflatten(structure, np.split(flat, edges, axis=1))
+    info = {
+        key: frame[columns].to_numpy()[found.origin.rows].reshape(-1, *shape)
+        for key, (columns, shape) in description["info"].items()
+        if set(columns) <= set(frame)
+    }
+    found.columns |= {"info": info} if info else {}
+    found.reference_scores = description["reference_scores"] and tuple(
+        description["reference_scores"]
+    )
+    found.terminals_reset = False  # "episode" says where they end
+    return found

@@ -1,0 +1,107 @@
+"""Reads what RLlib records: a row per step, or a row per sample batch with a list per column."""
+
+import dataclasses
+from collections.abc import Iterator
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from jaxrl._data import cells, names, tables
+from jaxrl._data.origin import Origin
+from jaxrl._data.rows import Rows
+
+NAME = "RLlib"
+_TYPES = ("SampleBatch", "MultiAgentBatch")
+# These have a value for each step. Others, such as seq_lens, need not.
+_PER_STEP = (
+    "rewards",
+    "actions",
+    "eps_id",
+    "t",
+    "dones",
+    "terminateds",
+    "truncateds",
+    "obs",
+    "new_obs",
+)
+
+
+def wrote(table: tables.Table) -> bool:
+    return "eps_id" in table.header or {"new_obs", "dones"} <= set(table.header)
+
+
+def read(table: tables.Table, given: names.Columns, decimal: str | None, origin: Origin) -> Rows:
+    found = tables.read_table(table, given, decimal, origin)
+    return dataclasses.replace(found, done_at_limits=True)
+
+
+def by_step(table: tables.Table, origin: Origin) -> tables.Table:
+    """`table` with a row for each step of its batches, if it holds any. They keep its numbers."""
+    if table.header == ["item"]:
+        raise origin.error(
+            "its one column, 'item', is how RLlib stores episodes packed by msgpack, which jaxrl "
+            "does not read. Record with output_write_episodes=False and output_compress_columns=[]."
+        )
+    if "type" not in table.header or not table.count:
+        return table
+    first = next(table.pieces(table.header)).iloc[:1]
+    if str(first["type"].iloc[0]) not in _TYPES or _per_step(first.iloc[0]):
+        return table
+    policies: set[str] = set()
+
+    def steps(frame: Any) -> Any:
+        records: list[dict[str, Any]] = []
+        numbers: list[int] = []
+        for number, batch in zip(frame.index, frame.to_dict("records"), strict=True):
+            here = origin.within(f"row {number}")
+            if isinstance(batch.get("policy_batches"), dict):
+                batch = _only_policy(batch["policy_batches"], policies, here)
+            records += _records(batch, here)
+            numbers += [number] * (len(records) - len(numbers))
+        return cells.frame_of(records, numbers)
+
+    def pieces(_: list[str]) -> Iterator[Any]:
+        return map(steps, table.pieces(table.header))
+
+    first = steps(first)
+    return tables.Table(table.format, list(first), table.count * max(len(first), 1), pieces)
+
+
+def _per_step(row: Any) -> bool:
+    """Ray Data can split batches into rows, which keep their type."""
+    return bool(row["type"] == "SampleBatch" and isinstance(row.get("rewards"), Real))
+
+
+def _only_policy(batches: dict[str, Any], policies: set[str], origin: Origin) -> dict[str, Any]:
+    policies.update(name for name, batch in batches.items() if batch)
+    if len(policies) > 1:
+        raise origin.error(
+            f"it holds the steps of several policies, {sorted(policies)}, and a data set is of "
+            "one. Write each policy's batches to files of their own."
+        )
+    return next((batch for batch in batches.values() if batch), {})
+
+
+def _records(batch: dict[str, Any], origin: Origin) -> list[dict[str, Any]]:
+    columns = {key: x for key, values in batch.items() if (x := _listed(values)) is not None}
+    if (base := next((key for key in _PER_STEP if key in columns), None)) is None:
+        raise origin.error(f"its batch has no list of rewards or actions, but {list(batch)}.")
+    count = len(columns[base])
+    for key in _PER_STEP:
+        if isinstance(batch.get(key), str):  # compressed, and refused if it is used
+            columns[key] = [batch[key]] * count
+        elif key in columns and len(columns[key]) != count:
+            raise origin.error(
+                f"{key!r} has {len(columns[key]):,} values, but {base!r} has {count:,}. Each needs "
+                "one per step."
+            )
+    return _listed({key: x for key, x in columns.items() if len(x) == count}) or []
+
+
+def _listed(values: Any) -> list[Any] | None:
+    """A column's values by step. A dict of lists, as for a Dict space, gives a dict for each."""
+    if not isinstance(values, dict):
+        return list(values) if isinstance(values, list | np.ndarray) else None
+    parts = [_listed(each) or [] for each in values.values()]
+    return [dict(zip(values, step, strict=True)) for step in zip(*parts, strict=False)]
