@@ -84,7 +84,7 @@ def multi_agent(frame, policy="default_policy"):
 
 
 @pytest.mark.parametrize("frame", [REASONS, DONES])
-@pytest.mark.parametrize("form", [batch, multi_agent])
+@pytest.mark.parametrize("form", [batch, multi_agent, lambda frame: frame.to_dict("list")])
 def test_rllib_batches(tmp_path, frame, form):
     fragments = [form(frame.iloc[rows]) for rows in ([0, 1], [3, 4, 5], [2], [6, 7])]
     check(load(lines(tmp_path / "out.json", fragments)))
@@ -138,7 +138,7 @@ def test_rllibs_packed_parquet_is_refused(tmp_path):
 
 
 def test_parquet_shards(tmp_path):
-    frame = REASONS.assign(eps_id=list("cccaabbb"), agent_id=None, module_id=None)
+    frame = REASONS.assign(eps_id=list("cccaabbb"), agent_id=None, type="SampleBatch")
     folder = shards(tmp_path / "cartpole" / "run-000001-00001", frame)
     (folder / "_SUCCESS").write_text("{}")
     (folder / "README").write_text("Recorded on Monday.")
@@ -197,6 +197,7 @@ def test_bad_sources(tmp_path):
         (tmp_path / "*.json", "no such file"),
         (tmp_path, "a.npz: it is no Tensorforce trace"),
         (REASONS[:0], "holds no steps"),
+        (REASONS.assign(actions=[{"arm": 1, "grip": 0}] * 8), "holds dicts of 'arm', 'grip'"),
     ]:
         with pytest.raises(ConfigError, match=message):
             load(source)

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import reprlib
 import types
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -102,8 +103,8 @@ def _named(source: Any) -> tuple[str, str | list[str] | None]:
     if isinstance(source, pandas.DataFrame):
         return "The frame", None
     raise ConfigError(
-        f"Expected a path, a list of paths or a pandas DataFrame, but got {type(source).__name__} "
-        f"{str(source)[:60]!r}. See Dataset.from_arrays."
+        f"Expected a path, a list of paths or a pandas DataFrame, but got "
+        f"{type(source).__name__} {reprlib.repr(source)}. See Dataset.from_arrays."
     )
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from jaxrl._data.origin import Origin
 from jaxrl._data.rows import Rows
 
 NAME = "RLlib"
-_TYPES = ("SampleBatch", "MultiAgentBatch")
 # These have a value for each step. Others, such as seq_lens, need not.
 _PER_STEP = (
     "rewards",
@@ -43,10 +41,7 @@ def by_step(table: tables.Table, origin: Origin) -> tables.Table:
             "its one column, 'item', is how RLlib stores episodes packed by msgpack, which jaxrl "
             "does not read. Record with output_write_episodes=False and output_compress_columns=[]."
         )
-    if "type" not in table.header or not table.count:
-        return table
-    first = next(table.pieces(table.header)).iloc[:1]
-    if str(first["type"].iloc[0]) not in _TYPES or _per_step(first.iloc[0]):
+    if not _has_batches(table):
         return table
     policies: set[str] = set()
 
@@ -64,13 +59,19 @@ def by_step(table: tables.Table, origin: Origin) -> tables.Table:
     def pieces(_: list[str]) -> Iterator[Any]:
         return map(steps, table.pieces(table.header))
 
-    first = steps(first)
+    first = steps(next(table.pieces(table.header)).iloc[:1])
     return tables.Table(table.format, list(first), table.count * max(len(first), 1), pieces)
 
 
-def _per_step(row: Any) -> bool:
-    """Ray Data can split batches into rows, which keep their type."""
-    return bool(row["type"] == "SampleBatch" and isinstance(row.get("rewards"), Real))
+def _has_batches(table: tables.Table) -> bool:
+    """Ray Data can split batches into steps, which keep their type."""
+    telling = [key for key in ("type", "eps_id", "rewards") if key in table.header]
+    if not table.count or telling in ([], ["rewards"]):
+        return False
+    row = next(table.pieces(telling)).iloc[0]
+    kind = str(row.get("type"))
+    keys = ["eps_id", "rewards"] if kind == "SampleBatch" else ["eps_id"]
+    return kind == "MultiAgentBatch" or any(isinstance(row.get(k), list | np.ndarray) for k in keys)
 
 
 def _only_policy(batches: dict[str, Any], policies: set[str], origin: Origin) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def _files(paths: list[Path], origin: Origin) -> tuple[dict[str, Path], str, Ori
                 f"{first!r} is {formats[first]}, but {label!r} is not. List the files of one data "
                 f"set, or match them with a pattern such as '{root}/**/*{files[first].suffix}'."
             )
-    note = f"Files are joined in this order: {words.listed(list(shards), 3)} ({len(shards):,})."
+    note = f"Files joined: {len(shards):,}, in the order {words.listed(list(shards), 3)}."
     if unread := [label for label in files if label not in shards]:
         note += f" Unread: {words.listed(unread, 3)}."
     return shards, str(formats[first]), origin.noting(note)

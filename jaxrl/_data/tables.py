@@ -101,7 +101,7 @@ def read(pieces: Iterator[Any], count: float, layout: Layout, decimal: str, orig
         if role in ("obs", "next_obs"):
             return parts[0]
         if role == "action":
-            return spaces.by_feature_id(parts[0])
+            return _one_array(parts[0], origin)
         return rows.as_column(parts[0], role, origin, flags=False)
 
     columns = {role: column(role) for role in found}
@@ -109,6 +109,15 @@ def read(pieces: Iterator[Any], count: float, layout: Layout, decimal: str, orig
     values.clear()
     columns, origin = order.by_episode(columns, origin)
     return _ending_at_gaps(_with_final_states(columns, origin))
+
+
+def _one_array(action: Any, origin: Origin) -> Any:
+    if isinstance(action := spaces.by_feature_id(action), dict):
+        raise origin.error(
+            f"{origin.key('action')} holds dicts of {words.listed(list(action))}, but an action is "
+            "one array. Write it as a list, or as a column for each number."
+        )
+    return action
 
 
 def _gathered(
