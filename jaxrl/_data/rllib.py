@@ -65,7 +65,7 @@ def by_step(table: tables.Table, origin: Origin) -> tables.Table:
 
 def _has_batches(table: tables.Table) -> bool:
     """Ray Data can split batches into steps, which keep their type."""
-    telling = [key for key in ("type", "eps_id", "rewards") if key in table.header]
+    telling: list[str] = [key for key in ("type", "eps_id", "rewards") if key in table.header]
     if not table.count or telling in ([], ["rewards"]):
         return False
     row = next(table.pieces(telling)).iloc[0]
