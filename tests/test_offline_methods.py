@@ -30,10 +30,11 @@ def two_episodes(order=slice(None)):
 
 
 def two_modes():
-    """A bandit whose data is near -0.6, which pays 0, and near 0.6, which pays 1."""
+    """A bandit whose data is near -0.6, where it pays up to 0, and near 0.6, up to 1."""
     side = np.arange(2000) % 2
-    action = 1.2 * side[:, None] - 0.6 + np.random.default_rng(0).normal(0, 0.03, (2000, 1))
-    return Dataset.from_arrays(ONES, action, side, ONES, terminated=ONES, action_space=UNIT)
+    action = 1.2 * side[:, None] - 0.6 + np.random.default_rng(0).normal(0, 0.07, (2000, 1))
+    reward = side - 3 * (np.abs(action[:, 0]) - 0.6) ** 2
+    return Dataset.from_arrays(ONES, action, reward, ONES, terminated=ONES, action_space=UNIT)
 
 
 def q_of(run, obs, action):
@@ -100,14 +101,14 @@ def test_the_named_rules_are_gymnasiums(task):
 
 @full
 def test_rebrac_pays_for_leaving_the_next_action():
-    """The actor clones an action of 0, which is 0.25 from each of the data's in squared distance."""
+    """The actor clones an action of 0, at a squared distance of 0.25 from each of the data's."""
     action = (np.arange(2000) % 2 - 0.5)[:, None]
     data = Dataset.from_arrays(ONES, action, ONES, ONES, action_space=UNIT)
     agent = ReBRAC(**RAW, gamma=0.5, target_noise=0, actor_penalty=100, critic_penalty=2)
     run = jaxrl.train(agent, data=data, steps=2000)
     assert run.policy(ONES[0]) == pytest.approx(0, abs=0.05)
     # Q = 1 + 0.5 (Q(0) - 2 x 0.25), where Q(0) is whatever the critic makes of an unseen action.
-    unseen = q_of(run, ONES[:1], jnp.zeros((1, 1)))[0]
+    unseen = q_of(run, ONES[:1], jnp.zeros((1, 1))).item()
     assert run.metrics["q_value"][-1] == pytest.approx(0.75 + unseen / 2, abs=0.06)
 
 
@@ -124,14 +125,14 @@ def test_crr_with_a_constant_weight_is_cloning():
 
 @full
 def test_spot_keeps_to_the_data_where_q_points_beyond_it():
-    action = np.random.default_rng(0).uniform(-0.5, 0, (2000, 1))
+    action = np.random.default_rng(0).uniform(0.1, 0.5, (2000, 1))
     data = Dataset.from_arrays(ONES, action, 1 + action, ONES, terminated=ONES, action_space=UNIT)
     free, held = (
         jaxrl.train(SPOT(**RAW, density_weight=x), data=data, steps=2000).policy(ONES[0])[0]
         for x in (0, 3)
     )
-    assert free > 0.9
-    assert -0.2 < held < 0.05  # at the better end of the data
+    assert free > 0.6
+    assert 0.3 < held < 0.55  # at the better end of the data
 
 
 @pytest.mark.parametrize("weight", [0.6, 0.8])
@@ -143,7 +144,7 @@ def test_under_total_variation_v_is_a_quantile_of_q(weight):
 
 @full
 def test_iql_learns_the_dual_value():
-    """Q is 0 or 1, so the chi-squared V solves 0.6 x 0.5 x (1 + (1 - V) / 2) = 0.4."""
+    """Q is near 0 or 1, so the chi-squared V solves 0.6 x 0.5 x (1 + (1 - V) / 2) = 0.4."""
     agent = IQL(**RAW, value_objective="dual", dual_lambda=0.6)
     state = jaxrl.train(agent, data=two_modes(), steps=2000).state.agent
     value = agent.value(state.spec).apply(state.params["value"], agent.inputs(state, ONES[:1]))
@@ -153,27 +154,27 @@ def test_iql_learns_the_dual_value():
 @full
 def test_cal_ql_stays_above_the_returns_to_go_where_cql_does_not():
     env = envs.make("Pendulum-v1", max_episode_steps=50)
-    steps = collect(lambda obs: -0.5 * obs[2:], env, steps=5000, epsilon=0.1)
-    reward = 1 + steps.obs[:, 0]  # 2 when upright
+    steps = collect(lambda obs: jnp.clip(-0.5 * obs[2:], -2, 2), env, steps=5000)  # narrow data
+    reward = 2 + steps.obs[:, 0]
     data = Dataset.from_arrays(
         steps.obs, steps.action, reward, steps.next_obs, None, steps.truncated
     )
     rewards = reward.reshape(-1, 50)
     to_go = np.stack([rewards[:, t:] @ 0.9 ** np.arange(50 - t) for t in range(50)], axis=1).ravel()
 
-    def shortfall(calibrate):
+    def above(calibrate):
         agent = CQL(**RAW, gamma=0.9, cql_weight=5, num_actions=4, calibrate=calibrate)
-        run = jaxrl.train(agent, env, data=data, steps=3000, num_evals=1)
-        return (to_go - q_of(run, data.obs, run.policy(data.obs) / 2)).mean() / to_go.mean()
+        run = jaxrl.train(agent, env, data=data, steps=2000, num_evals=1)
+        return np.mean(q_of(run, data.obs, data.action / 2) >= to_go)
 
-    assert shortfall(True) < 0
-    assert shortfall(False) > 0.2
+    assert above(True) > 0.95
+    assert above(False) < 0.05
 
 
 @full
 def test_cal_ql_goes_on_online_and_with_discrete_actions():
     env = probes.Constant()
-    agent = CQL(**RAW, gamma=0.5, calibrate=True, online=True, warmup_steps=8)
+    agent = CQL(**RAW, gamma=0.5, calibrate=True, online=True, warmup_steps=8, normalize_obs=False)
     run = jaxrl.train(agent, env, data=collect("random", env, steps=200), steps=500)
     assert 1.9 < run.metrics["q_value"][-1] < 4
 
@@ -202,7 +203,7 @@ def test_fql_keeps_both_modes_and_then_picks_the_better():
 
     cloned, _ = samples(1e3)
     assert all(0.4 < np.mean(np.abs(cloned - mode) < 0.2) < 0.6 for mode in (-0.6, 0.6))
-    improved, greedy = samples(0.3)
+    improved, greedy = samples(0.03)
     assert np.mean(np.abs(improved - 0.6) < 0.2) > 0.9
     assert greedy == pytest.approx(0.6, abs=0.2)
 

@@ -7,6 +7,7 @@ from scipy.stats import spearmanr
 
 import jaxrl
 from jaxrl import Box, ConfigError, Discrete, _cli, envs
+from jaxrl._loop.problem import Problem
 from jaxrl.agents import BC, IQL, TD3BC
 from jaxrl.data import Dataset, collect, label_rewards, quality
 
@@ -99,7 +100,7 @@ def test_a_sweep_and_a_search_choose_with_no_env(tmp_path):
     assert "score" in lowest.to_frame()
 
 
-def walk(obs, action=0.0):
+def walk(obs, action=0.1):
     obs = np.array(obs, np.float32)
     actions = np.full((len(obs) - 1, 2), action)
     return Dataset.from_arrays(obs[:-1], actions, np.zeros(len(actions)), obs[1:])
@@ -116,6 +117,16 @@ def test_seabo_pays_by_the_distance_to_the_nearest_transition(tmp_path):
         label_rewards(labelled, walk([[0, 0], [1, 1]]))
     with pytest.raises(ConfigError, match="seabo"):
         label_rewards(labelled, expert, method="sebo")
+
+
+def test_data_with_no_rewards_says_so_until_it_is_labelled():
+    frame = walk([[0], [1], [2]]).to_frame().drop(columns="reward")
+    data = jaxrl.data.load(frame, columns={"reward": None})
+    with pytest.raises(ConfigError, match="needs rewards"):
+        jaxrl.estimate_return(lambda obs: jnp.zeros(2), data)
+    with pytest.warns(UserWarning, match="label_rewards"):
+        Problem.unprepared(IQL(), None, None, data).prepared(data)
+    assert not any("no rewards" in note for note in label_rewards(data, data).notes)
 
 
 def test_otr_must_cover_all_of_the_demonstration():

@@ -13,7 +13,7 @@ from jaxrl._core.errors import ConfigError, whole
 from jaxrl._data.episodes import ENDINGS
 from jaxrl._data.names import ROLES
 
-_FILE_HELP = "HDF5, npz, CSV, Parquet or JSON Lines, or a Minari folder or id."
+_FILE_HELP = "HDF5, npz, CSV, Parquet or JSON Lines; a folder; or a Minari id."
 _READING = ("columns", "decimal", "endings", "max_episode_steps", "terminals_reset")
 
 

@@ -33,7 +33,7 @@ def load(
     action_space: Space | None = None,
     reference_scores: tuple[float, float] | None = None,
 ) -> Dataset:
-    """Read a file, a Minari folder, or the id of a Minari set that has been downloaded.
+    """Read a file, a folder, several shards, a pandas frame, or a downloaded Minari set's id.
 
     >>> data.save("pendulum.h5")
     >>> summary = str(jaxrl.data.load("pendulum.h5"))  # shapes, returns, and what was assumed

@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl._core.errors import ConfigError, unknown
 from jaxrl._core.spaces import Box, is_space, like
 from jaxrl._core.spec import encode
-from jaxrl._data import needs
+from jaxrl._data import needs, rows
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.dataset import Dataset
 
@@ -38,12 +38,13 @@ def label_rewards(data: Dataset, expert: Dataset, method: str = "seabo") -> Data
     reward = (_seabo if method == "seabo" else _otr)(data, expert)
     returns = np.add.reduceat(reward, needs.starts(data))
     note = f"Rewards are labels by {method.upper()}, from {len(expert):,} steps of an expert."
+    kept = [each for each in data.notes if each != rows.NO_REWARDS]
     return dataclasses.replace(
         data,
         reward=copy_rows(reward, np.float32),
         episode_returns=copy_rows(returns, np.float32),
         reference_scores=None,
-        _origin=data._origin.noting(note).replace(loaded_with=None),
+        _origin=data._origin.replace(notes=(*kept, note), loaded_with=None),
     )
 
 

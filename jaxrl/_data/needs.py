@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxrl._core import leaves
 from jaxrl._core.errors import ConfigError
+from jaxrl._data import rows
 from jaxrl._data.arrays import rows_differ
 from jaxrl._data.dataset import Dataset
 
@@ -19,6 +20,10 @@ def require_dataset(data: Any, name: str = "data") -> None:
             f"{name} must be a Dataset, from jaxrl.data.load or Dataset.from_arrays, but got "
             f"{type(data).__name__}."
         )
+
+
+def lacks_rewards(data: Dataset) -> bool:
+    return rows.NO_REWARDS in data.notes
 
 
 def require_alike(data: Dataset, other: Dataset, name: str, actions: bool = True) -> None:
@@ -34,15 +39,15 @@ def require_alike(data: Dataset, other: Dataset, name: str, actions: bool = True
 
 def require_episodes(data: Dataset, need: str) -> None:
     """Raise a `ConfigError` that begins with `need`, if the rows are shuffled or stand alone."""
-    rows = np.random.default_rng(0).integers(len(data), size=_SAMPLE)
-    rows = rows[~np.asarray(data.terminated)[rows] & (rows < len(data) - 1)]
-    inside = rows[~np.asarray(data._last)[rows]]
+    sample = np.random.default_rng(0).integers(len(data), size=_SAMPLE)
+    sample = sample[~np.asarray(data.terminated)[sample] & (sample < len(data) - 1)]
+    inside = sample[~np.asarray(data._last)[sample]]
     pairs = zip(jax.tree.leaves(data.obs), jax.tree.leaves(data.next_obs), strict=True)
     jumps = [rows_differ(np.asarray(x[inside + 1]), np.asarray(y[inside])) for x, y in pairs]
     broken = np.any(jumps, axis=0).sum()
-    if broken > 0.02 * len(inside) or len(inside) < 0.4 * len(rows):
+    if broken > 0.02 * len(inside) or len(inside) < 0.4 * len(sample):
         raise ConfigError(
-            f"{need}, but {1 - (len(inside) - broken) / len(rows):.0%} of the data's transitions "
+            f"{need}, but {1 - (len(inside) - broken) / len(sample):.0%} of the data's transitions "
             "are not followed by the next step of their episode. Keep the rows in the order in "
             "which they happened, and mark the episodes' ends."
         )

@@ -51,8 +51,7 @@ def estimate_return(
         greedy: If False, the policy samples its actions, as in `evaluate`.
     """
     tracing.afresh()
-    needs.require_dataset(data)
-    needs.require_episodes(data, "estimate_return needs whole episodes, for their first states")
+    check_estimable(data)
     always_ends = np.all(data.terminated[data._last])
     if not isinstance(gamma, numbers.Real) or not (0 <= gamma < 1 or (gamma == 1 and always_ends)):
         raise ConfigError(f"gamma={gamma!r} must be in [0, 1), or 1 if every episode terminates.")
@@ -78,6 +77,13 @@ def estimate_return(
     return float(
         _fit(rows, (first, chosen[0]), data.action_space, np.float32(gamma), keys[2], **options)
     )
+
+
+def check_estimable(data: Any) -> None:
+    needs.require_dataset(data)
+    needs.require_episodes(data, "An estimated return needs whole episodes, for their first states")
+    if needs.lacks_rewards(data):
+        raise ConfigError("An estimated return needs rewards, but the data has none.")
 
 
 class _Policys(NoEnv):

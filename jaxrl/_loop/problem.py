@@ -8,14 +8,14 @@ import numpy as np
 from jaxrl._core import checks, first_reading, masks
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env, NoEnv
-from jaxrl._core.errors import ConfigError
+from jaxrl._core.errors import ConfigError, warn
 from jaxrl._core.host_env import HostEnv
 from jaxrl._core.resources import free_on
 from jaxrl._core.source import Source
 from jaxrl._core.spaces import READING
 from jaxrl._core.spec import Spec
 from jaxrl._core.struct import Struct, field, fields
-from jaxrl._data import scores
+from jaxrl._data import needs, scores
 from jaxrl._data.dataset import Dataset
 
 
@@ -80,6 +80,11 @@ class Problem(Struct):
             return self
         if isinstance(data, Dataset):
             scores.warn_of_friction(data._origin.name, self.evaluation_env)
+            if needs.lacks_rewards(data) and hasattr(self.agent, "gamma"):
+                warn(
+                    f"The data has no rewards for {type(self.agent).__name__} to learn from. Give "
+                    "it some with jaxrl.data.label_rewards, or clone it with BC."
+                )
         prepared = self.source.prepare(self.simulator, data)
         if self.spec.has_mask and isinstance(data, Dataset) and isinstance(data.action, np.ndarray):
             masks.check_actions(self.env.action_space, masks.entry(data.obs), data.action)

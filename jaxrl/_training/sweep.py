@@ -13,7 +13,6 @@ from jaxrl._core.description import describe
 from jaxrl._core.errors import ConfigError, unknown, warn
 from jaxrl._core.files import PathLike
 from jaxrl._core.labels import ESTIMATE, RETURN
-from jaxrl._data import needs
 from jaxrl._data.dataset import Dataset
 from jaxrl._evaluation.fitted_q import estimate_return
 from jaxrl._loop.problem import place
@@ -215,7 +214,8 @@ class Sweep:
 
     @functools.cached_property
     def _estimates(self) -> np.ndarray:
-        check_estimable(data := self._experiment.data)
+        if not isinstance(data := self._experiment.data, Dataset):
+            raise ConfigError(f"{ESTIMATE!r} needs a data set. Pass data= to sweep or to load.")
         return self._merits(lambda run: estimate_return(run.policy, data))
 
     def _best(self, metric: Ranking) -> tuple[int, int]:
@@ -236,14 +236,6 @@ class Sweep:
             raise ConfigError("Every member has failed or has no finite value, so none is best.")
         row = int(ragged.ranked(valid)[0])
         return row, self.seeds[valid[row].argsort(kind="stable")[(valid[row].count() - 1) // 2]]
-
-
-def check_estimable(data: Any) -> None:
-    if not isinstance(data, Dataset):
-        raise ConfigError(
-            f"{ESTIMATE!r} is estimated from a data set. Pass data= to sweep, tune or load."
-        )
-    needs.require_episodes(data, f"{ESTIMATE!r} needs whole episodes, for their first states")
 
 
 def result_of(experiment: Experiment, snapshots: list[Snapshot]) -> Run | Sweep:

@@ -6,6 +6,7 @@ from typing import Any
 from jaxrl._core.description import describe
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.labels import ESTIMATE
+from jaxrl._evaluation.fitted_q import check_estimable
 from jaxrl._parallel.multihost import ALONE, Hosts
 from jaxrl._plots import traces
 from jaxrl._storage.folder import Folder
@@ -16,7 +17,7 @@ from jaxrl._training.experiment import Experiment
 from jaxrl._training.history import Timing
 from jaxrl._training.run_experiment import run_experiment, warn_of_interruption
 from jaxrl._training.signals import Signals
-from jaxrl._training.sweep import Sweep, check_estimable, result_of
+from jaxrl._training.sweep import Sweep, result_of
 from jaxrl._tuning.result import Search
 from jaxrl._tuning.rounds import Round
 from jaxrl._tuning.study import OPTIONS, Study
