@@ -93,12 +93,17 @@ class Ensemble(Struct):
         outcomes: jax.Array,
         terminated: jax.Array,
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
-        """The negative log-likelihood, with the metrics "model_loss" and "model_error"."""
+        """Beta-NLL (Seitzer et al., 2022), with the metrics "model_loss" and "model_error".
+
+        Each term of the negative log-likelihood is weighted by its standard deviation. Otherwise
+        the features that are easy to predict would take nearly all of the gradient.
+        """
         mean, log_std, logit = self._predict(params, obs, action)
         error = mean - ((outcomes - scale.mean[None]) / scale.std[None])[None]
         ending = optax.sigmoid_binary_cross_entropy(logit, terminated[None].astype(jnp.float32))
-        loss = (jnp.square(error * jnp.exp(-log_std)) / 2 + log_std).mean() + ending.mean()
-        return loss, {"model_loss": loss, "model_error": jnp.square(error).mean()}
+        nll = jnp.square(error * jnp.exp(-log_std)) / 2 + log_std
+        loss = (jax.lax.stop_gradient(jnp.exp(log_std)) * nll).mean() + ending.mean()
+        return loss, {"model_loss": nll.mean(), "model_error": jnp.square(error).mean()}
 
     def step(
         self, params: Any, scale: Moments, obs: Any, action: jax.Array, key: jax.Array
