@@ -175,8 +175,7 @@ class CQL(GradientAgent):
             floor = self.value_floor(state, batch)[None, :, None]
             is_low = (values == values.max(axis=2, keepdims=True)) & (values < floor)
             values = jnp.where(is_low, floor, values)
-        gaps = jax.nn.logsumexp(values, axis=2) - q
-        return q, jnp.clip(gaps, self.min_gap).mean(), next_q, {"action_error": error}
+        return q, losses.cql_gap(values, q, self.min_gap), next_q, {"action_error": error}
 
     def value_floor(self, state: CQLState, batch: Transitions) -> jax.Array:
         """Cal-QL's: the data's return-to-go, in the units of Q. A replayed sample has none."""

@@ -12,10 +12,10 @@ import pandas
 from jaxrl._core import leaves
 from jaxrl._core.spaces import is_space
 from jaxrl._data import layouts, names, rllib, space_json, tables
+from jaxrl._data.dataset import COLUMNS
 from jaxrl._data.origin import Origin
 from jaxrl._data.rows import Rows
 
-_ROLES = "obs", "action", "reward", "next_obs", "terminated", "truncated"
 _ATTR = "jaxrl"  # in `frame.attrs`: JSON with what the columns cannot say
 
 
@@ -35,7 +35,7 @@ def write(data: Any) -> pandas.DataFrame:
         return added
 
     description = {
-        "columns": {"episode": ["episode"]} | {r: add({r: getattr(data, r)}) for r in _ROLES},
+        "columns": {"episode": ["episode"]} | {r: add({r: getattr(data, r)}) for r in COLUMNS},
         "info": {k: [add({"info": {k: x}}), x.shape[1:]] for k, x in sorted(data.info.items())},
         "observation_space": space_json.to_json(data.observation_space),
         "action_space": space_json.to_json(data.action_space),

@@ -35,9 +35,8 @@ def quality(
         needs.require_alike(data, reference, "reference")
     bins, ranges = whole("bins", bins), data if reference is None else reference
     pairs, tq = _unique_pairs(data, ranges, bins), None
-    if (
-        ends := data.reference_scores if reference_scores is None else reference_scores
-    ) is not None:
+    ends = data.reference_scores if reference_scores is None else reference_scores
+    if ends is not None:
         tq = float(scores.normalized_score(data.episode_returns.mean(dtype=float), ends)) / 100
     most = len(data) if reference is None else _unique_pairs(reference, ranges, bins)
     return {"tq": tq, "saco": pairs / most, "unique_pairs": pairs}

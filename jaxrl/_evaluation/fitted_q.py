@@ -63,7 +63,7 @@ def estimate_return(
         raise ConfigError("estimate_return needs a policy with no memory, but this is recurrent.")
     else:
         spaces = {"observation_space": policy.spec.observation, "action_space": policy.action_space}
-        data = fitted(data, _Policys(**spaces))
+        data = fitted(data, _PolicySpaces(**spaces))
 
     samples = not greedy and (isinstance(policy, Policy) or takes_a_key(policy))
     starts = needs.starts(data)
@@ -86,7 +86,7 @@ def check_estimable(data: Any) -> None:
         raise ConfigError("An estimated return needs rewards, but the data has none.")
 
 
-class _Policys(NoEnv):
+class _PolicySpaces(NoEnv):
     @property
     def name(self) -> str:
         return "the policy"  # in a message about data that does not fit

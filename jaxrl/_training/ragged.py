@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxrl._core.errors import ConfigError
 from jaxrl._core.leaves import Arrays
 
 
@@ -41,3 +42,10 @@ def ranked(merits: np.ma.MaskedArray, ties: np.ndarray | None = None) -> np.ndar
     """Rows of (config, seed), best first: by how many seeds have a value, then by their mean."""
     keys = [-np.ma.filled(merits.mean(axis=1), -np.inf), -merits.count(axis=1)]
     return np.lexsort(keys if ties is None else [-ties, *keys])
+
+
+def median(merits: np.ma.MaskedArray) -> int:
+    """The index of the median of those that are not masked: the lower of two."""
+    if merits.count() == 0:
+        raise ConfigError("Every member has failed or has no finite value, so none is best.")
+    return int(merits.argsort(kind="stable")[(merits.count() - 1) // 2])

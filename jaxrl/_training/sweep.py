@@ -232,10 +232,8 @@ class Sweep:
         valid = np.ma.masked_array(merits, self.failed | behind | ~np.isfinite(merits))
         if len({config.get("env") for config in self._experiment.plain_configs}) > 1:
             warn("The best config is chosen across envs, whose returns may not compare.")
-        if valid.count() == 0:
-            raise ConfigError("Every member has failed or has no finite value, so none is best.")
         row = int(ragged.ranked(valid)[0])
-        return row, self.seeds[valid[row].argsort(kind="stable")[(valid[row].count() - 1) // 2]]
+        return row, self.seeds[ragged.median(valid[row])]
 
 
 def result_of(experiment: Experiment, snapshots: list[Snapshot]) -> Run | Sweep:

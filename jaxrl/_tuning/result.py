@@ -16,6 +16,7 @@ from jaxrl._core.labels import ESTIMATE, RETURN
 from jaxrl._loop.problem import place
 from jaxrl._plots import sensitivity, traces
 from jaxrl._plots.traces import Traces
+from jaxrl._training import ragged
 from jaxrl._training.grid import Config
 from jaxrl._training.history import Timing
 from jaxrl._training.run import Run
@@ -81,10 +82,7 @@ class Search:
     def best(self) -> Run:
         """The median run of the test."""
         scores = self._rounds[-1].merits[0]  # as stored, since an estimate is costly
-        if scores.count() == 0:
-            raise ConfigError("Every member has failed or has no finite value, so none is best.")
-        median = scores.argsort(kind="stable")[(scores.count() - 1) // 2]
-        return self.test.run(0, self.test.seeds[median])
+        return self.test.run(0, self.test.seeds[ragged.median(scores)])
 
     def to_frame(self) -> Any:
         """A pandas frame with a row for each tuning seed of each trial in each round.

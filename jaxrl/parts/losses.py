@@ -218,17 +218,20 @@ def advantage_weight(
     return jax.lax.stop_gradient(jnp.minimum(jnp.exp(inverse_temperature * advantage), cap))
 
 
-def cql_gap(values: jax.Array, data_value: jax.Array) -> jax.Array:
+def cql_gap(
+    values: jax.Array, data_value: jax.Array, min_gap: ArrayLike | None = None
+) -> jax.Array:
     """CQL's penalty: the mean of logsumexp(values) over the last axis, minus `data_value`.
 
-    Sampled continuous actions each give their Q minus their log density.
+    Sampled continuous actions each give their Q minus their log density. `min_gap` clips each
+    state's penalty from below.
 
     >>> print(losses.cql_gap(jnp.array([[1.0, 2.0, 3.0]]), jnp.array([1.0])))
     2.4076...
     """
     soft_maximum = jax.nn.logsumexp(values, axis=-1)
     chex.assert_equal_shape([soft_maximum, data_value])
-    return (soft_maximum - data_value).mean()
+    return jnp.clip(soft_maximum - data_value, min_gap).mean()
 
 
 def action_error(action: jax.Array, wanted: jax.Array) -> jax.Array:

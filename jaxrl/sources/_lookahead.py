@@ -31,12 +31,17 @@ def check(data: Dataset, names: tuple[str, ...]) -> None:
         needs.require_episodes(data, f"This agent needs {_NEEDS[names[0]]}")
 
 
+def ends_at(data: Dataset, rows: jax.Array) -> jax.Array:
+    """Whether no step follows each. A termination counts, also where the episode runs on."""
+    return jnp.logical_or(*batches.take((data._last, data.terminated), rows))
+
+
 def extras(
     data: Dataset, rows: jax.Array, env: Any, gamma: Any, names: tuple[str, ...]
 ) -> dict[str, jax.Array] | tuple[()]:
     found = {}
     if "next_action" in names:
-        ends = jnp.logical_or(*batches.take((data._last, data.terminated), rows))
+        ends = ends_at(data, rows)
         action = batches.take(data.action, jnp.where(ends, rows, rows + 1))
         found["next_action"] = to_agent_action(env.action_space, action)
         found["has_next_action"] = ~ends
@@ -49,8 +54,7 @@ def _returns_to_go(data: Dataset, rows: jax.Array, gamma: Any) -> tuple[jax.Arra
     """Summed for each batch: `gamma` is traced, so a table would be one for each member."""
     time = jnp.arange(min(_WINDOW, len(data)), dtype=jnp.int32)[None]
     places = rows[:, None] + time
-    ends = jnp.logical_or(*batches.take((data._last, data.terminated), places))
-    last = jnp.where(ends, time, time.size - 1).min(axis=1)
+    last = jnp.where(ends_at(data, places), time, time.size - 1).min(axis=1)
     discounts = jnp.where(time <= last[:, None], jnp.float32(gamma) ** time, 0)
     # A time limit is no ending, so the last reward is taken to go on.
     reward, terminated = batches.take((data.reward, data.terminated), rows + last)

@@ -178,8 +178,7 @@ def batch_of(data: Dataset, rows: jax.Array, env: Env, source: Any) -> Any:
     weight = jnp.ones(len(rows), jnp.float32)
     if length is not None:
         places = rows[None] + jnp.arange(length, dtype=jnp.int32)[:, None]
-        ends = jnp.any(jnp.stack(batches.take((data._last, data.terminated), places)), axis=0)
-        window = _sequences.gathered(steps, places, ends, weight)
+        window = _sequences.gathered(steps, places, _lookahead.ends_at(data, places), weight)
         return window.replace(action=to_agent_action(env.action_space, window.action))
     steps = batches.take(steps, rows)
     return Transitions(
