@@ -5,8 +5,11 @@ Each row runs in a fresh process with an empty compilation cache, and is written
 
 import argparse
 import fnmatch
+import json
 import multiprocessing
+import subprocess
 import tempfile
+import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -16,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import locomotion
 import numpy as np
+import peers
 import results_page
 from machine import hardware
 from results_rows import COLLECTED, CRAFTAX, D4RL, LOCOMOTION, POLICIES, ROWS, TABLES, Row
@@ -33,13 +37,16 @@ def measure(row: Row, file: Path | None, scratch: Path) -> dict[str, Any]:
     if row.data is not None:
         warnings.filterwarnings("ignore", ".*does not say why")
         data = jaxrl.data.load(data_file(row, file, scratch))
-    if row.labels is None:
-        results = trained(row, env, data)
+    if row.peer is not None:
+        found, steps, seconds = by_d3rlpy(row, env, data, Path(tempfile.mkdtemp(dir=scratch)))
     else:
-        expert = locomotion.best_episode(data)
-        results = trained(row, env, jaxrl.data.label_rewards(data, expert, row.labels))
-    scores = np.concatenate([np.ravel(each.returns[..., -1]) for each in results[-1]])
-    found = {"scores": scores}
+        labelled = data
+        if row.labels is not None:
+            labelled = jaxrl.data.label_rewards(data, locomotion.best_episode(data), row.labels)
+        results = trained(row, env, labelled)
+        found = {"scores": np.concatenate([np.ravel(x.returns[..., -1]) for x in results[-1]])}
+        steps = int(results[-1][0].steps.max())
+        seconds = sum(sum(each.timing) for phase in results for each in phase)
     if data is not None:
         found["baseline"] = data.episode_returns.mean()
         if (row.env, row.data) in LOCOMOTION:
@@ -51,8 +58,8 @@ def measure(row: Row, file: Path | None, scratch: Path) -> dict[str, Any]:
     if row.data in D4RL:
         found = {name: jaxrl.data.normalized_score(x, row.env) for name, x in found.items()}
     return {name: np.round(np.float64(x), 3).tolist() for name, x in found.items()} | {
-        "steps": int(results[-1][0].steps.max()),
-        "seconds": round(sum(sum(each.timing) for phase in results for each in phase)),
+        "steps": steps,
+        "seconds": round(seconds),
         "machine": f"{hardware()}, with jax {jax.__version__}",
     }
 
@@ -71,6 +78,28 @@ def trained(row: Row, env: jaxrl.Env, data: Any) -> list[list[Any]]:
     if len(seeds) == 1 or row.env.startswith(("gymnasium/", "envpool/")):
         return [[jaxrl.train(agent, env, seed=seed, data=data, **options) for seed in seeds]]
     return [[jaxrl.sweep(agent, env, seeds=seeds, data=data, **options)]]
+
+
+def by_d3rlpy(row: Row, env: jaxrl.Env, data: Any, folder: Path) -> tuple[Any, int, float]:
+    """Its scores, steps and seconds. Its policies are evaluated here, as ours are."""
+    (agent, steps), python = agents.preset(row.agent, row.preset), peers.setting_of("d3rlpy")[0]
+    (folder / "settings.json").write_text(json.dumps(vars(agent) | {"steps": steps}))
+    columns = "obs", "action", "reward", "terminated", "truncated"
+    np.savez(folder / "data.npz", **{name: getattr(data, name) for name in columns})
+    script, scores, start = Path(__file__).with_name("fit_d3rlpy.py"), [], time.perf_counter()
+    for seed in range(FIRST_SEED, FIRST_SEED + row.seeds):
+        subprocess.run([python, script, folder, str(seed)], check=True, stdout=subprocess.DEVNULL)
+        stored = dict(np.load(folder / "policy.npz"))
+
+        def policy(obs: Any, stored: Any = stored) -> jax.Array:
+            x = (obs - stored["mean"]) / stored["std"]
+            for i in range(0, 2 * len(agent.hidden_sizes) + 2, 2):
+                x = (jax.nn.relu(x) if i else x) @ stored[f"arr_{i}"] + stored[f"arr_{i + 1}"]
+            return jnp.tanh(x)
+
+        np.testing.assert_allclose(policy(data.obs[:100]), stored["actions"], atol=1e-4)
+        scores.append(jaxrl.evaluate(policy, env, episodes=row.episodes, seed=seed).mean())
+    return {"scores": np.array(scores)}, steps, time.perf_counter() - start
 
 
 def data_file(row: Row, given: Path | None, scratch: Path) -> Path:
@@ -163,7 +192,7 @@ def main() -> None:
             try:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                     found = fresh.submit(measure, row, file, Path(scratch)).result()
-            except (jaxrl.ConfigError, jaxrl.NonFiniteError) as error:  # a missing extra, say
+            except (jaxrl.ConfigError, jaxrl.NonFiniteError, peers.Unavailable) as error:
                 print(f"{name}: skipped. {error}")
                 continue
             results_page.write(options.docs, results_page.read(options.docs) | {name: found})

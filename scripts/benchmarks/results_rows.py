@@ -19,11 +19,12 @@ class Row:
     fields: dict[str, Any] = dataclasses.field(default_factory=dict)  # changes to the preset
     params: dict[str, Any] = dataclasses.field(default_factory=dict)  # of the env
     labels: str | None = None  # how rewards are made anew, from the data's best episode
+    peer: str | None = None  # a library whose agent of this name trains, with our preset's values
 
     @property
     def name(self) -> str:
         changes = [f"{name}={x}" for name, x in (self.fields | self.params).items()]
-        data = self.data, self.labels, self.preset if self.preset != SMALL else None
+        data = self.data, self.labels, self.peer, self.preset if self.preset != SMALL else None
         return ":".join(filter(None, [self.agent, self.env, *data, *changes]))
 
     @property
@@ -186,7 +187,10 @@ TABLES = {
         *(row for file, env in FILES.items() for row in _offline(file, env)),
         *(Row(agent, "Pendulum-v1", 4, file) for file in list(FILES)[:2] for agent in _NEWER),
     ],
-    "locomotion": [row for env, data in LOCOMOTION for row in _locomotion(env, data)],
+    "locomotion": [
+        *(row for env, data in LOCOMOTION for row in _locomotion(env, data)),
+        Row("iql", _HOPPER, 3, "mixed", preset=SMALL, peer="d3rlpy"),
+    ],
     "labelled": [
         Row("iql", env, 3, "mixed", preset=SMALL, labels=method)
         for env in POLICIES
