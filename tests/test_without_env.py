@@ -70,7 +70,9 @@ def test_fitted_q_evaluation_ranks_eight_policies():
     grid = {"alpha": [0, 2, 5, 10, 20, 40, 80, 300]}
     sweep = jaxrl.sweep(TD3BC(batch_size=128), env, steps=10_000, grid=grid, **options)
     estimates = [jaxrl.estimate_return(sweep.run(i, 0).policy, data) for i in range(8)]
-    assert spearmanr(estimates, sweep.returns[:, 0, -1]).statistic >= 0.8
+    correlation = spearmanr(estimates, sweep.returns[:, 0, -1]).statistic
+    print(f"Spearman correlation: {correlation:.2f}")
+    assert correlation >= 0.8
 
 
 @pytest.mark.full
