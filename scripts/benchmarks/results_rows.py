@@ -99,7 +99,7 @@ def _locomotion(env: str, data: str) -> list[Row]:
     return [
         *map(row, ["bc", "iql", "cql", "td3bc", "rebrac", "crr", "spot", "fql"]),
         row("ravl", fields={"termination": "hopper" if env == _HOPPER else "walker2d"}),
-        row("iql", fields={"value_objective": "dual"}),
+        row("iql", fields={"value_objective": "dual", "layer_norm": True}),
         row("cql", fields={"calibrate": True}),
     ]
 
@@ -114,6 +114,7 @@ _NEWER = "rebrac", "crr", "spot", "fql", "ravl"
 CRAFTAX = "craftax/Craftax-Classic-Symbolic-v1"
 _CAR, _HEADS = "MountainCarContinuous-v0", ("quantile", "hl_gauss")
 _SIMBA = {"network": "simba", "hidden_sizes": (32,)}
+_FOR_WALKER = {"actor_penalty": 0.05, "critic_penalty": 0.1, "tau": 0.01}
 _BLIND = {"hide": "velocity"}
 TABLES = {
     "online": [
@@ -189,6 +190,7 @@ TABLES = {
     ],
     "locomotion": [
         *(row for env, data in LOCOMOTION for row in _locomotion(env, data)),
+        Row("rebrac", WALKER, 3, "mixed", preset=SMALL, fields=_FOR_WALKER),
         Row("iql", _HOPPER, 3, "mixed", preset=SMALL, peer="d3rlpy"),
     ],
     "labelled": [
