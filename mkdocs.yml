@@ -13,6 +13,8 @@ theme:
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy, search.highlight]
 
+extra_css: [site.css]
+
 markdown_extensions:
   - tables
   - pymdownx.highlight
@@ -20,7 +22,8 @@ markdown_extensions:
   - toc: {permalink: true, toc_depth: 3}
 
 plugins:
-  - search
+  - search:
+      separator: '[\s\-.,:;()\[\]"/=]+'  # so that "(UTD)" is found by UTD
   - mkdocstrings:
       handlers:
         python:

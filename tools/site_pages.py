@@ -3,6 +3,7 @@
 Pages link by the paths of the repository, so that they can be read there too.
 """
 
+import json
 import os
 import re
 from pathlib import Path
@@ -14,6 +15,7 @@ from nbconvert import MarkdownExporter
 ROOT = Path(__file__).resolve().parents[1]
 DOCS, README = ROOT / "docs", ROOT / "README.md"
 LINK = re.compile(r"(?<=\]\()[^)#:\s]+(?=[)#])")
+BRITISH = re.compile(r"\b(\w{3,}[^\Wwaeiou]i|\w+y)s(e[dsr]?|ers|ing|ations?)\b")
 
 
 def uri_of(path: Path) -> str:
@@ -57,3 +59,13 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
     is_outside = uri == "index.md" or uri.startswith("notebooks/")
     folder = ((ROOT if is_outside else DOCS) / uri).parent
     return markdown if uri.startswith("source/") else LINK.sub(moved, markdown)
+
+
+def on_post_build(config: Any) -> None:
+    """Lets a search for "normalization" find "normalisation"."""
+    path = Path(config.site_dir, "search", "search_index.json")
+    index = json.loads(path.read_text("utf-8"))
+    for section in index["docs"]:
+        words = BRITISH.findall(f"{section['title']} {section['text']}")
+        section["text"] += "".join(sorted({f" {stem}z{ending}" for stem, ending in words}))
+    path.write_text(json.dumps(index), "utf-8")
