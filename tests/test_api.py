@@ -96,17 +96,17 @@ def given():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("module", reference.surface(), ids=lambda module: module.__name__)
-def test_the_examples_in_docstrings_run(module, given, tmp_path, monkeypatch):
+@pytest.mark.parametrize("path", [p for p, (*_, x) in NAMES.items() if reference.is_defined(x)])
+def test_the_examples_in_docstrings_run(path, given, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    _, name, value = NAMES[path]
+    within = reference.members(value).values() if inspect.isclass(value) else []
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        for name, value in reference.surface()[module].items():
-            within = reference.members(value).values() if inspect.isclass(value) else []
-            for each in filter(callable, [value, *within]):
-                text = inspect.cleandoc(each.__doc__ or "")
-                runner.run(doctest.DocTestParser().get_doctest(text, dict(given), name, None, 0))
+        for each in filter(callable, [value, *within]):
+            text = inspect.cleandoc(each.__doc__ or "")
+            runner.run(doctest.DocTestParser().get_doctest(text, dict(given), name, None, 0))
     assert runner.tries > 0
     assert runner.failures == 0
 

@@ -229,7 +229,8 @@ def test_collect_describe_and_train(tmp_path, capsys, monkeypatch):
 
 def test_list(capsys):
     assert main(["list"]) == 0
-    assert {"ppo", "CartPole-v1", "brax/hopper"} <= set(capsys.readouterr().out.split())
+    listed = set(capsys.readouterr().out.split())
+    assert {"ppo", "CartPole-v1", "brax/hopper", "gymnasium/<name>", "pgx/<name>"} <= listed
 
 
 @pytest.mark.parametrize(

@@ -299,3 +299,16 @@ def test_the_command_lines_files_drive_the_env_to_the_same_return(case, tmp_path
 def test_a_released_policy_is_exported(tmp_path):
     policy = jaxrl.load_policy(ROOT / "tests" / "stored" / "agents-1" / "sac.npz")
     assert_exports(policy, tmp_path)
+
+
+def test_another_suffix_warns_and_never_replaces_a_saved_policy(tmp_path):
+    policy = policy_for(agents.PPO())
+    obs = observations(policy)
+    with pytest.warns(UserWarning, match="policy.onx gets a program for"):
+        policy.export(tmp_path / "policy.onx")
+    exported = jax.export.deserialize(bytearray((tmp_path / "policy.onx").read_bytes()))
+    np.testing.assert_allclose(exported.call(obs), policy(obs), atol=1e-5)
+    policy.save(tmp_path / "policy.npz")
+    with pytest.raises(ConfigError, match="so it is kept"):
+        policy.export(tmp_path / "policy.npz")
+    np.testing.assert_array_equal(jaxrl.load_policy(tmp_path / "policy.npz")(obs), policy(obs))

@@ -156,6 +156,7 @@ def test_every_preset_is_reachable_and_valid():
     ("fields", "message"),
     [
         ({"lerning_rate": 1}, "Did you mean 'learning_rate'"),
+        ({"num_steps": 128}, "Did you mean 'rollout_length'"),
         ({"gamma": 1.01}, r"gamma=1.01 must be in \[0, 1\]"),
         ({"gamma": -1}, r"in \[0, 1\]"),
         ({"gamma": float("nan")}, r"in \[0, 1\]"),

@@ -142,4 +142,5 @@ def _list(options: argparse.Namespace) -> None:
     print("Environments")
     for name in envs.names():
         print(f"  {name}")
-    print("  playground/<name>, gymnasium/<id> and envpool/<id>, with the extras of those names")
+    for extra in "playground", "gymnasium", "envpool", *envs._SUITES:
+        print(f"  {extra + '/<name>':<20}with the extra {extra}")

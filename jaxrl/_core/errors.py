@@ -9,6 +9,20 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+# Other libraries' names for hyperparameters, whose nearest spelling here would mislead.
+_SYNONYMS = {
+    "learning_starts": "warmup_steps",
+    "n_steps": "rollout_length",
+    "num_steps": "rollout_length",
+    "gradient_steps": "updates_per_step",
+    "lr": "learning_rate",
+    "discounting": "gamma",
+    "clip_coef": "clip",
+    "clip_range": "clip",
+    "clip_eps": "clip",
+    "policy_noise": "target_noise",
+}
+
 
 class ConfigError(ValueError):
     """Bad input, found before compilation. The message says what to change.
@@ -40,7 +54,8 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> ConfigError:
     """An error for a name that is not among `known`, suggesting the nearest one."""
     names = {option.lower(): option for option in known}
     typed = str(name).lower()
-    near = difflib.get_close_matches(typed, names, n=1, cutoff=0.6)
+    near = [_SYNONYMS[typed]] if _SYNONYMS.get(typed) in names else []
+    near = near or difflib.get_close_matches(typed, names, n=1, cutoff=0.6)
     near = near or [option for option in names if typed and typed in option]
     if near:
         return ConfigError(f"Unknown {kind} {name!r}. Did you mean {names[near[0]]!r}?")

@@ -1,5 +1,6 @@
 """A policy as a program that runs without jaxrl: in JAX, in ONNX or in C."""
 
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from jaxrl._core.spaces import map_spaces, unprivileged
 
 
 def export(policy: Any, path: Path | None) -> jax.export.Exported:
+    if path is not None and path.suffix.lower() not in (".onnx", ".h", ".jax"):
+        _doubt(path)
     obs = map_spaces(
         lambda s: jax.ShapeDtypeStruct(s.shape, s.dtype), unprivileged(policy.spec.observation)
     )
@@ -28,6 +31,14 @@ def export(policy: Any, path: Path | None) -> jax.export.Exported:
     with files.replacing(path) as partial:
         partial.write_bytes(content)
     return result
+
+
+def _doubt(path: Path) -> None:
+    """Any other name gets a JAX program, as released programs expect."""
+    advice = "`export` takes a name that ends in .onnx, .h or .jax, and `save` writes an .npz."
+    if zipfile.is_zipfile(path):
+        raise ConfigError(f"{path} is an archive, such as a saved policy, so it is kept. {advice}")
+    warn(f"{path.name} gets a program for `jax.export.deserialize`. {advice}")
 
 
 def _step(policy: Any, memory: Any, obs: Any) -> Any:

@@ -68,8 +68,8 @@ class Policy(Struct):
     def export(self, path: PathLike | None = None) -> jax.export.Exported:
         """The greedy policy, with its normaliser and action mapping, to run without jaxrl.
 
-        A path that ends in `.onnx` gets an ONNX model, one that ends in `.h` a C header, and any
-        other a JAX program. That program, for a batch of any size, is always returned.
+        A path that ends in `.onnx` gets an ONNX model, one that ends in `.h` a C header, and one
+        in `.jax` a JAX program. That program, for a batch of any size, is always returned.
 
         >>> exported = run.policy.export("policy.jax")  # which `jax.export.deserialize` reads
         >>> actions = exported.call(obs)

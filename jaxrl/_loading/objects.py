@@ -61,7 +61,7 @@ def reopen(name: str, stored: Any, given: Any, source: str) -> Any:
         if given is None:
             raise ConfigError(
                 f"The {name} of {source} uses {foreign}, which jaxrl cannot build by itself. Pass "
-                f"it back as {name}=..."
+                f"it back as {name}=..., in Python."
             ) from None
     values = leaves.named(given)
     for change in found:

@@ -262,8 +262,8 @@ def _check_budget(experiment: Experiment, writer: RunWriter) -> None:
     if name := next(filter(None, (_spent_rate(member.problem.agent) for member in beyond)), None):
         warn(
             f"Schedules keep their first horizon, after which {name} holds a learning rate of "
-            "zero, so the added steps teach nothing. To go on learning, pass an agent with a rate "
-            "that does not fall to zero, or start a new run with init=."
+            "zero, so the added steps teach nothing. To go on learning, start a new run from this "
+            "one with init= or --init, or in Python pass an agent whose rate stays above zero."
         )
 
 
