@@ -1,6 +1,7 @@
 """Data-parallel runs, four devices, and two processes."""
 
 import concurrent.futures
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from helpers import ROOT, Fixed, assert_close, free_port, matrix
 
 import jaxrl
 from jaxrl import ConfigError
+from jaxrl._parallel import ordering
+from jaxrl._parallel.compiled import CompiledLoop
 from jaxrl.agents import IQL, PPO, SAC, TD3BC
 from jaxrl.envs import probes
 from jaxrl.parts import normalizers, optimizers, replicas
@@ -45,6 +48,43 @@ env, options = jaxrl.envs.probes.Match(), {"num_evals": 1, "num_logs": 5000, "de
 print(len(jaxrl.train(agent, env, steps=320_000, **options).log_steps))
 """
     assert python("-c", script, JAX_NUM_CPU_DEVICES="2", NPROC="2").stdout == "5000\n"
+
+
+def unordered_exchanges(hlo):
+    """Operations that hold an all-reduce, and do not read from the last such one before them."""
+    exchanging, found = set(), []
+    for computation, body in re.findall(r"^(?:ENTRY )?%(\S+) .*\{\n((?:  .*\n)+)", hlo, re.M):
+        waiting = None  # the last exchange, and what follows from it
+        for name, rest in re.findall(r"%(\S+) = (.*)", body):
+            used = set(re.findall(r"%([\w.-]+)", rest))
+            if " all-reduce(" in rest or used & exchanging:
+                found += [name] if waiting and not used & waiting else []
+                waiting = {name}
+                exchanging.add(computation)
+            elif waiting and used & waiting:
+                waiting.add(name)
+    assert exchanging
+    return found
+
+
+def test_replicas_on_cpu_exchange_in_one_order(monkeypatch):
+    """The normaliser's exchange could else overtake the gradients', in one replica only."""
+    agent = PPO(num_envs=4, rollout_length=4, hidden_sizes=(4,), normalize_obs=True)
+    programs, compile = [], CompiledLoop.compile
+
+    def noting(self):
+        compile(self)
+        programs.append(self._executables[0].as_text())
+
+    monkeypatch.setattr(CompiledLoop, "compile", noting)
+    ordered = jaxrl.train(agent, probes.Match(), steps=64, num_evals=1, devices=2)
+    assert unordered_exchanges(programs[0]) == []
+    monkeypatch.setattr(ordering, "in_order", lambda function, axis: function)
+    jax.clear_caches()
+    plain = jaxrl.train(agent, probes.Match(), steps=64, num_evals=1, devices=2)
+    jax.clear_caches()
+    assert unordered_exchanges(programs[1]) != []
+    assert_close(ordered.state.agent, plain.state.agent)
 
 
 def test_replicas_that_drift_apart_are_refused():

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxrl._core import leaves
+from jaxrl._core import leaves, platforms
 from jaxrl._core.lazy import LazyArray, Shards, Stacked
 from jaxrl._core.struct import Struct, field
 from jaxrl._loop.loop import TrainState
 from jaxrl._loop.problem import Problem
+from jaxrl._parallel import ordering
 from jaxrl._parallel.multihost import Hosts, fetch
 from jaxrl.parts import replicas
 
@@ -195,10 +196,13 @@ class Population(Struct):
         if self.mesh is not None:
             specs = PartitionSpec(_DEVICES), PartitionSpec()
             name = _REPLICAS if together and self.replica is not None else None
+            share = jax.vmap(member, (0, None), (0, None), name)
+            if name and len(self.devices) > 1 and platforms.default() == "cpu":
+                share = ordering.in_order(share, _DEVICES)
             # gymnax inside a scan fails the varying-axes check.
             # Without the jit, an env's constants would be inputs, and some have size zero.
             member = jax.shard_map(
-                jax.jit(jax.vmap(member, (0, None), (0, None), name)),
+                jax.jit(share),
                 mesh=self.mesh,
                 in_specs=specs,
                 out_specs=specs,
