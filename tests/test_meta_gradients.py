@@ -44,8 +44,9 @@ def assert_slopes(function, at, step=2e-2):
     for name, value in at.items():
         above, below = (function(at | {name: value * (1 + x)}) for x in (step, -step))
         wanted = (above - below) / (2 * step * value)
-        assert abs(wanted) > 1e-4, name
-        np.testing.assert_allclose(slopes[name], wanted, rtol=0.04, err_msg=name)
+        rounding = abs(np.spacing(above)) / (step * value)  # of each side, in its last bit
+        assert abs(wanted) > max(1e-4, 10 * rounding), name
+        np.testing.assert_allclose(slopes[name], wanted, rtol=0.04, atol=rounding, err_msg=name)
 
 
 def summary(params):

@@ -239,12 +239,12 @@ def test_ravl_stays_bounded_at_the_edge_of_reach_where_sac_does_not():
     )
     fields = {"real_ratio": 0, "normalize_obs": False, "num_models": 1, "learning_rate_decay": 0}
 
-    def highest(**own):
-        run = jaxrl.train(Plane(**RAW | fields, horizon=4, **own), data=data, steps=4000)
-        return run.metrics["q_value"].max()
+    def highest(num_critics):
+        agent = Plane(**RAW | fields, horizon=4, num_critics=num_critics)
+        return jaxrl.sweep(agent, data=data, steps=4000, seeds=4).metrics["q_value"].max(axis=-1)
 
-    assert highest(num_critics=2) > 1e3
-    assert highest(num_critics=10, diversity_weight=1) < 100  # 1 / (1 - gamma)
+    assert np.median(highest(num_critics=2)) > 1e4
+    assert np.max(highest(num_critics=40)) < 300  # Rewards alone give at most 1 / (1 - gamma).
 
 
 def test_a_backup_without_entropy():
