@@ -14,7 +14,7 @@ from jaxrl.agents import BC, CQL, CRR, DQN, FQL, IQL, RAVL, RLPD, SPOT, ReBRAC
 from jaxrl.data import Dataset, collect
 from jaxrl.envs import probes
 from jaxrl.parts import dynamics, flows, losses
-from jaxrl.sources import Mixed, Offline
+from jaxrl.sources import Mixed, Offline, Transitions
 
 TINY = {"hidden_sizes": (32, 32), "batch_size": 128, "learning_rate": 3e-3, "held_out": 0}
 RAW = TINY | {"reward_unit": "raw", "tau": 0.1, "learning_rate_decay": 1.0}
@@ -245,6 +245,27 @@ def test_ravl_stays_bounded_at_the_edge_of_reach_where_sac_does_not():
 
     assert np.median(highest(num_critics=2)) > 1e4
     assert np.max(highest(num_critics=40)) < 300  # Rewards alone give at most 1 / (1 - gamma).
+
+
+@full
+def test_edacs_term_sums_the_cosines_between_the_critics_gradients():
+    obs, action = np.random.default_rng(0).uniform(-1, 1, (2, 6, 2)).astype("f")
+    ones = np.ones(6, np.float32)
+    spec = Spec.of(Dataset.from_arrays(obs, action, ones, obs, action_space=Box(-1, 1, (2,))))
+    agent = RAVL(hidden_sizes=(8,), activation="tanh", num_critics=3)
+    state = agent.init(KEY, spec)
+    params = state.params["critic"]
+    batch = Transitions(
+        obs=obs, action=action, reward=ones, next_obs=obs, discount=ones, weight=ones
+    )
+    slopes = jax.jacobian(lambda a: agent.critic(spec).apply(params, obs, a).sum(axis=1))(action)
+    unit = slopes / np.linalg.norm(slopes, axis=-1, keepdims=True)
+    cosines = [(unit[i] * unit[j]).sum(axis=1) for i in range(3) for j in range(3) if i != j]
+    plain, diverse = (
+        agent.replace(diversity_weight=eta).critic_loss(params, state, batch, KEY)[0]
+        for eta in (None, 5.0)
+    )
+    np.testing.assert_allclose(2 * (diverse - plain), 5 * sum(cosines).mean() / (3 - 1), rtol=1e-3)
 
 
 def test_a_backup_without_entropy():
