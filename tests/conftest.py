@@ -1,4 +1,5 @@
 import contextlib
+import ctypes
 import gc
 import os
 import subprocess
@@ -49,6 +50,9 @@ def pytest_runtest_teardown(item, nextitem):
     if nextitem is not None and group(nextitem) != group(item):
         jax.clear_caches()
         gc.collect()
+    # glibc keeps the memory that XLA's compiler frees, which would reach 10 GB for each worker.
+    if sys.platform == "linux" and item.get_closest_marker("full"):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @pytest.fixture(autouse=True, scope="session")
