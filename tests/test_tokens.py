@@ -236,7 +236,7 @@ def test_frozen_weights_are_neither_copied_for_members_nor_stored(tmp_path):
         jaxrl.resume(tmp_path, env=env)
     run = jaxrl.resume(tmp_path, agent=agent, env=env)
     assert same_result(run, jaxrl.train(agent, env, steps=16))
-    assert run.metrics["kl"][0] < 1e-12 < run.metrics["kl"][-1]
+    assert abs(run.metrics["kl"][0]) < 1e-12 < run.metrics["kl"][-1]
 
     run.policy.save(tmp_path / "policy.npz")
     other = agent.replace(pretrained=jax.tree.map(lambda x: 2 * x, agent.pretrained))
