@@ -2,6 +2,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from jaxrl._core import tracing
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore Ctrl-C.
 
 ROOT = Path(__file__).resolve().parents[1]
 AFRESH = tracing.afresh

@@ -92,6 +92,15 @@ def test_your_own_sigterm_handler_is_called_after_saving(tmp_path):
     assert ([sorted(names) for names in seen], run.finished) == ([["0", "4"]], False)
 
 
+def test_a_signal_that_is_ignored_stays_so(tmp_path):
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        run = train(out=tmp_path, callback=lambda report: signal.raise_signal(signal.SIGINT))
+    finally:
+        after = signal.signal(signal.SIGINT, before)
+    assert (run.finished, after) == (True, signal.SIG_IGN)
+
+
 def test_ctrl_c_while_compiling_leaves_a_folder_that_resumes(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(CompiledLoop, "compile", lambda self: signal.raise_signal(signal.SIGINT))

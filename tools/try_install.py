@@ -61,6 +61,7 @@ def run(*command: str | Path) -> str:
 
 def interrupt_and_resume(jaxrl: Path) -> None:
     command = [jaxrl, *["train", "ppo", "CartPole-v1", "--steps", "1M", "--out", "long"]]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not Path("long/checkpoints/0").exists():
             time.sleep(0.05)
