@@ -41,7 +41,7 @@ def test_a_notebook_is_stored_with_its_outputs_and_is_small(path):
 )
 def test_a_notebook_runs_from_top_to_bottom(case, client):
     book = nbformat.read(case, as_version=4)
-    book.cells[1].source, count = re.subn(r"STEPS = [\d_]+", "STEPS = 2048", book.cells[1].source)
+    book.cells[1].source, count = re.subn(r"STEPS = [\d_]+", "STEPS = 4096", book.cells[1].source)
     assert count == 1
     outputs = [
         output for cell in client(book).execute().cells for output in cell.get("outputs", [])
