@@ -101,13 +101,15 @@ def test_the_examples_in_docstrings_run(path, given, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     _, name, value = NAMES[path]
     within = reference.members(value).values() if inspect.isclass(value) else []
-    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    runner, examples = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS), []
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         for each in filter(callable, [value, *within]):
             text = inspect.cleandoc(each.__doc__ or "")
-            runner.run(doctest.DocTestParser().get_doctest(text, dict(given), name, None, 0))
-    assert runner.tries > 0
+            test = doctest.DocTestParser().get_doctest(text, dict(given), name, None, 0)
+            examples += test.examples  # with those marked SKIP, which older runners do not count
+            runner.run(test)
+    assert examples
     assert runner.failures == 0
 
 
