@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import random_loops
 from helpers import ROOT, assert_close, identical
 from test_parts import KEY, normal
 
@@ -99,6 +100,21 @@ def test_large_kernels_go_to_other_threads_only_if_cores_are_free(monkeypatch, d
     options = _xla_cpu.compiler_options(traced, devices, 1)
     text = _xla_cpu.build(_xla_cpu.lower(traced), options).as_text()
     assert bool(re.search(r'outer_dimension_partitions":\["\d', text)) == is_split
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("programs", [12, pytest.param(200, marks=pytest.mark.full)])
+@pytest.mark.parametrize("width", [16, 1024])  # which get different options
+def test_the_options_leave_the_results_of_loops_and_branches_alone(monkeypatch, width, programs):
+    monkeypatch.setattr(resources, "cores", lambda: 4)
+    matmul = jax.jit(lambda x: x @ x).trace(np.eye(width, dtype="f"))
+    options = _xla_cpu.compiler_options(matmul, 1, 1)
+    for seed in range(programs):
+        program = random_loops.program(seed)
+        tuned = _xla_cpu.build(_xla_cpu.lower(jax.jit(program).trace(4)), options)
+        with jax.disable_jit():
+            expected = [program(steps) for steps in (2, 5)]
+        np.testing.assert_array_equal([tuned(2), tuned(5)], expected, f"program {seed}")
 
 
 @pytest.mark.parametrize("options", [{"xla_gone": True}, {"xla_cpu_scheduler_type": "GONE"}])

@@ -29,7 +29,6 @@ def choose(jaxpr: Any, local_devices: int, members: int) -> dict[str, Any]:
         _SPLIT_SUMS: widest <= _SMALL * (members if no_core_is_free else 1),
     }
     chosen: dict[str, Any] = {
-        "xla_cpu_copy_insertion_use_region_analysis": True,  # a loop then copies less of its state
         "xla_disable_hlo_passes": ",".join(name for name in skip if skip[name]),
     }
     if no_core_is_free or not _keep_threads_awake(found):

@@ -74,7 +74,6 @@ PIECES: dict[str, tuple[Callable[[], Any], str]] = {
     "schedule": (without_option("scheduler"), "ppo"),
     "one-thread": (without_option("parallel-task"), "ppo"),
     "whole-sums": (without_option("tree_reduction"), "ppo-32-seeds"),
-    "region-analysis": (without_option("region"), "sac"),
     "eigen": (without_option("ynn"), "iql"),
     "stored-transposes": (swap(layers, "_matmul", jax.numpy.matmul), "ppo-32-seeds"),
     "patches": (swap(networks, "convolve", jax.lax.conv_general_dilated), "ppo-breakout-cnn"),
