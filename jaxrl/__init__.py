@@ -30,7 +30,7 @@ from jaxrl._tuning.api import tune
 if TYPE_CHECKING:
     from jaxrl import agents, data, envs, loggers, parts, plots, sources, stats, tuning
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Agent",
