@@ -73,7 +73,7 @@ PIECES: dict[str, tuple[Callable[[], Any], str]] = {
     "small-matmuls": (swap(small_matmul, "RULES", ()), "sac-16-seeds"),
     "schedule": (without_option("scheduler"), "ppo"),
     "one-thread": (without_option("parallel-task"), "ppo"),
-    "whole-sums": (without_option("tree_reduction"), "ppo-32-seeds"),
+    "whole-sums": (without_option("tree_reduction"), "ppo"),
     "eigen": (without_option("ynn"), "iql"),
     "stored-transposes": (swap(layers, "_matmul", jax.numpy.matmul), "ppo-32-seeds"),
     "patches": (swap(networks, "convolve", jax.lax.conv_general_dilated), "ppo-breakout-cnn"),
