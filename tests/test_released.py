@@ -16,7 +16,7 @@ from test_api import reference, surface
 import jaxrl
 from jaxrl import agents, envs
 from jaxrl._core import leaves, migrations
-from jaxrl.sources import Mixed, Offline
+from jaxrl.sources import Mixed, Offline, Preferences
 
 STORED = ROOT / "tests" / "stored"
 FIXTURES = STORED / "agents-1"
@@ -119,14 +119,17 @@ def array_shapes(name, task):
         return None
     needs_data = isinstance(agent.source(), Offline | Mixed)
     data = jaxrl.data.collect("random", env, steps=10) if needs_data else None
+    if isinstance(agent.source(), Preferences):
+        data = jaxrl.data.with_preferences(data, [0], [4], length=2)
     train = jaxrl.make_train(env, steps=10**6)
     state = jax.eval_shape(lambda key: train.init(agent, key, data), jax.random.key(0))
     return state.replace(totals={})  # a checkpoint may have other metrics
 
 
-def released_arrays():
+def released_arrays(files="arrays-*.txt"):
     found = {}
-    for block in (STORED / "arrays-1.txt").read_text().strip().split("\n\n"):
+    text = "\n".join(file.read_text() for file in sorted(STORED.glob(files)))
+    for block in text.strip().split("\n\n"):
         head, *rows = block.splitlines()
         found[head] = {
             name: np.broadcast_to(np.zeros((), dtype), json.loads(shape))
@@ -135,7 +138,11 @@ def released_arrays():
     return found
 
 
-@pytest.mark.parametrize("head", released_arrays())
+def test_every_agent_has_its_arrays_listed():
+    assert set(agents.names()) <= {head.split()[0] for head in released_arrays()}
+
+
+@pytest.mark.parametrize("head", matrix(released_arrays(), released_arrays("arrays-1.txt")))
 def test_a_state_has_the_released_arrays(head):
     template = leaves.stored_like(array_shapes(*head.split()))
     stored = migrations.apply(released_arrays()[head], template)
