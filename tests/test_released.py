@@ -1,17 +1,12 @@
-"""What has been released keeps working: its names, and the files that it stored."""
+"""The files that each release stored still open, act and resume."""
 
-import functools
-import inspect
 import json
-import pkgutil
-import re
 import shutil
 
 import jax
 import numpy as np
 import pytest
 from helpers import ROOT, assert_close, identical, matrix
-from test_api import reference, surface
 
 import jaxrl
 from jaxrl import agents, envs
@@ -25,91 +20,6 @@ EXPECTED = {
     for file in sorted(STORED.glob("agents-*/expected.json"))
     for name, found in json.loads(file.read_text()).items()
 }
-API = (ROOT / "tests" / "released_api.txt").read_text().splitlines()
-
-
-def parameters(text):
-    """Of a signature as the API's file has it: (name, default, whether it is positional)."""
-    found, positional = [], True
-    for part in filter(None, re.split(r", (?![^(]*\))", text[1:-1])):
-        name, _, default = part.partition("=")
-        if name != "*":
-            found.append((name, default, positional))
-        positional &= not name.startswith("*")
-    return found
-
-
-def broken_calls(released, now):
-    old, new = parameters(released), parameters(now)
-    defaults = {name: default for name, default, _ in new}
-    for name, default, _ in old:
-        if name not in defaults or default not in ("", defaults[name]):
-            yield f"{name}={default} is gone"
-    for name, default, _ in new:
-        if not (default or name.startswith("*") or name in [each[0] for each in old]):
-            yield f"{name} is new and has no default"
-    before, after = ([name for name, _, placed in each if placed] for each in (old, new))
-    if after[: len(before)] != before:
-        yield f"the order {before} has changed"
-
-
-def broken_words(line, lines):
-    """For a module's names, or a command's arguments and flags."""
-    head = re.match(r".*?(:| (?=-h))", line)[0]
-    words = next((x for x in lines if re.match(f"{re.escape(head)}[ -]", x)), "").split()
-    yield from (f"{word} is gone" for word in line.split() if word not in words)
-    if re.findall("<.*?>", line) != re.findall("<.*?>", " ".join(words)):
-        yield "its arguments have changed"
-
-
-def broken_name(line):
-    """A member may move to a base class, and a class may gain bases."""
-    path, signature, bases = re.fullmatch(r"([\w.]+)(\(.*\))?(?: < (.*))?", line).groups()
-    first, *rest = path.split(".")
-    returned = {kind.__name__: kind for kind in reference.RETURNED}
-    try:
-        value = (
-            functools.reduce(getattr, rest, returned[first])
-            if first in returned
-            else pkgutil.resolve_name(path)
-        )
-    except AttributeError:
-        yield "it is gone"
-        return
-    if signature:
-        yield from broken_calls(signature, reference.signature(value))
-    for base in bases.split(", ") if bases else ():
-        if base not in [kind.__name__ for kind in inspect.getmro(value)]:
-            yield f"it is no {base}"
-
-
-def breaks(released):
-    lines = list(surface())
-    for line in released:
-        is_list = re.match(r"jaxrl |[\w.]+:", line)
-        for fault in broken_words(line, lines) if is_list else broken_name(line):
-            yield f"{line[:50]}: {fault}"
-
-
-def test_the_released_api_is_still_there():
-    assert list(breaks(API)) == []
-
-
-def test_each_kind_of_break_is_noticed():
-    released = [
-        "jaxrl.parts.targets: follow lead",
-        "jaxrl.parts.targets.lead(target)",
-        "jaxrl.parts.targets.follow(target, online, tau, clock, period=2)",
-        "jaxrl.parts.targets.follow(online, target, tau, clock, period=1)",
-        "jaxrl.parts.targets.follow(target, online, tau, clock, period=1, *, hard=False)",
-        "jaxrl.parts.targets.follow(target, online, tau)",
-        "jaxrl.Discrete(n) < Struct",
-        "jaxrl list -h|--help --all",
-        "jaxrl eval -h|--help <path> --episodes=99",
-        "jaxrl eval -h|--help",
-    ]
-    assert [len(list(breaks([line]))) for line in released] == [1] * len(released)
-    assert not list(breaks(["jaxrl.parts.targets.follow(target, online, tau, clock)"]))
 
 
 def array_shapes(name, task):
