@@ -1,5 +1,7 @@
 """The forms that are compiled for an accelerator, traced for one and run here on the CPU."""
 
+from unittest import mock
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -17,7 +19,7 @@ from jaxrl._parallel.compiled import CompiledLoop
 from jaxrl._parallel.population import Population
 from jaxrl.envs import probes
 from jaxrl.parts import _draws, _rows, _scans, networks, targets
-from jaxrl.sources import Offline, Replay, _resets
+from jaxrl.sources import Collector, Offline, Replay, _resets
 
 KEY = jax.random.key(0)
 TINY = {"hidden_sizes": (4,)}
@@ -303,25 +305,60 @@ def test_no_start_is_used_twice_however_short_the_episodes(kind, num_envs, chanc
     assert metrics["episode_length"].total.sum() == (rollout.action + 1)[done].sum()
 
 
-def test_a_costly_reset_is_drawn_for_few_steps_and_asked_about_once(accelerator):
-    resets = []
+@pytest.mark.parametrize(("chance", "limit", "most"), [(0.0, 1000, 1.0), (0.01, None, 1.5)])
+def test_costly_starts_are_drawn_one_for_each_env_and_kept_until_used(
+    chance, limit, most, accelerator
+):
+    """The first has the rollouts and the episodes of Playground's preset for CheetahRun."""
+    sizes, reset_batch = [], _resets.reset_batch
 
-    class Watched(Lottery):
-        def reset(self, key):
-            jax.debug.callback(lambda _: resets.append(1), jax.random.key_data(key))
-            return super().reset(key)
+    def counting(env, keys):
+        jax.debug.callback(lambda bits: sizes.append(len(bits)), jax.random.key_data(keys))
+        return reset_batch(env, keys)
 
-    env = Watched(chance=0.0, max_episode_steps=50)
-    assert collect(env, 100, num_envs=2)[0].done.sum() == 4
-    jax.effects_barrier()
-    assert len(resets) == 2 + 2 * (1 + 100 // 16)
-    assert waits(jax.make_jaxpr(lambda: collect(env, 100, num_envs=2))().jaxpr) == 1
+    def rollout(collector, key):
+        collector, steps, _ = collector.collect(env, Fixed(), jnp.int32(0), key, 480)
+        return collector, (steps.obs, steps.done)
+
+    env = Dear(chance=chance, max_episode_steps=limit)
+    with mock.patch.object(_resets, "reset_batch", counting):
+        obs, done = jax.lax.scan(rollout, Collector.start(env, KEY, 32), jax.random.split(KEY, 10))[
+            1
+        ]
+        jax.effects_barrier()
+    assert set(sizes) == {32}
+    assert done.sum() <= sum(sizes) <= most * done.sum() + 32
+    starts = np.asarray(obs)[np.asarray(obs)[..., 0] >= 0]
+    assert len(np.unique(starts, axis=0)) == len(starts) > done.sum()
+
+
+@pytest.mark.parametrize(("length", "segment"), [(5, 5), (20, 20), (64, 16), (480, 20), (23, 12)])
+def test_a_costly_reset_is_asked_about_between_segments(length, segment, accelerator):
+    assert _resets.segment(length) == segment
+    assert waits(jax.make_jaxpr(lambda: collect(Dear(), length, num_envs=2))().jaxpr) == 2
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.vmap], ids=["plain", "vmap"])
+def test_only_our_own_loop_is_marked_to_be_kept(transform):
+    def step(carry, x):
+        return (jax.lax.fori_loop(0, 1, lambda _, y: jnp.sin(y) * x, carry[0]), carry[1]), x
+
+    def ours(start):
+        return _draws.kept_scan(step, (start, 3 * start), jnp.ones(1))[0]
+
+    lowered = jax.jit(transform(ours)).lower(jnp.ones(3))
+    (marked,) = (line for line in lowered.as_text().splitlines() if _draws._KEEP_LOOP in line)
+    assert "stablehlo.while" in marked
+    assert lowered.compile().as_text().count(" while(") == 1
+    gradient = jax.jit(jax.grad(lambda x: transform(ours)(x)[0].sum())).lower(jnp.ones(3))
+    marks = [line for line in gradient.as_text().splitlines() if _draws._KEEP_LOOP in line]
+    assert all("stablehlo.while" in line for line in marks)
 
 
 @pytest.mark.full
-def test_brax_trains_from_a_pool_with_one_wait_per_iteration(accelerator):
+def test_brax_trains_from_a_pool_with_two_waits_a_segment(accelerator):
     env = envs.make("brax/inverted_pendulum", backend="spring")
-    assert list(waits_of_sweep(agents.PPO(), env).values()) == [1]
+    assert list(waits_of_sweep(agents.PPO(), env).values()) == [2]
     assert (
         jaxrl.train(agents.PPO(entropy_coef=0), env, steps=100_000, num_evals=1).returns[-1] > 100
     )

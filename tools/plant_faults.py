@@ -1,6 +1,7 @@
 """Plants faults that RL libraries are known for in a copy of the code, one at a time.
 
-Each must fail a test of the quick suite, among those named beside it.
+Each must fail a test of the quick suite, among those named beside it. The unchanged copy runs
+first, as a test that fails anyway would seem to catch a fault.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,8 +64,8 @@ FAULTS = {
     ),
     "a-dry-pool-repeats-its-last-start": Fault(
         "jaxrl/sources/_stepping.py",
-        "(time < length) & starts.suffice(row[0].done)",
-        "time < length",
+        "goes_on = (time < length) & starts.suffice(ends)",
+        "goes_on = time < length",
         "accelerator",
     ),
     "n-step-runs-past-the-cursor": Fault(
@@ -129,18 +131,22 @@ FAULTS = {
 }
 
 
-def caught_by(fault: Fault) -> str | None:
-    """The first test that fails."""
+def quick_tests(tests: str, fault: Fault | None = None) -> subprocess.CompletedProcess[str]:
+    """In a copy of the code, up to the first that fails."""
     with tempfile.TemporaryDirectory() as scratch:
         skipped = shutil.ignore_patterns(".*", "__pycache__")
         copy = shutil.copytree(ROOT, Path(scratch) / "copy", symlinks=True, ignore=skipped)
-        text = (copy / fault.file).read_text()
-        (copy / fault.file).write_text(text.replace(fault.right, fault.wrong))
-        files = [f"tests/test_{name}.py" for name in fault.tests.split()]
+        if fault is not None:
+            text = (copy / fault.file).read_text()
+            (copy / fault.file).write_text(text.replace(fault.right, fault.wrong))
+        files = [f"tests/test_{name}.py" for name in tests.split()]
         command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", "-m", "not full", *files]
         env = os.environ | {"PYTHONPATH": str(copy)}
-        done = subprocess.run(command, cwd=copy, env=env, capture_output=True, text=True)
-    failed = re.search(r"^FAILED (\S+)", done.stdout, re.M)
+        return subprocess.run(command, cwd=copy, env=env, capture_output=True, text=True)
+
+
+def caught_by(fault: Fault) -> str | None:
+    failed = re.search(r"^FAILED (\S+)", quick_tests(fault.tests, fault).stdout, re.M)
     return failed[1] if failed else None
 
 
@@ -151,10 +157,15 @@ def main() -> None:
     for name, fault in chosen.items():
         if (ROOT / fault.file).read_text().count(fault.right) != 1:
             sys.exit(f"{name}: {fault.file} no longer has {fault.right!r} exactly once.")
-    for name, fault in chosen.items():
-        test = caught_by(fault)
-        missed += test is None
-        print(f"{name}: {test or 'NOT CAUGHT'}", flush=True)
+    files = sorted({name for fault in chosen.values() for name in fault.tests.split()})
+    with ThreadPoolExecutor(2) as pool:
+        for name, done in zip(files, pool.map(quick_tests, files), strict=True):
+            if done.returncode:
+                sys.exit(f"test_{name}.py fails with no fault planted:\n{done.stdout}")
+        print(f"With no fault, all {len(files)} files pass.", flush=True)
+        for name, test in zip(chosen, pool.map(caught_by, chosen.values()), strict=True):
+            missed += test is None
+            print(f"{name}: {test or 'NOT CAUGHT'}", flush=True)
     sys.exit(bool(missed))
 
 

@@ -64,8 +64,12 @@ def kept_scan(step: Step, start: Any, xs: Any) -> tuple[Any, Any]:
     """`jax.lax.scan` that stays a loop even of one turn, so nothing fuses across its ends."""
     from jax.experimental.xla_metadata import set_xla_metadata
 
-    with set_xla_metadata(**{_KEEP_LOOP: "true"}):
-        return jax.lax.scan(set_xla_metadata(**{_KEEP_LOOP: None})(step), start, xs)
+    def marked(after: Any, before: Any) -> Any:
+        # This marks the operation that made a value. As a context, it would mark all inside too.
+        return after if after is before else set_xla_metadata(after, **{_KEEP_LOOP: "true"})
+
+    carry, ys = jax.lax.scan(step, start, xs)
+    return jax.tree.map(marked, carry, start), ys
 
 
 def _fits_a_word(dtype: Any) -> bool:

@@ -13,7 +13,7 @@ from jaxrl._core.struct import Struct
 
 _CHEAP = 50_000  # numbers that a reset computes
 _PER_OPERATION = 32  # the least that an operation counts for
-_SHORT_EPISODE = 16  # steps. A rollout's pool lasts unless its episodes are shorter on average.
+_SEGMENTS = range(20, 9, -1)  # steps. A pool lasts for one unless episodes are shorter on average.
 
 
 def is_costly(env: Env) -> bool:
@@ -38,15 +38,15 @@ def _work(jaxpr: Any) -> float:
     return total
 
 
-def pool_size(env: Env, num_envs: int, length: int) -> int:
-    """For a rollout of `length` steps."""
-    return num_envs * (1 + length // min(_SHORT_EPISODE, env.max_episode_steps or length))
+def segment(length: int) -> int:
+    """The steps between two looks at the pool, which leave the fewest over in such a rollout."""
+    return min(length, min(_SEGMENTS, key=lambda steps: -length % steps))
 
 
 class Starts(Struct):
     """Start states drawn ahead of need. Each is handed out at most once."""
 
-    pool: Any  # (obs, env state), at least as many as there are envs
+    pool: Any  # (obs, env state), as many as there are envs
     used: jax.Array
 
     @classmethod
@@ -69,6 +69,15 @@ class Starts(Struct):
 
     def refilled(self, env: Env, done: jax.Array, key: jax.Array) -> "Starts":
         """These if they suffice, or else new ones."""
+        return self._with_at_least(env, done.sum(dtype=jnp.int32), key)
+
+    def ready_for_more(self, env: Env, earlier: "Starts", key: jax.Array) -> "Starts":
+        """These if they last for twice what has been taken since `earlier`, or else new ones."""
+        return self._with_at_least(env, jnp.clip(2 * (self.used - earlier.used), 1, self.size), key)
+
+    def _with_at_least(self, env: Env, unused: jax.Array, key: jax.Array) -> "Starts":
+        def are_few(starts: Starts) -> jax.Array:
+            return starts.used + unused > self.size
 
         @jax.jit  # so that both forms share one trace
         def refill(starts: Starts) -> Starts:
@@ -78,6 +87,6 @@ class Starts(Struct):
         # Runs once or never. Under vmap a `cond` would pay for the resets at every step, while a
         # loop is skipped unless some member needs it.
         return derivatives.through(
-            lambda: jax.lax.while_loop(lambda starts: ~starts.suffice(done), refill, self),
-            lambda: jax.lax.cond(self.suffice(done), lambda starts: starts, refill, self),
+            lambda: jax.lax.while_loop(are_few, refill, self),
+            lambda: jax.lax.cond(are_few(self), refill, lambda starts: starts, self),
         )

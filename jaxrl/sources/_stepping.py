@@ -144,22 +144,21 @@ class Actor(NamedTuple):
         return jax.lax.scan(step, start, keys)
 
     def _with_a_pool(self, start: Collector, keys: _Keys) -> Stepped:
-        """One pool of starts for the rollout, which asks only at its end whether that has lasted.
+        """Runs in segments, and asks only between them whether to draw starts, one for each env.
 
-        If it runs dry, the envs stand still from that step on. Another pass, with a new pool, takes
+        If the pool runs dry within one, the envs stand still from that step on, and the next takes
         up where they stood. So no start is used twice, however short the episodes are.
         """
-        length, num_envs = keys.step.shape
-        size = _resets.pool_size(self.env, num_envs, length)
-
-        def keys_at(time: jax.Array) -> _Keys:
-            return jax.tree.map(lambda each: each[jnp.minimum(time, length - 1)], keys)
+        length = len(keys.act)
 
         @jax.jit  # so that `eval_shape` and the loop share one trace
         def attempt(now: Collector, starts: Starts, time: jax.Array) -> tuple[Any, ...]:
-            after, row = self._step(now, keys_at(time))
-            goes_on = (time < length) & starts.suffice(row[0].done)
-            starts, fresh = starts.take(row[0].done)  # once overdrawn, they never suffice again
+            after, row = self._step(
+                now, jax.tree.map(lambda x: x[jnp.minimum(time, length - 1)], keys)
+            )
+            ends = row[0].done & (time < length)
+            goes_on = (time < length) & starts.suffice(ends)
+            starts, fresh = starts.take(ends)  # once overdrawn, they never suffice again
             after = self._restart(after, row[0].done, fresh)
             return jax.tree.map(lambda *x: jnp.where(goes_on, *x), after, now), starts, row, goes_on
 
@@ -169,18 +168,17 @@ class Actor(NamedTuple):
             rows = jax.tree.map(lambda xs, x: xs.at[time].set(x, mode="drop"), rows, row)
             return now, starts, time + goes_on, rows
 
-        def one_pass(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            now, time, rows = carry
-            starts = Starts.draw(self.env, keys_at(time).reset, size)
-            now, _, time, rows = jax.lax.fori_loop(0, length, step, (now, starts, time, rows))
-            return now, time, rows
+        def segment(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            now, starts, time, rows = jax.lax.fori_loop(0, _resets.segment(length), step, carry)
+            key = jax.random.fold_in(keys.reset[0], time)
+            return now, starts.ready_for_more(self.env, carry[1], key), time, rows
 
         now, time = start.replace(starts=None), jnp.int32(0)
-        pool = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), start.starts.pool)
-        row = attempt.eval_shape(now, start.starts.replace(pool=pool), time)[2]
+        row = attempt.eval_shape(now, start.starts, time)[2]
         rows = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), row)
-        now, _, rows = jax.lax.while_loop(lambda c: c[1] < length, one_pass, (now, time, rows))
-        return now.replace(starts=start.starts), rows
+        carry = now, start.starts, time, rows
+        now, starts, _, rows = jax.lax.while_loop(lambda carry: carry[2] < length, segment, carry)
+        return now.replace(starts=starts), rows
 
 
 def _packing_scan(step: Callable[..., Stepped], start: Collector, keys: _Keys) -> Stepped:
