@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
+import math
+import os
 import subprocess
 from typing import Any
 
 import jax
 
-from jaxrl._core import leaves
+from jaxrl._core import leaves, resources
 from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, import_extra, unknown
 from jaxrl._core.struct import field
@@ -20,6 +22,7 @@ _IMPLS = "jax", "warp"
 # Ours stand in for the first two. The renderer of the others takes one fixed number of envs.
 _NOT_TAKEN = "episode_length", "action_repeat", "vision", "vision_config"
 _DRAWN, _WARP = "_randomized", "_warp"  # what a state's info holds for us
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
 class PlaygroundEnv(PhysicsEnv):
@@ -101,8 +104,31 @@ class _Sizes:
     njmax: int
 
 
+def _make_room_for_warp() -> None:
+    """It allocates outside JAX's pool, which by default takes three quarters of a GPU at once."""
+    is_budgeted = any(f"XLA_{x}CLIENT_MEM_FRACTION" in os.environ for x in ("", "PYTHON_"))
+    if not is_budgeted:
+        os.environ.setdefault(_PREALLOCATE, "false")
+    device = jax.local_devices()[0]
+    if device.platform == "tpu":
+        raise ConfigError("Warp does not run on a TPU. Leave out impl.")
+    if device.platform == "cpu" or is_budgeted:
+        return
+    with jax.ensure_compile_time_eval():
+        jax.device_put(0, device).block_until_ready()  # The pool is made for its first array.
+    stats = device.memory_stats() or {}
+    if stats.get("pool_bytes", 0) > 0.9 * stats.get("bytes_limit", math.inf):
+        raise ConfigError(
+            f"JAX has taken {stats['pool_bytes'] / 1e9:.0f} GB of {device}, and Warp needs memory "
+            f"of its own. Make this env before JAX starts, or set {_PREALLOCATE}=false."
+        )
+    resources.share_gpu()
+
+
 def make(name: str, params: dict[str, Any], repeats_itself: bool, randomizes: bool) -> Env:
     """`params` are the physical ones, `max_episode_steps`, and keys of the env's config."""
+    if params.get("impl") == "warp":
+        _make_room_for_warp()  # before anything starts the backend
     with quiet(), jax.ensure_compile_time_eval():
         registry = import_extra("mujoco_playground", "playground", f"{PREFIX} envs").registry
         use_local_devices()
@@ -115,8 +141,6 @@ def make(name: str, params: dict[str, Any], repeats_itself: bool, randomizes: bo
             raise unknown(f"{name} parameter", key, known)
     if (impl := params.pop("impl", "jax")) not in _IMPLS:
         raise unknown("impl", impl, _IMPLS)
-    if impl == "warp" and jax.default_backend() == "tpu":
-        raise ConfigError("Warp does not run on a TPU. Leave out impl.")
     with quiet():
         randomizer = registry.get_domain_randomizer(task) if randomizes else None
     if randomizes and randomizer is None:

@@ -1,6 +1,8 @@
 """MuJoCo Playground, and the presets for accelerators."""
 
 import importlib.util
+import os
+from unittest import mock
 
 import jax
 import numpy as np
@@ -10,8 +12,10 @@ from helpers import as_on_an_accelerator, assert_close, same_result, stop_at
 import jaxrl
 from jaxrl import ConfigError, agents, envs
 from jaxrl._cli import main
+from jaxrl._core import resources
 from jaxrl._core.description import describe
 from jaxrl._loading.objects import build
+from jaxrl.envs import _playground
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was interrupted")
 playground = pytest.mark.skipif(
@@ -130,7 +134,7 @@ def test_every_preset_for_accelerators_builds(name):
             assert steps >= 50 * agent.source().steps_per_iteration
 
 
-def test_a_preset_is_for_a_cpu_unless_asked(monkeypatch):
+def test_a_preset_is_for_the_backend_unless_asked(monkeypatch):
     env = envs.make("brax/inverted_pendulum")
     small, large = (agents.preset("ppo", env, hardware=x) for x in ("cpu", "accelerator"))
     assert (small.agent.num_envs, large.agent.num_envs) == (16, 4096)
@@ -140,13 +144,37 @@ def test_a_preset_is_for_a_cpu_unless_asked(monkeypatch):
         agents.preset("ppo", env, hardware="gpu")
 
     calls = []
-    monkeypatch.setattr(jaxrl, "setup", lambda: None)
+    monkeypatch.setattr(jaxrl, "setup", lambda **_: None)
     monkeypatch.setattr(jaxrl, "train", lambda **given: calls.append(given) or 1 / 0)
     with pytest.raises(ZeroDivisionError):
         main(["train", "ppo", env.name, "--hardware", "accelerator", "--no-tensorboard"])
     assert (calls[0]["agent"], calls[0]["steps"], calls[0]["tensorboard"]) == (*large, False)
 
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert agents.preset("ppo", env, hardware="auto") == large
-    with pytest.warns(UserWarning, match="sized for a CPU.*4,096 envs"):
-        assert agents.preset("ppo", env) == small
+    assert agents.preset("ppo", env) == agents.preset("ppo", env.name) == large
+    assert agents.preset("ppo", env, hardware="cpu") == small
+    with pytest.raises(ZeroDivisionError):
+        main(["train", "ppo", env.name])
+    assert (calls[1]["agent"], calls[1]["steps"]) == large
+
+    monkeypatch.setattr(jax, "default_backend", lambda: 1 / 0)  # With no choice, none is started.
+    assert agents.preset("ppo", "CartPole-v1").steps == 200_000
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+def test_warp_gets_memory_outside_jaxs_pool_or_is_refused(has_started, monkeypatch):
+    def stats():
+        is_taken = has_started or os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] != "false"
+        return {"bytes_limit": 60e9, "pool_bytes": 60e9 if is_taken else 2e6}
+
+    card = mock.Mock(platform="gpu", memory_stats=stats)
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(resources, "_share_of_gpu", 1.0)
+    monkeypatch.setattr(jax, "local_devices", lambda: [card])
+    monkeypatch.setattr(jax, "device_put", mock.Mock())
+    if has_started:
+        with pytest.raises(ConfigError, match=r"60 GB.*XLA_PYTHON_CLIENT_PREALLOCATE=false"):
+            envs.make("playground/CheetahRun", impl="warp")
+    else:
+        _playground._make_room_for_warp()
+        assert resources.free_on([card]) == 30e9

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxrl import Agent, ConfigError, Env
-from jaxrl._core.errors import unknown, warn
+from jaxrl._core.errors import unknown
 from jaxrl.agents.bc import BC
 from jaxrl.agents.cat import CaT
 from jaxrl.agents.cql import CQL
@@ -96,30 +96,21 @@ def names() -> list[str]:
     return list(_AGENTS)
 
 
-def preset(agent: str, env: str | Env | None = None, *, hardware: str | None = None) -> Preset:
+def preset(agent: str, env: str | Env | None = None, *, hardware: str = "auto") -> Preset:
     """Tuned settings for an env or its name; with no entry for it, the defaults for its kind.
 
-    On Brax, Playground and MuJoCo they are sized for a few CPU cores. `hardware="accelerator"`
-    gives the sizes and budgets that are published for those envs, whose scores are unmeasured
-    here. "auto" chooses by JAX's backend, which it starts.
+    Brax, Playground and MuJoCo have two. `hardware="cpu"` is sized for a few cores, and
+    "accelerator" has the published sizes and budgets, whose scores are unmeasured here. "auto"
+    chooses between such a pair by JAX's backend, which it then starts.
 
     >>> agent, steps = agents.preset("ppo", "CartPole-v1")
     >>> agents.preset("ppo", "playground/Go1Handstand", hardware="accelerator").agent.num_envs
     8192
     """
     kind, name = _kind(agent), env.name if isinstance(env, Env) else str(env)
-    if hardware is not None and hardware not in _HARDWARE:
+    if hardware not in _HARDWARE:
         raise ConfigError(f"hardware={hardware!r} must be 'cpu', 'accelerator' or 'auto'.")
-    hardware = _chosen(hardware)
-    values, large = _entry(_tables(kind), name), _entry(_tables(kind, ".accelerator"), name)
-    # To have made such an env is to have started the backend.
-    if large and hardware is None and isinstance(env, Env) and jax.default_backend() != "cpu":
-        warn(
-            f"This preset for {name} is sized for a CPU. Pass hardware='accelerator' (--hardware) "
-            f"for the published sizes ({large.get('num_envs', 1):,} envs, {large['steps']:,} "
-            "steps), or 'cpu' to keep it."
-        )
-    values = large if large and hardware == "accelerator" else values
+    values = _entry(_tables_for(kind, name, hardware), name)
     steps = values.pop("steps")
     values.pop({"dpo": "clip", "mdpo": "clip", "mappo": "share_network"}.get(kind, ""), None)
     if "critic_sizes" in values and not hasattr(_AGENTS[kind], "critic_sizes"):
@@ -135,16 +126,16 @@ def _kind(agent: str) -> str:
     return kind
 
 
-def _chosen(hardware: str | None) -> str | None:
-    if hardware != "auto":
-        return hardware
-    return "cpu" if jax.default_backend() == "cpu" else "accelerator"
+def _tables_for(kind: str, env: str, hardware: str) -> dict[str, dict[str, Any]]:
+    large = _tables(kind, ".accelerator")
+    if hardware == "cpu" or _title(large, env) is None:
+        return _tables(kind)
+    return large if hardware == "accelerator" or jax.default_backend() != "cpu" else _tables(kind)
 
 
-def _is_general(agent: str, env: str, hardware: str | None = None) -> bool:
+def _is_general(agent: str, env: str, hardware: str = "auto") -> bool:
     """Whether `preset` has only the defaults, which are meant for no env in particular."""
-    suffixes = ("", ".accelerator") if _chosen(hardware) == "accelerator" else ("",)
-    return all(_title(_tables(_kind(agent), x), env) in (None, "*") for x in suffixes)
+    return _title(_tables_for(_kind(agent), env, hardware), env) in (None, "*")
 
 
 def _title(tables: dict[str, dict[str, Any]], name: str) -> str | None:

@@ -12,7 +12,7 @@ from jaxrl.tuning import Search
 References = tuple[float, float] | None
 
 
-def general_preset(agent: str, env: Any, hardware: str | None = None) -> None:
+def general_preset(agent: str, env: Any, hardware: str = "auto") -> None:
     """Say so if the agent has no preset for this env, or this name of one."""
     name, served = getattr(env, "name", env), agents.preset(agent).agent.action_spaces
     if hasattr(env, "action_space") and not isinstance(env.action_space, served):

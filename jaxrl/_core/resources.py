@@ -8,6 +8,14 @@ from typing import Any
 
 import psutil
 
+_share_of_gpu = 1.0
+
+
+def share_gpu() -> None:
+    """From now on, `free_on` leaves half for a simulator that allocates outside JAX's pool."""
+    global _share_of_gpu
+    _share_of_gpu = 0.5
+
 
 def cores() -> int:
     """The cores that this process may use, within a container's quota."""
@@ -25,7 +33,8 @@ def free_on(devices: Sequence[Any]) -> int | None:
     stats = [device.memory_stats() or {} for device in devices]
     if not all("bytes_limit" in each for each in stats):
         return None
-    return len(stats) * min(each["bytes_limit"] - each.get("bytes_in_use", 0) for each in stats)
+    least = min(each["bytes_limit"] - each.get("bytes_in_use", 0) for each in stats)
+    return int(len(stats) * least * _share_of_gpu)
 
 
 def free_on_host() -> int:
