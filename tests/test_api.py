@@ -1,4 +1,4 @@
-"""The public surface: that it stays as it was released, is documented, and is layered."""
+"""The public surface: that it changes only on purpose, is documented, and is layered."""
 
 import argparse
 import ast
@@ -66,7 +66,7 @@ def test_the_public_names_signatures_and_flags_are_as_pinned(tmp_path):
     now = tmp_path / PINNED.name
     now.write_text("".join(f"{line}\n" for line in surface()))
     assert now.read_text().splitlines() == PINNED.read_text().splitlines(), (
-        f"What was released must keep working. If you have only added to it, copy {now} to tests/."
+        f"If you mean it, copy {now} to tests/. What breaks the manual goes in CHANGELOG.md."
     )
 
 
@@ -116,6 +116,7 @@ def test_the_examples_in_docstrings_run(path, given, tmp_path, monkeypatch):
 LAYERS = [  # as in docs/architecture.md, from the bottom up
     "_core",
     "_data",
+    "_kernels",
     "_xla_cpu",
     "parts",
     "sources",

@@ -11,7 +11,7 @@ from jaxrl.tuning import LogUniform, Uniform
 
 @pytest.fixture(autouse=True)
 def _leave_this_process_unconfigured(monkeypatch):
-    monkeypatch.setattr(jaxrl, "setup", lambda: None)
+    monkeypatch.setattr(jaxrl, "setup", lambda **_: None)
 
 
 def test_flags_override_the_preset(monkeypatch):

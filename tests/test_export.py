@@ -284,7 +284,7 @@ def test_the_command_lines_files_drive_the_env_to_the_same_return(case, tmp_path
             total, running = total + running * reward, running & ~terminated
         return total
 
-    monkeypatch.setattr(jaxrl, "setup", lambda: None)
+    monkeypatch.setattr(jaxrl, "setup", lambda **_: None)
     env, keys = envs.make(case), jax.random.split(jax.random.key(0), 8)
     step = jax.jit(jax.vmap(env.step))
     run = jaxrl.train(agents.PPO(), env, steps=20_000, num_evals=1, out=tmp_path / "run")

@@ -125,7 +125,7 @@ def test_preferences_from_the_command_line(data, tmp_path, capsys, monkeypatch):
     data.save("data.h5")
     (tmp_path / "pairs.csv").write_text("first,second,length,label\n0,20,5,1\n3,41,5,0.5\n")
     files = ["--data", "data.h5", "--preferences", "pairs.csv"]
-    monkeypatch.setattr(jaxrl, "setup", lambda: None)
+    monkeypatch.setattr(jaxrl, "setup", lambda **_: None)
     _cli.main(["train", "ipl", "--steps", "10", "--out", "run", *files])
     _cli.main(["resume", "run", "--steps", "20", *files])
     assert "2, over 5 steps" in capsys.readouterr().out

@@ -1,15 +1,17 @@
 """Stopping early, the best policy, earlier checkpoints, and evaluation in several envs."""
 
+import json
 import pickle
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import same_result, stop_at
+from helpers import Fixed, same_result, stop_at
 
 import jaxrl
 from jaxrl import ConfigError, plots, sources, stats
+from jaxrl.envs import probes
 
 KEY = jax.random.key(0)
 OBS = np.zeros(1, np.float32)
@@ -185,3 +187,22 @@ def test_curves_are_smoothed_and_take_the_iqm():
 def test_bad_options(options, message, no_compiling):
     with no_compiling(), pytest.raises(ConfigError, match=message):
         jaxrl.train(**OWN, steps=20, **options)
+
+
+def test_a_resume_keeps_the_matmul_precision_unless_another_is_set(tmp_path):
+    class Telling(Fixed):
+        def update(self, state, batch, key, clock):
+            return state, {"exact": 1.0 * (jax.config.jax_default_matmul_precision == "highest")}
+
+    def recorded():
+        starts = json.loads((tmp_path / "run.json").read_text())["starts"]
+        return [start["settings"]["jax_default_matmul_precision"] for start in starts]
+
+    with jax.default_matmul_precision("highest"):
+        jaxrl.train(Telling(), probes.Constant(), steps=8, out=tmp_path)
+    assert jaxrl.resume(tmp_path, steps=16, agent=Telling()).metrics["exact"][-1] == 1
+    with jax.default_matmul_precision("high"), pytest.warns(UserWarning, match="'highest'.*'high'"):
+        assert jaxrl.resume(tmp_path, steps=24, agent=Telling()).metrics["exact"][-1] == 0
+    assert recorded() == ["highest", "highest", "high"]
+    with pytest.raises(jaxrl.ConfigError, match="Did you mean 'highest'"):
+        jaxrl.setup(matmul_precision="hihgest")

@@ -508,7 +508,7 @@ assert not {"jaxrl", "flax"} & set(sys.modules)
 
 
 def test_the_command_line_resumes_evaluates_and_plots(half, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(jaxrl, "setup", lambda: None)
+    monkeypatch.setattr(jaxrl, "setup", lambda **_: None)
     assert main(["resume", str(half), "--steps", "1k", "--checkpoint-every", "2m"]) == 0
     assert "after 992 steps" in capsys.readouterr().out
     assert json.loads((half / "run.json").read_text())["checkpoint_every"] == "120s"

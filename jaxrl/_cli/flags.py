@@ -8,8 +8,11 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+import jaxrl
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.files import as_path
+from jaxrl._kernels.choice import SETTINGS
+from jaxrl._parallel.setup import PRECISIONS
 from jaxrl.loggers import WandB
 
 
@@ -51,13 +54,20 @@ def add_running(parser: argparse.ArgumentParser, devices: str) -> None:
         help="A time (30s, 10m, 2h) or steps (100k, 1M). (default: 60s, or less often if slow)",
     )
     add("--devices", type=count_or_all, metavar="N", help=f"A count, or all. (default: {devices})")
+    add("--kernels", choices=SETTINGS, default="auto", help="Fused GPU kernels. (default: auto)")
+    add("--matmul-precision", choices=PRECISIONS, help="JAX's. Only highest is full float32.")
     add("--tensorboard", action=argparse.BooleanOptionalAction, help="Write events in the folder.")
     add("--wandb", metavar="PROJECT", help="Also log to this Weights & Biases project.")
     add("--progress", action=argparse.BooleanOptionalAction, default=True, help="Show the bar.")
 
 
+def setup(options: argparse.Namespace) -> None:
+    """With those of the flags that bear on the whole process."""
+    jaxrl.setup(kernels=options.kernels, matmul_precision=options.matmul_precision)
+
+
 def running(options: argparse.Namespace) -> dict[str, Any]:
-    """Those flags, as keywords of `train` and its kin."""
+    """The others, as keywords of `train` and its kin."""
     names = "checkpoint_every", "devices", "tensorboard", "progress"
     given = {name: getattr(options, name) for name in names}
     given["callback"] = None if options.wandb is None else WandB(project=options.wandb)

@@ -26,7 +26,7 @@ def add_resume_flags(parser: argparse.ArgumentParser) -> None:
 
 def resume(options: argparse.Namespace) -> None:
     """Finish or extend a stored run."""
-    jaxrl.setup()
+    flags.setup(options)
     given = {"steps": options.steps, "data": data.read(options), **flags.running(options)}
     report.result(jaxrl.resume(options.folder, **given))
 

@@ -65,8 +65,8 @@ def _add_flags(parser: argparse.ArgumentParser, arguments: list[str], note: str)
     add("env", nargs="?", help="A name from `jaxrl list`. An offline agent can do without.")
     add("--steps", type=flags.count, metavar="N", help="Env steps, or offline updates: 500k, 2M.")
     add("--preset", metavar="NAME", help="Another env's preset, or d4rl/locomotion, wsrl, ...")
-    hardware = "Whose sizes the preset has, for Brax, Playground and MuJoCo. (default: cpu)"
-    add("--hardware", choices=["cpu", "accelerator", "auto"], help=hardware)
+    hardware = "Whose sizes the preset has, for Brax, Playground and MuJoCo. (default: auto)"
+    add("--hardware", choices=["cpu", "accelerator", "auto"], default="auto", help=hardware)
     add("--init", type=Path, metavar="DIR", help="An earlier --out, whose weights to start from.")
     add("--num-evals", type=int, default=10, metavar="N", help="Evaluations. (default: 10)")
     add("--eval-episodes", type=int, default=32, metavar="N", help="Episodes each. (default: 32)")
@@ -175,7 +175,7 @@ def _env(options: argparse.Namespace, name: str | None) -> Any:
 def _start(options: argparse.Namespace) -> None:
     if options.plot is not None:
         flags.check_figure("--plot", options.plot)
-    jaxrl.setup()
+    flags.setup(options)
 
 
 def _finish(options: argparse.Namespace, function: Any, **given: Any) -> None:

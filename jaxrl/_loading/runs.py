@@ -141,7 +141,8 @@ def resume(
             every = cadence.checked(record["checkpoint_every"]) if every is None else every
             experiment = dataclasses.replace(experiment, data=_data(opened, record, data))
             experiment = dataclasses.replace(experiment, init=_init(opened, record, experiment))
-        with provenance.naming_changed_packages(record):
+            precision = provenance.matmul_precision_of(record)
+        with provenance.naming_changed_packages(record), precision:
             if is_search:
                 searcher = Searcher(
                     _study(opened, record, experiment, space), opened, every, record, tensorboard

@@ -23,6 +23,7 @@ from jaxrl._loop.metrics import Totals, as_totals
 from jaxrl._loop.problem import Problem
 from jaxrl._loop.warm_start import Weights
 from jaxrl._xla_cpu import layers
+from jaxrl.parts._fusing import fused_kernels
 
 # Each stream of keys is folded from the run's key, and then by iteration. So neither the size of a
 # chunk nor the number of evaluations can change what is learned.
@@ -105,7 +106,7 @@ def _iterate(
     agent, source = _learner(problem), _source(problem)
     source = source if phase is None else source._in_phase(phase)
     env = first_reading.acting(problem.env, problem.spec)
-    with layers.fast_layers():
+    with layers.fast_layers(), fused_kernels():
         agent_state, source_state, metrics = source.iterate(
             agent, agent_state, source_state, env, problem.data, key, clock
         )

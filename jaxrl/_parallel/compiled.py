@@ -14,6 +14,8 @@ import numpy as np
 
 from jaxrl import _xla_cpu
 from jaxrl._core import jaxprs, leaves, platforms, tracing
+from jaxrl._kernels import choice
+from jaxrl._kernels.primitive import operations_in
 from jaxrl._loop import health, loop, metrics
 from jaxrl._loop.blocks import Block
 from jaxrl._loop.health import Health
@@ -65,6 +67,13 @@ class CompiledLoop:
             with self._tracing():
                 traced = _advance.trace(*arguments, block)
             yield block, traced
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether it trains with any fused kernel."""
+        return choice.may_fuse() and bool(
+            operations_in(next(self.traced_advances())[1].jaxpr.jaxpr)
+        )
 
     @property
     def _arguments_of_advance(self) -> tuple[Any, ...]:

@@ -11,13 +11,16 @@ from typing import Any
 import jax
 import platformdirs
 
-from jaxrl._core.errors import warn
+from jaxrl._core.errors import unknown, warn
 from jaxrl._core.resources import cores
+from jaxrl._kernels import choice
 from jaxrl._parallel.compilation_cache import remove_damaged
 from jaxrl._parallel.multihost import Hosts
 
+PRECISIONS = "default", "high", "highest"
 
-def setup() -> None:
+
+def setup(*, kernels: str = "auto", matmul_precision: str | None = None) -> None:
     """Turn on the compilation cache on disk, and let a sweep use every CPU core.
 
     Call it first, before anything makes a JAX array. Settings that you gave JAX yourself (a cache
@@ -26,7 +29,18 @@ def setup() -> None:
     before this.
 
     >>> jaxrl.setup()  # doctest: +SKIP
+
+    Args:
+        kernels: "auto" trains with the fused GPU kernels where the extra `triton`, the card and
+            the network allow. "xla" never does. "fused" does, or says why it cannot.
+        matmul_precision: JAX's, for float32 matmuls. "default" multiplies in TF32 on a GPU and in
+            bfloat16 on a TPU, "high" in about TF32 on both, and "highest" in float32.
     """
+    if matmul_precision not in (None, *PRECISIONS):
+        raise unknown("matmul_precision", matmul_precision, PRECISIONS)
+    choice.set_kernels(kernels)
+    if matmul_precision is not None:
+        jax.config.update("jax_default_matmul_precision", matmul_precision)
     reclaim_sigterm()
     _cache_on_disk()
     if cpu_devices_are_set():

@@ -14,7 +14,7 @@ import numpy as np
 import jaxrl
 from jaxrl._core import leaves
 from jaxrl._core.description import describe
-from jaxrl._core.errors import ConfigError
+from jaxrl._core.errors import ConfigError, warn
 from jaxrl._data.dataset import Dataset
 from jaxrl._data.origin import rows_per_chunk
 from jaxrl._data.preferences import Compared
@@ -22,7 +22,8 @@ from jaxrl._data.preferences import Compared
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "chex", "distrax", "orbax-checkpoint", "numpy")
 _SIMULATORS = ("gymnax", "brax", "mujoco", "gymnasium", "envpool", "playground")
 _SUITES = ("jumanji", "craftax", "navix", "xminigrid", "pgx", "jaxmarl")
-_SETTINGS = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")
+_PRECISION = "jax_default_matmul_precision"
+_SETTINGS = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable", _PRECISION)
 
 
 def versions() -> dict[str, str]:
@@ -52,6 +53,15 @@ def naming_changed_packages(record: dict[str, Any]) -> Iterator[None]:
             f"{error.fault} It was stored with {', '.join(changed)}. If your networks and env are "
             "as they were, install those versions, or upgrade jaxrl."
         ) from error
+
+
+def matmul_precision_of(record: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    """Around resuming `record`, which keeps its precision unless this process has chosen one."""
+    settings, now = record["starts"][-1].get("settings", {}), getattr(jax.config, _PRECISION)
+    before = settings.get(_PRECISION, now)
+    if now not in (None, before):
+        warn(f"The run had the matmul precision {before or 'default'!r}, and goes on with {now!r}.")
+    return jax.default_matmul_precision(now or before)
 
 
 def of_process(devices: Sequence[Any]) -> dict[str, Any]:

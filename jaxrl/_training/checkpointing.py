@@ -156,7 +156,9 @@ class RunWriter:
     def resumes(self) -> bool:
         return bool(self._earlier)
 
-    def begin(self, devices: list[Any], snapshots: dict[int, Snapshot], will_train: bool) -> None:
+    def begin(
+        self, devices: list[Any], snapshots: dict[int, Snapshot], will_train: bool, kernels: str
+    ) -> None:
         """The first change to the disk. The experiment has passed every check."""
         self._histories = {first: (each.members, each.history) for first, each in snapshots.items()}
         self.folder.follow()
@@ -165,6 +167,7 @@ class RunWriter:
         self._record = record_of(self._experiment, self.every, devices, self._earlier)
         self._record |= {"keep": self._keep, "tensorboard": self._tensorboard}
         self._record["starts"][-1]["step"] = self.furthest(self._experiment.members[0]) or 0
+        self._record["starts"][-1]["kernels"] = kernels
         if not self._earlier:
             claim(self.folder, self._experiment)
         self.folder.write(self._record)

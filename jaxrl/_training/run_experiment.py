@@ -45,11 +45,13 @@ def run_experiment(
         groups = [group for group in experiment.groups if {m.number for m in group} - done]
         since = time.perf_counter()
         # Tracing finds the last kinds of bad input, so it comes before any training or writing.
+        kernels = "xla"
         for group in groups:
             batching.begun(group, snapshots.values())
-            batching.check(experiment, group, devices)
+            if batching.check(experiment, group, devices).is_fused:
+                kernels = "fused"
         if writer is not None:
-            hosts.on_primary(lambda: writer.begin(devices, snapshots, will_train=bool(groups)))
+            hosts.on_primary(lambda: writer.begin(devices, snapshots, bool(groups), kernels))
         left = batching.batches(experiment, groups, snapshots, devices, budget, writer is not None)
         for members, size in left:
             first, compiled = members[0].number, experiment.trace(members, devices, size)

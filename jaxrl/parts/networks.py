@@ -379,5 +379,8 @@ def check(network: Any, activation: Any, dtype: Any = "float32") -> None:
 
 
 def _activate(x: jax.Array, activation: Activation, layer_norm: bool) -> jax.Array:
-    function = _ACTIVATIONS[activation] if isinstance(activation, str) else activation
-    return function(nn.LayerNorm()(x) if layer_norm else x)
+    return _function_of(activation)(nn.LayerNorm()(x) if layer_norm else x)
+
+
+def _function_of(activation: Activation) -> Callable[[jax.Array], jax.Array]:
+    return _ACTIVATIONS[activation] if isinstance(activation, str) else activation

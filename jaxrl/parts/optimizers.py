@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from jaxrl._core.errors import ConfigError, unknown
+from jaxrl._kernels import adam, choice
 from jaxrl.parts import _stateful, replicas
 
 __all__ = ["Optimizer", "build", "check", "step"]
@@ -23,9 +24,10 @@ Optimizer: TypeAlias = (
 )
 
 _TINY = 1e-24  # under a square root, whose slope at zero would make a meta-gradient NaN
+_ADAM = {"b1": 0.9, "b2": 0.999, "eps": 1e-5, "eps_root": _TINY}
 _NAMED: dict[str, Callable[..., optax.GradientTransformation]] = {
-    "adam": functools.partial(optax.adam, eps=1e-5, eps_root=_TINY),
-    "adamw": functools.partial(optax.adamw, eps=1e-5, eps_root=_TINY),
+    "adam": functools.partial(optax.adam, **_ADAM),
+    "adamw": functools.partial(optax.adamw, **_ADAM),
     "radam": functools.partial(optax.radam, eps_root=_TINY),
     "rmsprop": optax.rmsprop,
     "sgd": optax.sgd,
@@ -48,13 +50,7 @@ def build(
     >>> optimizer = optimizers.build("adam", learning_rate=3e-4, max_grad_norm=0.5)
     >>> opt_state = optimizer.init({"weight": jnp.ones(3)})
     """
-    clip = optax.identity() if max_grad_norm is None else _clip(max_grad_norm)
-    if isinstance(optimizer, str):
-        chained = _packed(optax.chain(clip, _NAMED[optimizer](learning_rate, **options)))
-    elif isinstance(optimizer, optax.GradientTransformation):
-        chained = optax.chain(clip, optimizer)
-    else:
-        chained = optax.chain(clip, optimizer(learning_rate, **options))
+    chained = _chained(optimizer, learning_rate, max_grad_norm, **options)
 
     def update(grads: Any, *args: Any, **kwargs: Any) -> Any:
         return chained.update(replicas.mean(grads), *args, **kwargs)
@@ -62,7 +58,51 @@ def build(
     def init(params: Any) -> Any:
         return chained.init(_stateful.weights_of(params))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    built = _Built(init, update)
+    if optimizer == "adam" and not callable(learning_rate):
+        built.fused_step = functools.partial(_fused_adam, learning_rate, max_grad_norm, options)
+    return built
+
+
+class _Built(optax.GradientTransformationExtraArgs):
+    #: `step` as one kernel, on weights without statistics. It gives None if it has no kernel.
+    fused_step: Callable[..., Any] | None = None
+
+
+def _chained(
+    optimizer: Optimizer, learning_rate: ArrayLike, max_norm: ArrayLike | None, **options: Any
+) -> optax.GradientTransformationExtraArgs:
+    clip = optax.identity() if max_norm is None else _clip(max_norm)
+    if isinstance(optimizer, str):
+        return _packed(optax.chain(clip, _NAMED[optimizer](learning_rate, **options)))
+    if isinstance(optimizer, optax.GradientTransformation):
+        return optax.chain(clip, optimizer)
+    return optax.chain(clip, optimizer(learning_rate, **options))
+
+
+def _fused_adam(
+    rate: Any, max_norm: Any, options: dict[str, Any], params: Any, grads: Any, state: Any
+) -> Any:
+    card, arrays, options = choice.card(), jax.tree.leaves(params), _ADAM | options
+    is_plain = options.keys() == _ADAM.keys() and all(type(x) is float for x in options.values())
+    is_plain &= all(x.size and x.dtype == jnp.float32 for x in map(jax.typeof, arrays))
+    packed = tuple(map(_is_small, arrays))
+    if card is None or not is_plain or sum(packed) < 2:  # XLA has no copies to make then.
+        return None
+    shapes = tuple(map(jnp.shape, arrays))
+    operation = adam.Adam(shapes, packed, max_norm is not None, **options, step=_adam_step)
+    scalars = jnp.float32(rate), jnp.float32(0 if max_norm is None else max_norm)
+    given = jax.tree.leaves((scalars, replicas.mean(grads), params, state))
+    results = adam.apply(operation, card, given)
+    return results and jax.tree.unflatten(jax.tree.structure((params, state)), results)
+
+
+def _adam_step(op: adam.Adam, rate: Any, max_norm: Any, grads: Any, params: Any, state: Any) -> Any:
+    """What the kernel stands for, on lists of arrays."""
+    options = {name: getattr(op, name) for name in _ADAM}
+    optimizer = _chained("adam", rate, max_norm if op.clips else None, **options)
+    state = jax.tree.unflatten(jax.tree.structure(optimizer.init(params)), state)
+    return step(optimizer, params, grads, state)
 
 
 def _clip(max_norm: ArrayLike) -> optax.GradientTransformation:
@@ -75,6 +115,10 @@ def _clip(max_norm: ArrayLike) -> optax.GradientTransformation:
     return optax.stateless(scaled)
 
 
+def _is_small(array: Any) -> bool:
+    return bool(jnp.size(array) <= _SMALL and jnp.result_type(array) == jnp.float32)
+
+
 def _packed(inner: optax.GradientTransformationExtraArgs) -> optax.GradientTransformationExtraArgs:
     """Shows an elementwise optimiser all the small arrays as one.
 
@@ -83,7 +127,7 @@ def _packed(inner: optax.GradientTransformationExtraArgs) -> optax.GradientTrans
 
     def pack(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
         arrays = jax.tree.leaves(tree)
-        is_small = [jnp.size(x) <= _SMALL and jnp.result_type(x) == jnp.float32 for x in arrays]
+        is_small = list(map(_is_small, arrays))
         small, unravel = ravel_pytree(list(itertools.compress(arrays, is_small)))
         large = [x for x, joined in zip(arrays, is_small, strict=True) if not joined]
 
@@ -116,8 +160,13 @@ def step(
     [0.5]
     """
     weights, slopes = _stateful.weights_of((params, grads))
-    change, opt_state = optimizer.update(slopes, opt_state, weights)
-    return _stateful.after_step(optax.apply_updates(weights, change), grads), opt_state
+    fused_step = getattr(optimizer, "fused_step", None)
+    if fused_step and (stepped := fused_step(weights, slopes, opt_state)):
+        weights, opt_state = stepped
+    else:
+        change, opt_state = optimizer.update(slopes, opt_state, weights)
+        weights = optax.apply_updates(weights, change)
+    return _stateful.after_step(weights, grads), opt_state
 
 
 def check(optimizer: Any, learning_rate: Any, default: Any) -> None:
