@@ -1,6 +1,7 @@
 """Compiles jaxrl's programs and Rejax's for an H100, and writes their counts to the docs.
 
-No card is needed, and nothing is timed. `make bench-compile` gives it JAX's CUDA plugin.
+It also reports the fused kernels' registers and spills. No card is needed, and nothing is timed.
+`make bench-compile` gives it JAX's CUDA plugin and Triton.
 """
 
 import argparse

@@ -50,7 +50,7 @@ class Count(NamedTuple):
 
     kernels: float = 0  # launches and copies
     waits: float = 0  # times that the host stops to read a predicate
-    moved: float = 0  # bytes that kernels read and write, as if there were no cache
+    moved: float = 0  # bytes that kernels read and write, fused ones too, as if there were no cache
 
     def plus(self, other: "Count", times: float = 1) -> "Count":
         return Count(*(a + times * b for a, b in zip(self, other, strict=True)))

@@ -1,5 +1,6 @@
 """Checks jaxrl on a GPU, and races its peers there, with no network and within a time limit.
 
+It compares the fused kernels with XLA, for values and then in each race for time.
 It takes what the node lacks from `make wheelhouse`, and saves after every step. Put its file into
 the docs with `make bench MERGE=FILE`.
 """
@@ -13,7 +14,7 @@ from typing import Any
 
 import wheelhouse
 
-CHECKS = "ppo-learns", "sac-learns", "resume", "physics"
+CHECKS = "kernels", "ppo-learns", "sac-learns", "resume", "physics"
 #: In order of importance, as the last may find no time left.
 RACES = "ppo-2048-seeds", "sac-256-seeds", "dqn-256-seeds", "ppo-ant", "iql-1m-updates"
 REHEARSED = "dqn-16-seeds", "sac-16-seeds"
@@ -49,6 +50,8 @@ def main() -> None:
         # They are not timed, so they share the card. Sums have a fixed order only with this flag.
         flags = {"XLA_FLAGS": "--xla_gpu_deterministic_ops=true"} if name == "resume" else {}
         variables = flags | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        if options.rehearse and name == "kernels":
+            variables["TRITON_INTERPRET"] = "1"
         try:
             return sides.run(
                 "check", name, variables=variables, seconds=deadline - time.monotonic()

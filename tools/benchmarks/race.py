@@ -30,15 +30,18 @@ def race(
 ) -> Iterator[Results]:
     """The results so far, after each run. A peer that cannot be installed is left out."""
     work = WORKLOADS[name]
-    entrants = {side: (side, name) for side in ("jaxrl", *filter(_is_available, work.peers))}
+    entrants: dict[str, tuple[str, ...]] = {"jaxrl": ("jaxrl", name)}
+    if machine["backend"] == "gpu":
+        entrants["jaxrl on XLA"] = ("jaxrl", name, json.dumps({"kernels": "xla"}))
+    entrants |= {side: (side, name) for side in filter(_is_available, work.peers)}
     if work.beside:
         entrants[f"jaxrl on `{work.beside}`"] = ("jaxrl", work.beside)
     results: Results = {}
     for seed in seeds:
-        for side, (script, workload) in entrants.items():
+        for side, (script, workload, *changes) in entrants.items():
             peer = script if script in peers.PEERS else None
             seconds = None if deadline is None else deadline - time.monotonic()
-            found = sides.run(script, workload, seed, peer=peer, seconds=seconds)
+            found = sides.run(script, workload, seed, *changes, peer=peer, seconds=seconds)
             if (backend := found.pop("backend")) != machine["backend"]:
                 raise sides.Failed(f"{side} ran on the {backend}, not on {machine['hardware']}.")
             speed = work.steps * work.seeds / found["train_s"]

@@ -8,9 +8,48 @@ from typing import Any
 
 import jax
 import numpy as np
+import old_triton
+from jax.flatten_util import ravel_pytree
 
 import jaxrl
 from jaxrl import agents, envs
+from jaxrl._kernels import choice
+
+
+def kernels() -> tuple[bool, str]:
+    """Each kernel is checked as it is first traced. Then short sweeps go both ways, in float32."""
+    sizes = {"buffer_size": 1000, "warmup_steps": 64}
+    jobs = [
+        (agents.PPO(num_envs=4, epochs=2, num_minibatches=2), "CartPole-v1", 512),
+        (agents.SAC(**sizes, hidden_sizes=(128, 128), layer_norm=True), "Pendulum-v1", 68),
+        (agents.DQN(**sizes), "CartPole-v1", 96),
+    ]
+    apart = {}
+    for agent, task, steps in jobs:
+        train, keys = (
+            jaxrl.make_train(envs.make(task), steps=steps),
+            jax.random.split(jax.random.key(0)),
+        )
+
+        def trained(key: jax.Array, train: Any = train, agent: Any = agent) -> jax.Array:
+            start = train.init(agent, key)
+            end = train.advance(agent, start, start.clock.horizon)[0]
+            return ravel_pytree(end.agent.params)[0] - ravel_pytree(start.agent.params)[0]
+
+        changes = []
+        for setting in "fused", "xla":
+            with choice.setting(setting), jax.default_matmul_precision("highest"):
+                changes.append(np.asarray(jax.jit(jax.vmap(trained))(keys)))
+        with choice.setting("fused"):
+            jax.eval_shape(trained, keys[0])  # which checks those of the default precision
+        error = np.linalg.norm(changes[0] - changes[1]) / np.linalg.norm(changes[1])
+        apart[type(agent).__name__] = error
+    text = ", ".join(f"{name} by {error:.2g}" for name, error in apart.items())
+    passed = all(error < 0.02 for error in apart.values())
+    return (
+        passed,
+        f"Each kernel agrees with XLA. The weights' changes differ, for {text} of their norm.",
+    )
 
 
 def learns(name: str, task: str, floor: float) -> tuple[bool, str]:
@@ -62,6 +101,7 @@ def _distance(first: Any, second: Any) -> float:
 
 
 CHECKS = {
+    "kernels": kernels,
     "ppo-learns": lambda: learns("ppo", "CartPole-v1", 475),
     "sac-learns": lambda: learns("sac", "Pendulum-v1", -250),
     "resume": resumes,
@@ -70,5 +110,6 @@ CHECKS = {
 
 if __name__ == "__main__":
     jaxrl.setup()
+    old_triton.allow()
     passed, found = CHECKS[sys.argv[1]]()
     print(json.dumps({"passed": bool(passed), "found": found}))

@@ -1,13 +1,25 @@
 """Compiles one side's program for an H100: `run_counts.py SIDE WORKLOAD` prints a line of JSON."""
 
+import contextlib
 import json
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import h100
 import jax
 import numpy as np
-from workloads import WORKLOADS, Workload
+from workloads import UNRACED, WORKLOADS, Workload
+
+
+@contextlib.contextmanager
+def with_kernels(kernels: str = "fused", capability: int = 90) -> Iterator[Any]:
+    """As on a card that has passed the kernels' checks."""
+    from jaxrl._kernels import choice, launch
+
+    card = launch.Card(capability, is_present=False)
+    with choice.setting(kernels), choice.compiling_for(card):
+        yield card
 
 
 def on_the_card(problem: Any, members: int) -> Any:
@@ -28,10 +40,11 @@ def on_the_card(problem: Any, members: int) -> Any:
         return CompiledLoop(population, 1000, None, 32)
 
 
-def of_sweep(work: Workload) -> dict[str, float]:
+def of_sweep(work: Workload, kernels: str = "fused") -> dict[str, float]:
     """The program that most of a `sweep` is spent in, and the one that starts it."""
-    programs = on_the_card(_problem(work)[0], work.seeds)
-    block, traced = next(programs.traced_advances())
+    with with_kernels(kernels):
+        programs = on_the_card(_problem(work)[0], work.seeds)
+        block, traced = next(programs.traced_advances())
     advance, init = traced.lower().compile(), next(programs.traced_others()).lower().compile()
     found = h100.per_iteration(h100.Program(advance.as_text()).count(), block.length)
     start = h100.Program(init.as_text()).count().kernels
@@ -48,7 +61,8 @@ def of_make_train(work: Workload) -> dict[str, float]:
     problem, data = _problem(work)
     train = jaxrl.make_train(problem.env, steps=work.steps)
     keys = jax.random.split(jax.random.key(0), work.seeds)
-    program = h100.compiled(jax.vmap(lambda key: train(problem.agent, key, data).state), keys)
+    with with_kernels():
+        program = h100.compiled(jax.vmap(lambda key: train(problem.agent, key, data).state), keys)
     schedule = EvalSchedule.make(problem.source, [work.steps], num_evals=10, num_logs=100)
     with platforms.tracing_for("gpu"):
         blocks = loop.blocks_of(
@@ -56,6 +70,20 @@ def of_make_train(work: Workload) -> dict[str, float]:
         )
     turn = max(h100.Program(program.as_text()).turns_of_unknown_loops())
     return h100.per_iteration(turn, blocks.kinds[0].length) | h100.memory(program)
+
+
+def of_registers(work: Workload) -> dict[str, dict[str, float]]:
+    """For each kind of card, the most that any of a sweep's fused kernels takes."""
+    from jaxrl._kernels.primitive import operations_in
+
+    found = {}
+    for capability in 90, 80:
+        with with_kernels(capability=capability) as card:
+            traced = next(on_the_card(_problem(work)[0], work.seeds).traced_advances())[1]
+        usages = [each.usage(card) for each in operations_in(traced.jaxpr.jaxpr)]
+        most = {name: max(getattr(x, name) for x in usages) for name in usages[0]._fields}
+        found[f"sm_{capability}"] = {"kernels": len(usages), **most}
+    return found
 
 
 def of_rejax(work: Workload) -> dict[str, float]:
@@ -79,5 +107,6 @@ def _problem(work: Workload) -> tuple[Any, Any]:
 
 
 if __name__ == "__main__":
-    count = {"sweep": of_sweep, "make_train": of_make_train, "rejax": of_rejax}[sys.argv[1]]
-    print(json.dumps(count(WORKLOADS[sys.argv[2]])))
+    counts = {"sweep": of_sweep, "make_train": of_make_train, "rejax": of_rejax}
+    counts |= {"xla": lambda work: of_sweep(work, "xla"), "registers": of_registers}
+    print(json.dumps(counts[sys.argv[1]]((WORKLOADS | UNRACED)[sys.argv[2]])))

@@ -8,6 +8,8 @@ import sys
 import time
 from typing import Any
 
+import jax
+import old_triton
 from machine import usage
 from workloads import WORKLOADS, Workload, random_pendulum
 
@@ -28,7 +30,8 @@ PLAIN = {
 
 
 def agent_of(work: Workload) -> jaxrl.Agent:
-    fields = {"normalize_obs": False} | PLAIN[work.agent] | work.fields
+    fields = {} if work.has_defaults else {"normalize_obs": False} | PLAIN[work.agent]
+    fields |= work.fields
     if "critic_sizes" in fields:
         fields["critic_network"] = MLP(fields.pop("critic_sizes"), fields["activation"])
     return getattr(agents, work.agent.upper())(**fields)
@@ -61,6 +64,8 @@ def measure(work: Workload, seed: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    jaxrl.setup()
-    changes = json.loads(sys.argv[3]) if sys.argv[3:] else {}
-    print(json.dumps(measure(WORKLOADS[sys.argv[1]]._replace(**changes), int(sys.argv[2]))))
+    chosen = WORKLOADS[sys.argv[1]]._replace(**json.loads(sys.argv[3]) if sys.argv[3:] else {})
+    jaxrl.setup(kernels=chosen.kernels)
+    if jax.default_backend() == "gpu":
+        old_triton.allow()
+    print(json.dumps(measure(chosen, int(sys.argv[2]))))

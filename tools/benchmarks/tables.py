@@ -11,6 +11,7 @@ from workloads import COUNTED, WORKLOADS
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 HEAD = "| Workload | Library | Steps/s | Ratio | Of the limit | Start-up s | Peak MB | Return |"
+_PROGRAMS = {"xla": "`sweep` on XLA"}
 #: The rows that the README shows.
 HEADLINES = {
     "ppo": "PPO on CartPole",
@@ -68,6 +69,7 @@ def written(stored: dict[str, Any]) -> dict[str, str]:
         "make bench": "\n".join(section(*each) for each in stored["machines"].items()),
         "make bench, in short": _headlines(stored["machines"]),
         "make bench-compile": _counts(stored["counts"]) if "counts" in stored else "",
+        "make bench-compile, registers": _registers(stored["counts"]) if "counts" in stored else "",
     }
 
 
@@ -108,7 +110,7 @@ def _counts(counts: dict[str, Any]) -> str:
     rows = [
         [
             f"`{name}`" if side == "sweep" else "",
-            PEERS[side][0] if side in PEERS else f"`{side}`",
+            PEERS[side][0] if side in PEERS else _PROGRAMS.get(side, f"`{side}`"),
             f"{found['kernels']:,.0f}",
             f"{found['waits']:.2g}",
             *(f"{found[key]:,.0f}" for key in ("moved_mb", "temporary_mb", "peak_mb")),
@@ -116,9 +118,25 @@ def _counts(counts: dict[str, Any]) -> str:
         ]
         for name in COUNTED
         for side, found in counts["rows"].get(name, {}).items()
+        if side != "registers"
     ]
     table = _table([*head, "Kernels to initialise"], rows)
     return f"Counts, not timings: compiled for an H100 by jax {counts['jax']}.\n\n{table}"
+
+
+def _registers(counts: dict[str, Any]) -> str:
+    head = ["Workload", "Card", "Fused kernels", "Registers", "Spilled bytes", "Shared KB"]
+    rows = [
+        [
+            f"`{name}`" if card == "sm_90" else "",
+            card,
+            *(str(found[key]) for key in ("kernels", "registers", "spilled_bytes")),
+            f"{found['shared_bytes'] / 1024:.0f}",
+        ]
+        for name in COUNTED
+        for card, found in counts["rows"].get(name, {}).get("registers", {}).items()
+    ]
+    return _table(head, rows)
 
 
 def section(title: str, machine: dict[str, Any]) -> str:

@@ -42,11 +42,14 @@ def gather(python_version: str, machine: str) -> None:
     import peers
 
     missing = needs(["jaxrl"]) - needs(EXPECTED.split()) - {"jaxrl"}
+    # Triton itself is too large to carry, so the node needs its own.
+    pins = (ROOT / "constraints.txt").read_text()
+    triton = re.findall(r"^jax-triton==[\w.]+", pins, re.M) if python_version != "3.11" else []
     target = ["--python-version", python_version, "--only-binary", ":all:"]
     target += [f"--platform={name}_{machine}" for name in _PLATFORMS]
     shutil.rmtree(FOLDER, ignore_errors=True)
     for folder, packages in {
-        FOLDER: [f"{name}=={metadata.version(name)}" for name in sorted(missing)],
+        FOLDER: [f"{name}=={metadata.version(name)}" for name in sorted(missing)] + triton,
         FOLDER / "rejax": [peers.PEERS["rejax"][1], *peers.BESIDE["rejax"]],
     }.items():
         download = "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder

@@ -17,6 +17,8 @@ class Workload(NamedTuple):
     seeds: int = 1
     peers: tuple[str, ...] = ("rejax",)
     beside: str | None = None  # a workload of equal steps and arithmetic, which jaxrl also runs
+    has_defaults: bool = False  # jaxrl's own for all other fields, and not those of the peers
+    kernels: str = "auto"
 
 
 PPO = {
@@ -94,15 +96,27 @@ LARGE = {
     "iql-1m-updates": WORKLOADS["iql"]._replace(steps=1_000_000, peers=()),
 }
 WORKLOADS |= LARGE
-_OURS = "sweep", "make_train"
-#: The programs of which `make bench-compile` counts the kernels.
+_WIDE = {"hidden_sizes": (128, 128), "batch_size": 256, "layer_norm": True}
+#: Counted, and not raced.
+UNRACED = {
+    name: Workload(name[:3], env, steps, fields, seeds, has_defaults=True)
+    for name, env, steps, fields, seeds in [
+        ("ppo-defaults", "Acrobot-v1", 500 * 1024, {}, 1000),
+        ("pqn-defaults", "MountainCar-v0", 500 * 1024, {}, 500),
+        ("td3-defaults", "MountainCarContinuous-v0", 20_000, {}, 300),
+        ("td3-2x128-layer-norm", "Reacher-misc", 20_000, _WIDE, 100),
+    ]
+}
+_OURS = "sweep", "make_train", "xla", "registers"
+#: The programs of which `make bench-compile` counts the kernels. "xla" is a sweep with none fused.
 COUNTED = {
     "ppo-2048-seeds": (*_OURS, "rejax"),
     "sac-256-seeds": (*_OURS, "rejax"),
     "dqn-256-seeds": (*_OURS, "rejax"),
     "td3-256-seeds": _OURS,
-    "iql-1m-updates": _OURS,
-    "ppo-ant": (*_OURS, "rejax"),
+    **dict.fromkeys(UNRACED, _OURS),
+    "iql-1m-updates": ("sweep", "make_train"),
+    "ppo-ant": ("sweep", "make_train", "rejax"),
 }
 
 _INPUTS_AND_ACTIONS = {
