@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: demo setup lint test test-install test-full site notebooks bench bench-compile wheelhouse reproduce
+.PHONY: demo setup lint test test-install test-full test-release site notebooks bench bench-compile wheelhouse reproduce
 
 demo: setup
 	$(BIN)/jaxrl train ppo CartPole-v1 --seeds 8 --steps 100k --num-evals 40 --eval-at-start --plot demo.png
@@ -29,6 +29,9 @@ test-install:
 	$(PYTHON) tools/try_install.py
 
 test-full: lint
+	$(PYTEST) -m 'not release'
+
+test-release: lint
 	$(PYTEST)
 
 # .venv's JAX has no GPU. Where $(PYTHON)'s has an accelerator, that runs, with the wheelhouse.
@@ -45,9 +48,10 @@ bench-compile: .venv-h100/.installed
 	.venv-h100/bin/python tools/benchmarks/counts.py $(if $(ROWS),--only $(ROWS))
 
 .venv-h100/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12) and "The fused kernels need Python 3.12 or later: try make bench-compile PYTHON=python3.12")'
 	test -x .venv-h100/bin/pip || $(PYTHON) -m venv .venv-h100
-	@echo "Installing JAX's CUDA plugin into .venv-h100. This takes about 5 GB, once."
-	.venv-h100/bin/pip install --quiet -c constraints.txt -e '.[cuda]'
+	@echo "Installing JAX's CUDA plugin and Triton into .venv-h100. This takes about 6 GB, once."
+	.venv-h100/bin/pip install --quiet -c constraints.txt -e '.[cuda,triton]'
 	touch $@
 
 wheelhouse: setup

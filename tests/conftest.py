@@ -2,6 +2,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,9 +10,11 @@ from pathlib import Path
 from unittest import mock
 
 import jax
+import platformdirs
 import pytest
 
 from jaxrl._core import tracing
+from jaxrl._parallel.compilation_cache import remove_damaged
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -20,15 +23,26 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job wou
 ROOT = Path(__file__).resolve().parents[1]
 AFRESH = tracing.afresh
 COMPILE = "/jax/core/compile/backend_compile_duration"
+CACHE_SETTINGS = "JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"
+MOST_CACHED = 2**31  # bytes
 
 
 def pytest_configure(config):
-    """Most of the quick suite's time is XLA's, so there it writes slower code in less time."""
-    if config.option.markexpr == "not full":
+    """Most of the time is XLA's. So programs are kept on disk, and are written with less care."""
+    if config.option.markexpr in ("not full", "not release"):
         flags = ["--xla_backend_optimization_level=1"]  # not 0: see docs/maintainers.md
         if jax.__version_info__ < (0, 11):
             flags.append("--xla_cpu_use_fusion_emitters=false")
         os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+    cache = Path(os.environ.get("JAXRL_TEST_CACHE") or platformdirs.user_cache_dir("jaxrl-tests"))
+    if not hasattr(config, "workerinput"):
+        if sum(file.stat().st_size for file in cache.glob("jax/*")) > MOST_CACHED:
+            shutil.rmtree(cache / "jax")
+        remove_damaged(cache / "jax")
+    os.environ["TRITON_HOME"] = str(cache)
+    for name, value in zip(CACHE_SETTINGS, (str(cache / "jax"), 0), strict=True):
+        os.environ[name] = str(value)  # for the processes that tests start
+        jax.config.update(name.lower(), value)
 
 
 def group(item):
@@ -42,8 +56,13 @@ def pytest_collection_modifyitems(items):
         file, case = group(item)
         item.add_marker(pytest.mark.xdist_group(f"{file}-{case}"))
         marks = {mark.name for mark in item.iter_markers()}
-        is_left_out = "brief" in marks and "every_agent" not in marks
-        if is_left_out or ("costly" in marks and case != "ppo"):
+        if "costly" in marks and case != "ppo":
+            marks.add("full" if "in_depth" in marks else "release")
+        if "brief" in marks and "every_agent" not in marks:
+            marks.add("full")
+        if "release" in marks:
+            item.add_marker(pytest.mark.release)
+        if marks & {"full", "release"}:
             item.add_marker(pytest.mark.full)
 
 
@@ -95,10 +114,10 @@ def no_compiling():
 
 @pytest.fixture
 def python(tmp_path):
-    """Runs a new interpreter in an empty folder, with an empty cache."""
+    """Runs a new interpreter in an empty folder. Unless `cached`, its cache is empty too."""
 
-    def run(*arguments, check=True, **variables):
-        env = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+    def run(*arguments, check=True, cached=True, **variables):
+        env = {k: v for k, v in os.environ.items() if cached or k not in CACHE_SETTINGS}
         env |= {"XDG_CACHE_HOME": str(tmp_path / "cache"), "PYTHONPATH": str(ROOT), **variables}
         command = [sys.executable, *map(str, arguments)]
         done = subprocess.run(

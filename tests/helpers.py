@@ -172,8 +172,14 @@ def counter_through(adapter, limit=3, slope=1.0, space=None):
 ADAPTERS = ["own", "gymnax", "brax"]
 
 
-def matrix(names, quick):
-    return [pytest.param(name, marks=[] if name in quick else pytest.mark.full) for name in names]
+def matrix(names, quick, full=None):
+    """The others are in the full suite, or if they are not in `full` wait for a release."""
+
+    def marks(name):
+        later = pytest.mark.full if full is None or name in full else pytest.mark.release
+        return [] if name in quick else later
+
+    return [pytest.param(name, marks=marks(name)) for name in names]
 
 
 def small(name, **changes):

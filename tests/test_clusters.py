@@ -52,9 +52,9 @@ def job(python):
 @pytest.mark.parametrize(
     "case",
     [
-        "sweep brax/inverted_pendulum",
-        pytest.param("run brax/inverted_pendulum", marks=full),
-        pytest.param("sweep playground/CartpoleBalance", marks=[full, playground]),
+        pytest.param("sweep brax/inverted_pendulum", marks=full),
+        pytest.param("run brax/inverted_pendulum", marks=pytest.mark.release),
+        pytest.param("sweep playground/CartpoleBalance", marks=[pytest.mark.release, playground]),
     ],
 )
 def test_a_job_is_killed_in_a_save_and_resumes_on_another_process_count(case, job, tmp_path):

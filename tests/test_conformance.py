@@ -417,16 +417,28 @@ CASES = {
     ),
 }
 FILES = agents.names()
-# `make test` checks these in depth, and the other agents briefly. Further cases are `full`.
-IN_DEPTH = ["ppo", "sac", "td3", "dqn", "pqn", "iql", "cql", "ppo-accelerator"]
-MARKS = dict.fromkeys(FILES, pytest.mark.brief) | dict.fromkeys(IN_DEPTH, ())
+# Checks of the loop are made in depth on one agent of each source, in both of the loop's forms.
+# The whole matrix waits for a release. Each other case has two programs, which its checks share.
+QUICK = ["ppo", "sac", "dqn", "iql", "ppo-accelerator"]
+BY_SOURCE = ["ppo", "sac", "iql", "grpo", "rlpd", "ipl", "gumbel", "poppy"]
 FORMS = [*CASES, *(f"{name}-accelerator" for name in CASES)]
+
+
+def marks_of(form):
+    name, marks = form.removesuffix("-accelerator"), [pytest.mark.in_depth] * (form in BY_SOURCE)
+    if form in QUICK:
+        return marks
+    if form in BY_SOURCE:
+        return [*marks, pytest.mark.brief]
+    return pytest.mark.full if name in (form, *BY_SOURCE) else pytest.mark.release
+
+
 costly, every_agent = pytest.mark.costly, pytest.mark.every_agent
 SPACES = [Discrete(2), MultiDiscrete([2, 3]), Box(-3, 3, (2,))]
 
 
 @pytest.fixture(
-    params=[pytest.param(name, marks=MARKS.get(name, pytest.mark.full)) for name in FORMS],
+    params=[pytest.param(name, marks=marks_of(name)) for name in FORMS],
     scope="module",
 )
 def case(request):
@@ -512,6 +524,11 @@ def test_every_agent_has_a_case():
     assert {type(case.agent) for case in CASES.values()} == {
         type(agents.preset(n).agent) for n in FILES
     }
+
+
+def test_every_source_is_checked_in_depth():
+    sources = [{type(CASES[n].agent.source()) for n in names} for names in (CASES, BY_SOURCE)]
+    assert sources[0] == sources[1]
 
 
 class Ending(probes.Constant):
@@ -674,6 +691,7 @@ def test_an_exported_policy_acts_the_same(env, run):
         assert_close(exported.call(obs), run.policy(obs))
 
 
+@costly
 @pytest.mark.full  # test_devices.py has a quick one
 def test_a_data_parallel_run_learns_with_the_same_weights_on_each_replica(case, tmp_path):
     env = case.probe(probes.Match(action_space=case.space))

@@ -39,6 +39,7 @@ def test_statistics_and_gradients_are_those_of_the_whole_batch():
     assert across(step, jnp.array([[9.0, 3.0], [-4.0, -4.0]])).tolist() == [[-1, -1]] * 2
 
 
+@pytest.mark.full
 def test_many_queued_logs_do_not_deadlock_the_replicas(python):
     script = """
 import jaxrl

@@ -32,7 +32,7 @@ def test_every_gymnax_env_follows_the_protocol(name):
     assert env.max_episode_steps == gymnax.make(name)[1].max_steps_in_episode
 
 
-@pytest.mark.parametrize("name", matrix([n for n in envs.names() if "brax/" not in n], QUICK))
+@pytest.mark.parametrize("name", matrix([n for n in envs.names() if "brax/" not in n], QUICK, ()))
 def test_the_preset_trains_on_every_gymnax_env(name):
     agent = agents.preset("ppo", name).agent.replace(
         num_envs=4, rollout_length=8, num_minibatches=2
@@ -41,7 +41,9 @@ def test_the_preset_trains_on_every_gymnax_env(name):
     assert np.isfinite([*run.returns, *run.metrics["value_loss"]]).all()
 
 
-@pytest.mark.parametrize("name", matrix([n for n in envs.names() if "brax/" in n], ["brax/hopper"]))
+@pytest.mark.parametrize(
+    "name", matrix([n for n in envs.names() if "brax/" in n], ["brax/hopper"], ())
+)
 def test_every_brax_env_follows_the_protocol(name):
     env = envs.make(name)
     envs.check(env)
@@ -49,7 +51,7 @@ def test_every_brax_env_follows_the_protocol(name):
 
 
 @pytest.mark.parametrize(
-    "backend", matrix(["spring", "positional", "generalized", "mjx"], ["spring"])
+    "backend", matrix(["spring", "positional", "generalized", "mjx"], ["spring"], ())
 )
 def test_brax_episodes_end_and_start_afresh(backend):
     env = envs.make("brax/inverted_pendulum", backend=backend)
@@ -63,7 +65,7 @@ def test_brax_episodes_end_and_start_afresh(backend):
 
 
 @pytest.mark.parametrize(
-    "backend", matrix(["spring", "positional", "generalized", "mjx"], ["spring"])
+    "backend", matrix(["spring", "positional", "generalized", "mjx"], ["spring"], ())
 )
 def test_a_sweep_runs_on_brax(backend):
     agent = agents.PPO(num_envs=2, rollout_length=16, num_minibatches=2, hidden_sizes=(8,))

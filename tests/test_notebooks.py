@@ -12,12 +12,11 @@ from helpers import ROOT, matrix
 from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-QUICK = [path for path in NOTEBOOKS if path.stem[0] in "14"]
+QUICK = [path for path in NOTEBOOKS if path.stem[0] == "1"]
 
 
 @pytest.fixture
-def client(tmp_path, tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "jax"))
+def client(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     for name in "IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR", "TMPDIR":
         monkeypatch.setenv(name, str(tmp_path))
@@ -36,7 +35,7 @@ def test_a_notebook_is_stored_with_its_outputs_and_is_small(path):
 
 @pytest.mark.parametrize(
     "case",
-    matrix(NOTEBOOKS, QUICK),
+    matrix(NOTEBOOKS, QUICK, full=()),
     ids=lambda path: path.stem,
 )
 def test_a_notebook_runs_from_top_to_bottom(case, client):

@@ -24,6 +24,7 @@ before = dict(jax.config.values)
 import jaxrl, jaxrl.agents, jaxrl.envs, jaxrl._cli
 assert before == {name: jax.config.values[name] for name in before}
 late = {"gymnax", "brax", "mujoco", "matplotlib", "pandas", "h5py", "gymnasium", "orbax", "wandb"}
+late |= {"triton", "jax_triton"}
 assert not late & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
 """
@@ -62,27 +63,31 @@ assert not logging.root.handlers
 def test_setup_keeps_the_users_settings(python, tmp_path):
     code = """
 import jax, jaxrl
-jaxrl.setup()
+jaxrl.setup(matmul_precision="highest")
+assert jax.config.jax_default_matmul_precision == "highest"
 print(jax.device_count("cpu"), jax.config.jax_compilation_cache_dir)
 """
-    assert python("-c", code).stdout.split() == [str(cores()), str(tmp_path / "cache" / "jaxrl")]
+    usual = python("-c", code, cached=False)
+    assert usual.stdout.split() == [str(cores()), str(tmp_path / "cache" / "jaxrl")]
     own = python("-c", code, JAX_NUM_CPU_DEVICES="5", JAX_COMPILATION_CACHE_DIR="mine")
     assert own.stdout.split() == ["5", "mine"]
 
 
 def test_a_cut_off_entry_of_the_cache_is_replaced(python, tmp_path):
     code = "import jax, jaxrl; jaxrl.setup(); jax.jit(lambda x: x + 1)(1)"
-    python("-c", code)
+    python("-c", code, cached=False)
     (entry,) = (tmp_path / "cache" / "jaxrl").glob("*-cache")
     entry.write_bytes(cut := entry.read_bytes()[:100])
-    assert python("-c", code).stderr == ""
+    assert python("-c", code, cached=False).stderr == ""
     assert len(entry.read_bytes()) > len(cut)
 
 
 @several_cores
 def test_a_late_setup_still_caches_and_idle_cores_are_named_once(python, tmp_path):
     code = "import jax, jaxrl; jax.numpy.ones(2) + 1; jaxrl.setup()" + TINY_SWEEP
-    warnings = python("-W", "always::UserWarning", "-c", code, JAX_PLATFORMS="cpu").stderr
+    warnings = python(
+        "-W", "always::UserWarning", "-c", code, cached=False, JAX_PLATFORMS="cpu"
+    ).stderr
     assert warnings.count("came after JAX had started") == 1
     assert warnings.count("cores idle") == 1
     assert list((tmp_path / "cache" / "jaxrl").glob("*advance*"))
@@ -90,14 +95,14 @@ def test_a_late_setup_still_caches_and_idle_cores_are_named_once(python, tmp_pat
 
 def test_the_main_job_and_a_second_process_from_its_cache(python, tmp_path):
     command = ["-m", "jaxrl", "train", "ppo", "CartPole-v1", "--seeds", "3", "--plot", "curve.png"]
-    done = python(*command, "--steps", "5k")
+    done = python(*command, "--steps", "5k", cached=False)
     assert re.search(r"compiling.*training 100%", done.stderr, re.S)
     assert "Warning" not in done.stderr
     assert len(re.findall(r"seed \d +\d+\.\d\d", done.stdout)) == 3
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
     cached = set((tmp_path / "cache" / "jaxrl").iterdir())
-    python(*command, "--steps", "9k", "--learning-rate", "1e-4")
+    python(*command, "--steps", "9k", "--learning-rate", "1e-4", cached=False)
     assert set((tmp_path / "cache" / "jaxrl").iterdir()) == cached
 
 
@@ -138,7 +143,7 @@ for agent, name in (jaxrl.agents.{discrete}, "CartPole-v1"), (jaxrl.agents.{box}
     assert (done.stdout.split(), done.stderr) == (["(2,)"] * 2, "")
 
 
-@pytest.mark.full
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("script", "floor"),
     [
