@@ -1,7 +1,7 @@
 site_name: jaxrl
 use_directory_urls: false
 hooks: [tools/site_pages.py]
-watch: [README.md]
+watch: [README.md, CHANGELOG.md]
 not_in_nav: /source/
 validation:
   omitted_files: warn
@@ -70,6 +70,7 @@ nav:
       - statistics.md
       - saving.md
       - export.md
+      - gpu.md
       - scaling.md
   - Notebooks:
       - notebooks/1-quick-start.md
@@ -92,6 +93,7 @@ nav:
       - api/sources.md
       - api/parts.md
       - stored-formats.md
+      - changelog.md
   - Development:
       - architecture.md
       - contributing.md

@@ -1,7 +1,8 @@
 """The benchmarks' own logic: what they count, what they refuse, and what they write."""
 
-import importlib
+import importlib.util
 import json
+import os
 import shutil
 import sys
 import zipfile
@@ -110,3 +111,49 @@ def test_only_missing_wheels_are_unpacked(module, monkeypatch, tmp_path):
             wheel.writestr(f"{name}/marker.txt", "")
     wheelhouse.provide()
     assert [path.parent.name for path in tmp_path.rglob("marker.txt")] == ["not_here"]
+
+
+def test_a_fused_kernel_counts_all_that_it_reads_and_writes(module):
+    call = 'custom-call(%x, %w), custom_call_target="triton_kernel_call_ffi"'
+    text = f"""
+ENTRY %main (x: f32[8,4], w: f32[100]) -> (f32[100], f32[8]) {{
+  %x = f32[8,4]{{1,0}} parameter(0)
+  %w = f32[100]{{0}} parameter(1)
+  ROOT %k = (f32[100]{{0}}, f32[8]{{0}}) {call}, output_to_operand_aliasing={{{{0}}: (1, {{}})}}
+}}
+"""
+    assert module("h100").Program(text).count() == (1, 0, 4 * (32 + 100 + 100 + 8))
+
+
+ON_A_CARD = """
+import run_counts
+from workloads import Workload
+work = Workload("ppo", "CartPole-v1", 10_000, {"epochs": 1}, seeds=64, has_defaults=True)
+print(*(run_counts.of_sweep(work, kernels)["moved_mb"] for kernels in ("fused", "xla")))
+"""
+
+
+@pytest.mark.full
+@pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ["jax_triton", "jax_cuda13_plugin"])),
+    reason="needs the extras cuda and triton",
+)
+def test_compiled_for_a_card_the_fused_kernels_move_fewer_bytes(python):
+    path = os.pathsep.join(map(str, [ROOT, BENCHMARKS]))
+    done = python("-c", ON_A_CARD, PYTHONPATH=path, JAX_PLATFORMS="cpu", XLA_FLAGS="")
+    fused, xla = map(float, done.stdout.split())
+    assert 0 < 2 * fused < xla
+
+
+@pytest.mark.parametrize(("backend", "ways"), [("cpu", ["auto"]), ("gpu", ["auto", "xla"])])
+def test_on_a_card_a_race_times_both_kinds_of_kernel(backend, ways, module, monkeypatch):
+    def run(script, workload, seed, changes="{}", **_):
+        seen.append(json.loads(changes).get("kernels", "auto"))
+        return {"backend": backend, "train_s": 1.0}
+
+    seen = []
+    monkeypatch.setattr(module("sides"), "run", run)
+    machine = {"backend": backend, "flops": 1e12, "devices": 1}
+    *_, results = module("race").race("td3-256-seeds", [0], machine)
+    assert seen == ways
+    assert len(results) == len(ways)

@@ -1,4 +1,4 @@
-"""MkDocs hooks that add what lies outside docs/: the README, the notebooks and linked files.
+"""MkDocs hooks that add what lies outside docs/: the README, changelog, notebooks and linked files.
 
 Pages link by the paths of the repository, so that they can be read there too.
 """
@@ -14,6 +14,7 @@ from nbconvert import MarkdownExporter
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS, README = ROOT / "docs", ROOT / "README.md"
+OUTSIDE = {README: "index.md", ROOT / "CHANGELOG.md": "changelog.md"}
 LINK = re.compile(r"(?<=\]\()[^)#:\s]+(?=[)#])")
 BRITISH = re.compile(r"\b(\w{3,}[^\Wwaeiou]i|\w+y)s(e[dsr]?|ers|ing|ations?)\b")
 
@@ -23,7 +24,7 @@ def uri_of(path: Path) -> str:
         return path.relative_to(DOCS).as_posix()
     if path.suffix == ".ipynb":
         return f"notebooks/{path.stem}.md"
-    return "index.md" if path == README else f"source/{path.relative_to(ROOT).as_posix()}.md"
+    return OUTSIDE.get(path, f"source/{path.relative_to(ROOT).as_posix()}.md")
 
 
 def listing(path: Path) -> str:
@@ -36,7 +37,7 @@ def listing(path: Path) -> str:
 
 
 def on_files(files: Files, config: Any) -> None:
-    pages: dict[str, Any] = {"index.md": README.read_text("utf-8")}
+    pages: dict[str, Any] = {uri: path.read_text("utf-8") for path, uri in OUTSIDE.items()}
     for page in README, *DOCS.rglob("*.md"):
         for link in LINK.findall(page.read_text("utf-8")):
             target = (page.parent / link).resolve()
@@ -56,7 +57,7 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
         return os.path.relpath(uri_of(target), Path(uri).parent) if target.exists() else link[0]
 
     uri = page.file.src_uri
-    is_outside = uri == "index.md" or uri.startswith("notebooks/")
+    is_outside = uri in OUTSIDE.values() or uri.startswith("notebooks/")
     folder = ((ROOT if is_outside else DOCS) / uri).parent
     return markdown if uri.startswith("source/") else LINK.sub(moved, markdown)
 

@@ -5,6 +5,7 @@ and copies the small arrays to pack and unpack them.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
@@ -51,19 +52,28 @@ class Adam(Operation):
     def reference(self, *arrays: Any) -> list[Any]:
         return jax.tree.leaves(self.step(self, *self._parts(arrays)))
 
-    def _pieces(self) -> Iterator[tuple[Any, ...]]:
+    def _pieces(self) -> dict[str, tuple[int, ...]]:
+        """As the kernel takes them."""
         sizes = [math.prod(shape) for shape in self.shapes]
-        small = sum(size for size, packed in zip(sizes, self.packed, strict=True) if packed)
-        large, offset = 0, 0
-        for i, (size, packed) in enumerate(zip(sizes, self.packed, strict=True)):
-            array, total, first = (
-                (self.packed.count(False), small, offset) if packed else (large, size, 0)
-            )
+        in_weights: list[int] = []
+        in_moments: list[int] = []
+        counts = []
+        for i, size in enumerate(sizes):
+            array, total, first = self.packed[:i].count(False), size, 0
+            if self.packed[i]:
+                array = self.packed.count(False)
+                total = sum(itertools.compress(sizes, self.packed))
+                first = sum(itertools.compress(sizes[:i], self.packed))
             for start in range(0, size, _PIECE):
-                count = min(_PIECE, size - start)
-                yield (i, size, start), (array, total, first + start), count, padded(count, 1)
-            large += not packed
-            offset += size * packed
+                in_weights += i, size, start
+                in_moments += array, total, first + start
+                counts.append(min(_PIECE, size - start))
+        return {
+            "IN_WEIGHTS": tuple(in_weights),
+            "IN_MOMENTS": tuple(in_moments),
+            "SIZES": tuple(counts),
+            "BLOCKS": tuple(padded(count, 1) for count in counts),
+        }
 
     def launch(self, *arrays: Any) -> Launch:
         from jaxrl._kernels.triton_adam import step
@@ -72,8 +82,8 @@ class Adam(Operation):
         steps = count.astype(jnp.float32) + 1
         scalars = jnp.stack([rate, max_norm, 1 - self.b1**steps, 1 - self.b2**steps], axis=1)
         mu, nu = tuple(moments[: len(moments) // 2]), tuple(moments[len(moments) // 2 :])
-        constants = {"PIECES": tuple(self._pieces()), "B1": self.b1, "B2": self.b2}
-        constants |= {"EPS": self.eps, "EPS_ROOT": self.eps_root, "CLIPS": self.clips}
+        numbers = {"B1": self.b1, "B2": self.b2, "EPS": self.eps, "EPS_ROOT": self.eps_root}
+        constants: dict[str, Any] = {**self._pieces(), **numbers, "CLIPS": self.clips}
         reads = scalars, tuple(grads)
         return Launch(step, len(rate), self.warps, constants, reads, (tuple(params), mu, nu))
 
@@ -88,11 +98,15 @@ class Adam(Operation):
         pairs = list(zip(self.shapes, self.packed, strict=True))
         moments = [shape for shape, packed in pairs if not packed]
         moments.append((sum(math.prod(shape) for shape, packed in pairs if packed),))
-        # A norm about that of the gradients, so that some members are clipped.
-        norm = math.sqrt(sum(map(math.prod, self.shapes))) * 10 ** rng.uniform(-0.5, 0.3)
-        scalars = np.float32(rng.uniform(0.5, 1)), np.float32(norm)
+        scalars = np.float32(rng.uniform(0.5, 1)), np.float32(0)
         state = np.int32(rng.integers(100, 200)), *draw(moments), *map(np.abs, draw(moments))
         return list(map(np.asarray, [*scalars, *draw(self.shapes), *draw(self.shapes), *state]))
+
+    def examples(self, members: int) -> Sequence[np.ndarray]:
+        """The first member's gradients are clipped, and the last one's are not."""
+        rate, _, *others = super().examples(members)
+        norm = math.sqrt(sum(map(math.prod, self.shapes)))
+        return [rate, norm * np.geomspace(0.1, 10, members, dtype=np.float32), *others]
 
 
 def apply(operation: Adam, card: Card, arrays: Sequence[Any]) -> list[Any] | None:

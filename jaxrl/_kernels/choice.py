@@ -127,11 +127,12 @@ def _approved(operation: Operation, card: Card) -> Operation | None:
 def check(operation: Operation, card: Card) -> float:
     """The largest relative error of its results on three members. It raises if that is large."""
     operation = operation.for_the_check()
-    arrays = operation.examples(3)
+    with jax.default_matmul_precision("highest"):
+        arrays = operation.examples(3)
+        expected = jax.jit(operation.on_xla)(*arrays)
     found = jax.jit(functools.partial(operation.on_card, card))(*arrays)
-    expected = jax.jit(operation.on_xla)(*arrays)
     errors = [
-        np.linalg.norm(a - b) / np.linalg.norm(b)
+        np.linalg.norm(a - b) / max(np.linalg.norm(b), 0.1 * b.size**0.5)  # as b may be zero
         for a, b in zip(*jax.device_get((found, expected)), strict=True)
     ]
     if not (error := float(np.max(errors))) <= operation.tolerance:

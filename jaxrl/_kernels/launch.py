@@ -36,6 +36,16 @@ class Launch(NamedTuple):
     updates: tuple[Any, ...] = ()  # arrays that it changes in place, likewise
     writes: tuple[Any, ...] = ()  # each a `ShapeDtypeStruct`, or `()` if the kernel leaves it out
 
+    @property
+    def constexprs(self) -> dict[str, Any]:
+        """Triton does not mark the numbers inside a constant tuple as constants itself."""
+        import triton.language as tl
+
+        return {
+            name: jax.tree.map(tl.constexpr, value) if isinstance(value, tuple) else value
+            for name, value in self.constants.items()
+        }
+
     def options(self, card: Card) -> dict[str, Any]:
         # The oldest PTX that knows the card, since XLA's assembler may be older than Triton's.
         ptx = 87 if card.capability in (80, 86, 87, 89, 90, 100, 120) else 88
@@ -70,7 +80,7 @@ def run(launch: Launch, card: Card) -> list[jax.Array]:
         grid=launch.programs,
         compute_capability=card.capability,
         backend_options=launch.options(card),
-        **launch.constants,
+        **launch.constexprs,
     )
     return [*map(jax.freeze, jax.tree.leaves(refs)), *written]
 
@@ -112,7 +122,7 @@ def usage(launch: Launch, card: Card) -> Usage:
     }
     signature = dict(zip(launch.kernel.arg_names, types, strict=False))
     signature |= dict.fromkeys(launch.constants, "constexpr")
-    source = triton.compiler.ASTSource(launch.kernel, signature, launch.constants, aligned)
+    source = triton.compiler.ASTSource(launch.kernel, signature, launch.constexprs, aligned)
     compiled = triton.compile(source, GPUTarget("cuda", card.capability, 32), launch.options(card))
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])

@@ -5,9 +5,10 @@ import triton.language as tl
 
 
 @triton.jit
-def _places(ARRAYS, member, PLACE: tl.constexpr, BLOCK: tl.constexpr):
-    """`PLACE` is (which array, its numbers for each member, the first of the piece)."""
-    return ARRAYS[PLACE[0]] + member * PLACE[1] + PLACE[2] + tl.arange(0, BLOCK)
+def _places(ARRAYS, member, PIECES: tl.constexpr, i: tl.constexpr, BLOCK: tl.constexpr):
+    """Three numbers place each piece: its array, that one's size for a member, and its start."""
+    first = member * PIECES[3 * i + 1] + PIECES[3 * i + 2]
+    return ARRAYS[PIECES[3 * i]] + first + tl.arange(0, BLOCK)
 
 
 @triton.jit
@@ -17,7 +18,10 @@ def step(
     PARAMS,
     MU,
     NU,
-    PIECES: tl.constexpr,
+    IN_WEIGHTS: tl.constexpr,
+    IN_MOMENTS: tl.constexpr,
+    SIZES: tl.constexpr,
+    BLOCKS: tl.constexpr,
     B1: tl.constexpr,
     B2: tl.constexpr,
     EPS: tl.constexpr,
@@ -26,28 +30,28 @@ def step(
 ):
     """A program for each member. Its gradients wait in registers for their norm.
 
-    `SCALARS` has its learning rate, its largest norm and its two bias corrections. A piece is
-    (its place in the weights, its place in the moments, its size, that as a power of two).
+    `SCALARS` has its learning rate, its largest norm and its two bias corrections. The arrays are
+    taken in pieces of these `SIZES`, which are padded to `BLOCKS`.
     """
     member = tl.program_id(0).to(tl.int64)
     scalars = SCALARS + 4 * member
     rate, first, second = tl.load(scalars), 1 / tl.load(scalars + 2), 1 / tl.load(scalars + 3)
     grads = ()
-    for i in tl.static_range(len(PIECES)):
-        inside = tl.arange(0, PIECES[i][3]) < PIECES[i][2]
-        grads += (tl.load(_places(GRADS, member, PIECES[i][0], PIECES[i][3]), inside, 0.0),)
+    for i in tl.static_range(len(SIZES)):
+        inside = tl.arange(0, BLOCKS[i]) < SIZES[i]
+        grads += (tl.load(_places(GRADS, member, IN_WEIGHTS, i, BLOCKS[i]), inside, 0.0),)
     scale = 1.0
     if CLIPS:
         squares = 0.0
-        for i in tl.static_range(len(PIECES)):
+        for i in tl.static_range(len(SIZES)):
             squares += tl.sum(grads[i] * grads[i], 0)
         norm, largest = tl.sqrt(squares), tl.load(scalars + 1)
         scale = tl.where(norm <= largest, 1.0, largest / norm)
-    for i in tl.static_range(len(PIECES)):
-        inside = tl.arange(0, PIECES[i][3]) < PIECES[i][2]
-        at_params = _places(PARAMS, member, PIECES[i][0], PIECES[i][3])
-        at_mu = _places(MU, member, PIECES[i][1], PIECES[i][3])
-        at_nu = _places(NU, member, PIECES[i][1], PIECES[i][3])
+    for i in tl.static_range(len(SIZES)):
+        inside = tl.arange(0, BLOCKS[i]) < SIZES[i]
+        at_params = _places(PARAMS, member, IN_WEIGHTS, i, BLOCKS[i])
+        at_mu = _places(MU, member, IN_MOMENTS, i, BLOCKS[i])
+        at_nu = _places(NU, member, IN_MOMENTS, i, BLOCKS[i])
         grad = scale * grads[i]
         mu = B1 * tl.load(at_mu, inside, 0.0) + (1 - B1) * grad
         nu = B2 * tl.load(at_nu, inside, 0.0) + (1 - B2) * grad * grad

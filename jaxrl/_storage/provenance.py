@@ -59,7 +59,7 @@ def matmul_precision_of(record: dict[str, Any]) -> contextlib.AbstractContextMan
     """Around resuming `record`, which keeps its precision unless this process has chosen one."""
     settings, now = record["starts"][-1].get("settings", {}), getattr(jax.config, _PRECISION)
     before = settings.get(_PRECISION, now)
-    if now not in (None, before):
+    if now not in (None, before or "default"):
         warn(f"The run had the matmul precision {before or 'default'!r}, and goes on with {now!r}.")
     return jax.default_matmul_precision(now or before)
 
