@@ -125,7 +125,8 @@ def advanced(programs, legs):
     "agent",
     [
         agents.TD3(**TINY, warmup_steps=61),
-        pytest.param(agents.SAC(**TINY, warmup_steps=7), marks=pytest.mark.full),
+        # At the lower level of optimisation of the other suites, its two programs round apart.
+        pytest.param(agents.SAC(**TINY, warmup_steps=7), marks=pytest.mark.release),
         pytest.param(
             agents.DQN(**TINY, warmup_steps=9, prioritized=True, updates_per_step=0.5),
             marks=pytest.mark.full,
@@ -330,6 +331,18 @@ def test_costly_starts_are_drawn_one_for_each_env_and_kept_until_used(
     assert done.sum() <= sum(sizes) <= most * done.sum() + 32
     starts = np.asarray(obs)[np.asarray(obs)[..., 0] >= 0]
     assert len(np.unique(starts, axis=0)) == len(starts) > done.sum()
+
+
+def test_a_members_starts_do_not_depend_on_how_long_the_others_pause(accelerator):
+    def rollouts(chance):
+        env = Dear(chance=chance)
+        collector = Collector.start(env, KEY, 4)
+        for key in jax.random.split(KEY):
+            collector, steps, _ = collector.collect(env, Fixed(), jnp.int32(0), key, 30)
+        return collector, steps
+
+    together = jax.jit(jax.vmap(rollouts))(jnp.array([0.05, 0.9]))
+    assert identical(jax.tree.map(lambda x: x[0], together), jax.jit(rollouts)(0.05))
 
 
 @pytest.mark.parametrize(("length", "segment"), [(5, 5), (20, 20), (64, 16), (480, 20), (23, 12)])

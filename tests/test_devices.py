@@ -161,7 +161,7 @@ def test_a_split_that_cannot_be_made_is_refused(agent, devices, message):
         jaxrl.train(agent, env, data=data, steps=2000, devices=devices)
 
 
-@pytest.mark.parametrize("name", matrix(["ppo", "sac", "iql"], quick=["ppo"]))
+@pytest.mark.parametrize("name", matrix(["ppo", "sac", "iql"], ["ppo"], full=()))
 @pytest.mark.parametrize("processes", matrix([1, 2], quick=[2]))
 def test_four_devices(processes, name, python, tmp_path):
     import four_devices as job

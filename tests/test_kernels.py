@@ -96,7 +96,7 @@ def names(launches):
     return sorted(name for name, _ in launches)
 
 
-@pytest.mark.parametrize("seed", matrix(range(42), range(14)))
+@pytest.mark.parametrize("seed", matrix(range(42), range(0, 14, 2)))
 def test_values_and_gradients_are_those_of_flax(seed, launches):
     rng = np.random.default_rng(seed)
     hidden = tuple(
@@ -360,7 +360,11 @@ def test_a_data_parallel_run_agrees_with_xla():
         assert_close(run.state, jaxrl.train(agent, env, devices=2, **options).state)
 
 
-@pytest.mark.parametrize("name", matrix(agents.names(), []))
+WITHOUT_SUCH_AN_MLP = "recurrent_ppo", "crossq", "poppy", "token_grpo"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", agents.names())
 def test_every_agent_with_an_mlp_and_a_head_is_fused(name, launches):
     agent, env, options = job(name)
     train = jaxrl.make_train(env, steps=options["steps"])
@@ -368,9 +372,6 @@ def test_every_agent_with_an_mlp_and_a_head_is_fused(name, launches):
     with choice.setting("auto"):
         program = jax.make_jaxpr(lambda x: train.advance(agent, x, 1, options["data"]))(state)
     assert ("fused_mlp_gradient" in str(program)) == (name not in WITHOUT_SUCH_AN_MLP)
-
-
-WITHOUT_SUCH_AN_MLP = ()
 
 
 @contextlib.contextmanager

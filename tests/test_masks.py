@@ -44,7 +44,7 @@ class Doors(jaxrl.Env):
         return {"forbidden": ~state[0][action]}
 
 
-@pytest.mark.parametrize("name", matrix(DISCRETE, ["ppo", "dqn"]))
+@pytest.mark.parametrize("name", matrix(DISCRETE, ["ppo", "dqn"], ["sac", "pqn", "iql", "gumbel"]))
 def test_no_agent_takes_a_masked_action(name, tmp_path):
     agent = small(name)
     env = env_for(agent, Doors())

@@ -66,7 +66,7 @@ def smooth(name):
 SMOOTH = [name for name in GENERAL if name not in ("crossq", "gumbel")]
 
 
-@pytest.mark.parametrize("name", matrix(SMOOTH, ["ppo"]))
+@pytest.mark.parametrize("name", matrix(SMOOTH, ["ppo"], ["sac", "dqn", "iql"]))
 def test_through_a_short_run(name):
     agent = smooth(name)
     env = env_for(agent, Drift(box=Box in agent.action_spaces))

@@ -72,6 +72,7 @@ class InNNX(nnx.Module):
 TORSOS = {"linen": Stateful(), "nnx": networks.from_nnx(InNNX)}
 CASES = [f"{name}-{kind}" for name in GENERAL for kind in TORSOS] + ["cql-linen-box"]
 CASES = [case for case in CASES if not case.startswith("ravl")]  # whose model refuses ids
+FULL = "dqn-nnx", "td3-linen", "iql-nnx", "recurrent_ppo-linen", "cql-linen-box"
 
 
 def problem(name, kind, box=False):
@@ -85,7 +86,7 @@ def running_means(params):
     return [x[..., -1] for name, x in own.items() if name.endswith("mean")]
 
 
-@pytest.mark.parametrize("case", matrix(CASES, ["ppo-nnx", "sac-linen"]))
+@pytest.mark.parametrize("case", matrix(CASES, ["ppo-nnx", "sac-linen"], FULL))
 def test_statistics_are_learned_frozen_and_saved(case, tmp_path):
     agent, env = problem(*case.split("-"))
     run = jaxrl.train(agent, env, data=data_for(agent, env), steps=512, num_evals=1)

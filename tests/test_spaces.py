@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import ROOT, Fixed, assert_close, collect
+from helpers import ROOT, Fixed, assert_close, collect, matrix
 from space_envs import LARGEST, PPO, READINGS, SAC, Drawn, Flags, Obs, observations, sampled
 
 import jaxrl
@@ -204,7 +204,7 @@ def batch_of_one(obs):
     return jax.tree.map(lambda x: np.asarray(x)[None], obs)
 
 
-@pytest.mark.parametrize("seed", [1, 2, *(pytest.param(seed, marks=full) for seed in range(3, 40))])
+@pytest.mark.parametrize("seed", matrix(range(1, 40), [1, 2], range(3, 10)))
 def test_a_policy_speaks_the_spaces_of_its_simulator(seed, tmp_path):
     observed, acted = some_spaces(seed)
     env = sampled(observed, acted)  # which checks each action that it gets

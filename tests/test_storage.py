@@ -398,7 +398,7 @@ def test_our_own_objects_are_rebuilt(make):
     assert identical(rebuilt, make())
 
 
-@pytest.mark.full
+@pytest.mark.release
 @pytest.mark.parametrize("backend", ["generalized", "mjx"])
 def test_a_sweep_on_brax_resumes(backend, tmp_path):
     env = envs.make("brax/inverted_pendulum", backend=backend, max_episode_steps=9)

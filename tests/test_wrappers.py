@@ -107,7 +107,7 @@ def check_physics(env, names):
         assert np.abs(changed - usual).max() > 1e-2, name
 
 
-@full
+@pytest.mark.release
 @pytest.mark.parametrize("backend", ["generalized", "spring", "positional", "mjx"])
 def test_braxs_physical_parameters_act(backend):
     names = ["gravity", "friction_scale", "motor_scale"]
@@ -115,7 +115,7 @@ def test_braxs_physical_parameters_act(backend):
     check_physics(envs.make("brax/hopper", backend=backend), names)
 
 
-@full
+@pytest.mark.release
 @pytest.mark.parametrize("backend", ["generalized", "mjx"])
 @pytest.mark.parametrize("name", ["inverted_pendulum", "reacher"])  # whose inertia is armature
 def test_twice_the_mass_with_twice_the_force_moves_nearly_alike(backend, name):

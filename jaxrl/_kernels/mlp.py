@@ -18,7 +18,7 @@ from jaxrl._kernels.operation import Operation, padded
 ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
     name: getattr(jax.nn, name) for name in ("tanh", "relu", "leaky_relu", "elu", "silu", "gelu")
 }
-#: Triton's name for each of JAX's precisions. Three TF32 products are as exact as one of float32.
+#: Triton's name for each of JAX's precisions. Three TF32 products come close to one of float32.
 PRECISIONS = dict.fromkeys([None, "default", "bfloat16", "high", "tensorfloat32"], "tf32")
 PRECISIONS |= dict.fromkeys(["highest", "float32"], "tf32x3")
 
@@ -64,11 +64,10 @@ class Layout(NamedTuple):
         if not 1 <= len(self.widths) - 2 <= _MOST_LAYERS:
             return f"it does not have 1 to {_MOST_LAYERS} hidden layers"
         hidden = self.blocks[1:-1]
-        if max(hidden) > _WIDEST or any(
-            a * b > _LARGEST_LAYER for a, b in itertools.pairwise(hidden)
-        ):
+        largest = max((a * b for a, b in itertools.pairwise(hidden)), default=0)
+        if max(hidden) > _WIDEST or largest > _LARGEST_LAYER:
             return "its hidden layers are too wide"
-        if not min(self.widths) > 0 or sum(np.prod(x[0]) for x in self.shapes) > _MOST_WEIGHTS:
+        if 0 in self.widths or sum(np.prod(x[0]) for x in self.shapes) > _MOST_WEIGHTS:
             return f"it does not have 1 to {_MOST_WEIGHTS:,} weights"
         return None
 
@@ -135,8 +134,7 @@ class Forward(Operation):
             "ACTIVATION": self.layout.activation,
             "PRECISION": PRECISIONS[self.layout.precision],
         }
-        widest = max(self.layout.blocks[1:-1])
-        warps = 4 if max(self.tile, widest) * widest <= _TILE_SIZE // 2 and self.tile < 64 else 8
+        warps = 4 if self.tile < 64 and max(self.layout.blocks[1:-1]) <= 64 else 8
         return Launch(kernel, programs, warps, constants | more, reads, writes=writes)
 
     def example(self, rng: np.random.Generator) -> list[np.ndarray]:
@@ -238,10 +236,9 @@ def _batch(arrays: Any, axes: Any, operation: Forward, card: Card) -> Any:
 
 def _jvp(arrays: Any, tangents: Any, operation: Forward, card: Card) -> Any:
     """The tangent is XLA's, unless it is transposed: that gives the backward kernel."""
-    layout, moves = operation.layout, [not isinstance(each, ad.Zero) for each in tangents]
-    backward = Backward.of(
-        layout, arrays[0].shape[1], of_inputs=moves[0], of_weights=any(moves[1:])
-    )
+    layout = operation.layout
+    of_inputs, *of_each = (not isinstance(each, ad.Zero) for each in tangents)
+    backward = Backward.of(layout, arrays[0].shape[1], of_inputs=of_inputs, of_weights=any(of_each))
     tangents = list(map(ad.instantiate_zeros, tangents))
     if (approved := choice.approved(backward, card)) is None:
         _explain(layout, "the kernel of its gradient would spill registers")

@@ -83,11 +83,14 @@ def _chained(
 def _fused_adam(
     rate: Any, max_norm: Any, options: dict[str, Any], params: Any, grads: Any, state: Any
 ) -> Any:
-    card, arrays, options = choice.card(), jax.tree.leaves(params), _ADAM | options
+    if (card := choice.card()) is None:
+        return None
+    arrays = jax.tree.leaves(params)
+    options = _ADAM | options
     is_plain = options.keys() == _ADAM.keys() and all(type(x) is float for x in options.values())
     is_plain &= all(x.size and x.dtype == jnp.float32 for x in map(jax.typeof, arrays))
     packed = tuple(map(_is_small, arrays))
-    if card is None or not is_plain or sum(packed) < 2:  # XLA has no copies to make then.
+    if not is_plain or sum(packed) < 2:  # XLA has no copies to make then.
         return None
     shapes = tuple(map(jnp.shape, arrays))
     operation = adam.Adam(shapes, packed, max_norm is not None, **options, step=_adam_step)

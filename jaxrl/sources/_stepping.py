@@ -151,11 +151,12 @@ class Actor(NamedTuple):
         """
         length = len(keys.act)
 
+        def keys_at(time: jax.Array) -> _Keys:
+            return jax.tree.map(lambda each: each[jnp.minimum(time, length - 1)], keys)
+
         @jax.jit  # so that `eval_shape` and the loop share one trace
         def attempt(now: Collector, starts: Starts, time: jax.Array) -> tuple[Any, ...]:
-            after, row = self._step(
-                now, jax.tree.map(lambda x: x[jnp.minimum(time, length - 1)], keys)
-            )
+            after, row = self._step(now, keys_at(time))
             ends = row[0].done & (time < length)
             goes_on = (time < length) & starts.suffice(ends)
             starts, fresh = starts.take(ends)  # once overdrawn, they never suffice again
@@ -177,8 +178,18 @@ class Actor(NamedTuple):
         row = attempt.eval_shape(now, start.starts, time)[2]
         rows = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), row)
         carry = now, start.starts, time, rows
-        now, starts, _, rows = jax.lax.while_loop(lambda carry: carry[2] < length, segment, carry)
-        return now.replace(starts=starts), rows
+        # A further segment changes nothing for a member that has finished.
+        carry = jax.lax.while_loop(lambda carry: _for_any(carry[2] < length), segment, carry)
+        return carry[0].replace(starts=carry[1]), carry[3]
+
+
+@jax.custom_batching.custom_vmap
+def _for_any(condition: jax.Array) -> jax.Array:
+    """Under `vmap`, of any member. A loop with a condition for each copies its state every turn."""
+    return condition
+
+
+_for_any.def_vmap(lambda _, __, conditions: (_for_any(conditions.any(axis=0)), False))
 
 
 def _packing_scan(step: Callable[..., Stepped], start: Collector, keys: _Keys) -> Stepped:
