@@ -368,8 +368,8 @@ WITHOUT_SUCH_AN_MLP = "recurrent_ppo", "crossq", "poppy", "token_grpo"
 def test_every_agent_with_an_mlp_and_a_head_is_fused(name, launches):
     agent, env, options = job(name)
     train = jaxrl.make_train(env, steps=options["steps"])
-    state = jax.eval_shape(lambda: train.init(agent, KEY, options["data"]))
     with choice.setting("auto"):
+        state = jax.eval_shape(lambda: train.init(agent, KEY, options["data"]))
         program = jax.make_jaxpr(lambda x: train.advance(agent, x, 1, options["data"]))(state)
     assert ("fused_mlp_gradient" in str(program)) == (name not in WITHOUT_SUCH_AN_MLP)
 

@@ -198,4 +198,5 @@ def test_no_other_module_needs_an_unstable_name_of_jaxs_to_be_imported():
         if isinstance(node, ast.ImportFrom) and re.match(r"jax\.(_|ext|int|exp)", node.module)
         for alias in node.names
     }
-    assert found == {"jax.extend.core", "jax.interpreters.partial_eval"}  # which are modules
+    modules = {f"jax.interpreters.{name}" for name in ("ad", "batching", "mlir", "partial_eval")}
+    assert found == {"jax.extend.core", *modules}
