@@ -41,7 +41,8 @@ def job(python):
 
         def start(index):
             told = json.dumps([name, arguments, processes, index, port])
-            return python(ROOT / "tests" / "two_processes.py", told, check=check).returncode
+            script = ROOT / "tests" / "two_processes.py"
+            return python(script, told, check=check, cached=False).returncode
 
         with concurrent.futures.ThreadPoolExecutor() as pool:
             return list(pool.map(start, range(processes)))
