@@ -157,3 +157,9 @@ def test_on_a_card_a_race_times_both_kinds_of_kernel(backend, ways, module, monk
     *_, results = module("race").race("td3-256-seeds", [0], machine)
     assert seen == ways
     assert len(results) == len(ways)
+
+
+def test_each_planted_fault_still_has_its_place(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    for name, fault in importlib.import_module("plant_faults").FAULTS.items():
+        assert (ROOT / fault.file).read_text().count(fault.right) == 1, name

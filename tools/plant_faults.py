@@ -87,7 +87,7 @@ FAULTS = {
         "replay off_policy",
     ),
     "clipping-is-element-wise": Fault(
-        "jaxrl/parts/optimizers.py", "_clip(max_grad_norm)", "optax.clip(max_grad_norm)", "parts"
+        "jaxrl/parts/optimizers.py", "else _clip(max_norm)", "else optax.clip(max_norm)", "parts"
     ),
     "data-actions-stay-in-env-units": Fault(
         "jaxrl/sources/_offline.py",
@@ -97,8 +97,8 @@ FAULTS = {
     ),
     "iql-expectile-is-reversed": Fault(
         "agents/iql.py",
-        "(target_q - value(params, obs),",
-        "(value(params, obs) - target_q,",
+        "error = target_q - value(params, obs)",
+        "error = value(params, obs) - target_q",
         "offline",
     ),
     "cql-penalty-has-no-gradient": Fault(
