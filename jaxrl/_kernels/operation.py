@@ -33,7 +33,7 @@ class Operation:
 
     def variants(self) -> Iterator[Self]:
         """Ways to lay it out on a card, from the fastest to the one with the fewest registers."""
-        yield self
+        raise NotImplementedError
 
     def for_the_check(self) -> Self:
         """With the same compiled kernel."""

@@ -48,8 +48,10 @@ def run_experiment(
         kernels = "xla"
         for group in groups:
             batching.begun(group, snapshots.values())
-            if batching.check(experiment, group, devices).is_fused:
+            compiled = batching.check(experiment, group, devices)
+            if writer is not None and compiled.is_fused:
                 kernels = "fused"
+            del compiled  # which holds the data on the devices
         if writer is not None:
             hosts.on_primary(lambda: writer.begin(devices, snapshots, bool(groups), kernels))
         left = batching.batches(experiment, groups, snapshots, devices, budget, writer is not None)

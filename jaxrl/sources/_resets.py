@@ -58,7 +58,10 @@ class Starts(Struct):
         return len(jax.tree.leaves(self.pool)[0])
 
     def suffice(self, done: jax.Array) -> jax.Array:
-        return self.used + done.sum(dtype=jnp.int32) <= self.size
+        return self._has(done.sum(dtype=jnp.int32))
+
+    def _has(self, unused: jax.Array) -> jax.Array:
+        return self.used + unused <= self.size
 
     def take(self, done: jax.Array) -> tuple["Starts", Any]:
         """A batch that holds an unused start wherever `done` is set, if they `suffice`."""
@@ -76,9 +79,6 @@ class Starts(Struct):
         return self._with_at_least(env, jnp.clip(2 * (self.used - earlier.used), 1, self.size), key)
 
     def _with_at_least(self, env: Env, unused: jax.Array, key: jax.Array) -> "Starts":
-        def are_few(starts: Starts) -> jax.Array:
-            return starts.used + unused > self.size
-
         @jax.jit  # so that both forms share one trace
         def refill(starts: Starts) -> Starts:
             # Tying the keys to the carry stops XLA from hoisting the resets out of the loop.
@@ -87,6 +87,6 @@ class Starts(Struct):
         # Runs once or never. Under vmap a `cond` would pay for the resets at every step, while a
         # loop is skipped unless some member needs it.
         return derivatives.through(
-            lambda: jax.lax.while_loop(are_few, refill, self),
-            lambda: jax.lax.cond(are_few(self), refill, lambda starts: starts, self),
+            lambda: jax.lax.while_loop(lambda starts: ~starts._has(unused), refill, self),
+            lambda: jax.lax.cond(self._has(unused), lambda starts: starts, refill, self),
         )

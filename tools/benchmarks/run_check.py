@@ -24,12 +24,10 @@ def kernels() -> tuple[bool, str]:
         (agents.SAC(**sizes, hidden_sizes=(128, 128), layer_norm=True), "Pendulum-v1", 68),
         (agents.DQN(**sizes), "CartPole-v1", 96),
     ]
+    keys = jax.random.split(jax.random.key(0))
     apart = {}
     for agent, task, steps in jobs:
-        train, keys = (
-            jaxrl.make_train(envs.make(task), steps=steps),
-            jax.random.split(jax.random.key(0)),
-        )
+        train = jaxrl.make_train(envs.make(task), steps=steps)
 
         def trained(key: jax.Array, train: Any = train, agent: Any = agent) -> jax.Array:
             start = train.init(agent, key)
