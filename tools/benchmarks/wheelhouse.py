@@ -17,19 +17,24 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 FOLDER = ROOT / "wheelhouse"
-#: What the node is expected to have, with all that these need, and with jax built for its GPU.
-EXPECTED = "jax flax optax chex orbax-checkpoint numpy scipy pandas h5py matplotlib pillow tqdm"
-EXPECTED += " flatbuffers"
+#: What the node is expected to have, with jax built for its GPU.
+EXPECTED = "jax jaxlib flax optax chex orbax-checkpoint numpy scipy pandas h5py matplotlib pillow"
+EXPECTED += " tqdm flatbuffers"
 _PLATFORMS = "manylinux_2_28", "manylinux_2_27", "manylinux_2_17", "manylinux2014"
 
 
 def needs(requirements: Iterable[str]) -> set[str]:
-    """The names of these installed packages, and of all that they need."""
+    """The names of these installed packages and of all that they need, short of `EXPECTED`.
+
+    What one of those needs here proves nothing, as the node may have another version of it.
+    """
     from packaging.requirements import Requirement
 
     seen, waiting = set(), [Requirement(each) for each in requirements]
     while waiting:
         wanted = waiting.pop()
+        if _normal(wanted.name) in EXPECTED.split():
+            continue
         for extra in {"", *wanted.extras}:
             if (_normal(wanted.name), extra) not in seen:
                 seen.add((_normal(wanted.name), extra))
@@ -41,7 +46,7 @@ def needs(requirements: Iterable[str]) -> set[str]:
 def gather(python_version: str, machine: str) -> None:
     import peers
 
-    missing = needs(["jaxrl"]) - needs(EXPECTED.split()) - {"jaxrl"}
+    missing = needs(["jaxrl"]) - {"jaxrl"}
     # Triton itself is too large to carry, so the node needs its own.
     pins = (ROOT / "constraints.txt").read_text()
     triton = re.findall(r"^jax-triton==[\w.]+", pins, re.M) if python_version != "3.11" else []
