@@ -47,7 +47,7 @@ def launches(monkeypatch):
         return run(each, card)
 
     monkeypatch.setattr(launch, "run", noting)
-    monkeypatch.setattr(choice, "_approved", lambda operation, card: operation)
+    monkeypatch.setattr(choice, "approved", lambda operation, card: operation)
     return found
 
 
@@ -142,7 +142,7 @@ def test_the_gradient_of_some_weights(launches):
 def test_a_large_batch_is_shared_among_programs_and_repeats_exactly(launches):
     x, gradient = normal(1100, 5), jax.jit(fused(jax.grad(loss)))
     assert_agree(gradient(PARAMS, x), jax.grad(loss)(PARAMS, x))
-    assert dict(launches) == {"forward": 9, "backward": 3}
+    assert dict(launches) == {"forward": 9, "backward": 4}
     assert identical(gradient(PARAMS, x), gradient(PARAMS, x))
 
 
@@ -382,7 +382,7 @@ def broken(kind, fault):
         *others, last = results(*args)
         return [*others, fault(last)]
 
-    choice._approved.cache_clear()
+    choice._checked.cache_clear()
     jax.clear_caches()
     with mock.patch.object(kind, "results", wrong):
         yield

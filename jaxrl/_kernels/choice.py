@@ -1,10 +1,12 @@
 """Decides whether a fused kernel runs: by the setting, the card, the assembler and a check."""
 
 import contextlib
+import contextvars
 import functools
 import importlib.util
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -13,9 +15,10 @@ import numpy as np
 from jaxrl._core import platforms
 from jaxrl._core.errors import ConfigError, unknown, warn
 from jaxrl._kernels.launch import INTERPRETER, Card
-from jaxrl._kernels.operation import Operation
+from jaxrl._kernels.operation import Operation, run_once
 
 SETTINGS = "auto", "xla", "fused"
+_FEWEST_MEMBERS = 64
 Op = TypeVar("Op", bound=Operation)
 
 # Each is part of the key of every `jit`.
@@ -24,6 +27,7 @@ _assumed = jax.make_user_context(None)
 _fusing = jax.make_user_context(None)
 #: What was wrong with the first kernel that failed its check. None runs after that.
 failures: list[str] = []
+_checks = contextvars.ContextVar[dict[Operation, Future[Any]] | None]("checks", default=None)
 
 
 def set_kernels(kernels: Any) -> None:
@@ -40,13 +44,26 @@ def compiling_for(card: Card) -> contextlib.AbstractContextManager[Any]:
     return _assumed(card)
 
 
-def fusing() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def fusing() -> Iterator[None]:
     """Inside it, `card` says what networks and optimisers may be fused for."""
     found = None if setting.value == "xla" else _find_card()
     if isinstance(found, str) and setting.value == "fused":
         raise _refusal(found)
     is_for_it = found == INTERPRETER or platforms.default() != "cpu"
-    return _fusing(found if isinstance(found, Card) and is_for_it else None)
+    with _fusing(found if isinstance(found, Card) and is_for_it else None), _checking():
+        yield
+
+
+def insists(card: Card) -> bool:
+    """Whether kernels are wanted even where XLA is faster."""
+    return setting.value == "fused" or card == INTERPRETER
+
+
+def for_members(count: int) -> contextlib.AbstractContextManager[Any]:
+    """For tracing so many on each device. Too few leave most of a card idle in a fused kernel."""
+    is_few = setting.value == "auto" and count < _FEWEST_MEMBERS and not _is_interpreted()
+    return setting("xla" if is_few else setting.value)
 
 
 def may_fuse() -> bool:
@@ -97,31 +114,56 @@ def explain(reason: str) -> None:
 
 
 def approved(operation: Op, card: Card) -> Op | None:
-    """Its first variant that spills no register, if that agrees with XLA on the card."""
-    if not failures:
-        try:
-            # A new thread is outside the caller's trace, mesh and settings.
-            with ThreadPoolExecutor(1) as pool:
-                return pool.submit(_approved, operation, card).result()  # type: ignore[return-value]
-        except Exception as error:  # whatever Triton, the assembler or the driver raises
-            if not card.is_present:
-                raise
+    """Its first variant that fits the card. One that then fails its check is lowered to XLA."""
+    with _checking() as checks:
+        if failures:
+            return None
+        fitting = _in_a_thread(_fitting, operation, card)
+        if fitting.exception() and card.is_present:
+            checks[operation] = fitting
+            return None
+        if (variant := fitting.result()) and card.is_present:
+            checks[variant] = _checked(variant, card)
+        return variant  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def _checking() -> Iterator[dict[Operation, Future[Any]]]:
+    """Checks run side by side while the trace goes on. The outermost of these waits for them."""
+    if (checks := _checks.get()) is not None:
+        yield checks
+        return
+    token = _checks.set(checks := {})
+    try:
+        yield checks
+    finally:
+        _checks.reset(token)
+    for operation, future in checks.items():
+        if (error := future.exception()) and not failures:  # of Triton, the assembler or the driver
             failures.append(f"{operation} failed its check against XLA ({str(error)[:300]})")
-        if setting.value != "fused":
-            warn(f"Training runs without the fused kernels, as {failures[0]}.")
-    if setting.value == "fused":
+            if setting.value != "fused":
+                warn(f"Training runs without the fused kernels, as {failures[0]}.")
+    if failures and setting.value == "fused":
         raise _refusal(failures[0])
-    return None
+
+
+def _in_a_thread(function: Any, *args: Any) -> Future[Any]:
+    """A new one is outside the caller's trace, mesh and settings."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(function, *args)
+    pool.shutdown(wait=False)
+    return future
 
 
 @functools.cache
-def _approved(operation: Operation, card: Card) -> Operation | None:
-    for variant in operation.variants():
-        if card == INTERPRETER or variant.usage(card).fits(card):
-            if card.is_present:
-                check(variant, card)
-            return variant
-    return None
+def _fitting(operation: Operation, card: Card) -> Operation | None:
+    fits = (x for x in operation.variants() if card == INTERPRETER or x.usage(card).fits(card))
+    return next(fits, None)
+
+
+@functools.cache
+def _checked(operation: Operation, card: Card) -> Future[float]:
+    return _in_a_thread(check, operation, card)
 
 
 def check(operation: Operation, card: Card) -> float:
@@ -129,8 +171,8 @@ def check(operation: Operation, card: Card) -> float:
     operation = operation.for_the_check()
     with jax.default_matmul_precision("highest"):
         arrays = operation.examples(3)
-        expected = jax.jit(operation.on_xla)(*arrays)
-    found = jax.jit(functools.partial(operation.on_card, card))(*arrays)
+        expected = run_once(operation.on_xla, *arrays)
+    found = run_once(functools.partial(operation.on_card, card), *arrays)
     errors = [
         np.linalg.norm(a - b) / max(np.linalg.norm(b), 0.1 * b.size**0.5)  # as b may be zero
         for a, b in zip(*jax.device_get((found, expected)), strict=True)

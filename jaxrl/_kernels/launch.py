@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 _SHARED_KB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # for a block. Other cards have 99.
+_MOST_SPILLED = 64  # bytes of a thread
 _interpreting = threading.Lock()  # The interpreter keeps its state in globals.
 
 
@@ -59,7 +60,7 @@ class Usage(NamedTuple):
     shared_bytes: int
 
     def fits(self, card: Card) -> bool:
-        return self.spilled_bytes == 0 and self.shared_bytes <= card.shared_bytes
+        return self.spilled_bytes <= _MOST_SPILLED and self.shared_bytes <= card.shared_bytes
 
 
 def run(launch: Launch, card: Card) -> list[jax.Array]:

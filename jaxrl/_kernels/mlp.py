@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching
 
 from jaxrl._kernels import choice, primitive
 from jaxrl._kernels.launch import Card, Launch
-from jaxrl._kernels.operation import Operation, padded
+from jaxrl._kernels.operation import Operation, padded, run_once
 
 ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
     name: getattr(jax.nn, name) for name in ("tanh", "relu", "leaky_relu", "elu", "silu", "gelu")
@@ -71,6 +71,12 @@ class Layout(NamedTuple):
             return f"it does not have 1 to {_MOST_WEIGHTS:,} weights"
         return None
 
+    @property
+    def beats_xla(self) -> bool:
+        """As timed on an H100. Wider layers, inputs or outputs make the kernels slower."""
+        inputs, *hidden, outputs = self.widths
+        return max(inputs, outputs) <= 64 and (len(hidden) == 1 or max(hidden) <= 64)
+
     def apply(self, x: Any, weights: Sequence[Any]) -> tuple[jax.Array, list[jax.Array]]:
         """The outputs, and the input of each activation."""
         *hidden, head = self.layers(weights)
@@ -90,11 +96,12 @@ class Forward(Operation):
 
     layout: Layout
     tile: int  # rows
+    tallest: ClassVar[int] = 128
 
     @classmethod
     def of(cls, layout: Layout, rows: int, **more: Any) -> Self:
         widest = max(layout.blocks[1:-1])
-        return cls(layout, min(padded(rows), 128, _TILE_SIZE // widest), **more)
+        return cls(layout, min(padded(rows), cls.tallest, _TILE_SIZE // widest), **more)
 
     def variants(self) -> Iterator[Self]:
         yield from (dataclasses.replace(self, tile=n) for n in (128, 64, 32, 16) if n <= self.tile)
@@ -134,7 +141,8 @@ class Forward(Operation):
             "ACTIVATION": self.layout.activation,
             "PRECISION": PRECISIONS[self.layout.precision],
         }
-        warps = 4 if self.tile < 64 and max(self.layout.blocks[1:-1]) <= 64 else 8
+        # Few warps wait less for each other, and leave registers for other programs.
+        warps = 2 if self.tile < 64 and max(self.layout.blocks[1:-1]) <= 64 else 4
         return Launch(kernel, programs, warps, constants | more, reads, writes=writes)
 
     def example(self, rng: np.random.Generator) -> list[np.ndarray]:
@@ -150,6 +158,7 @@ class Forward(Operation):
 class Backward(Forward):
     """From `(x, *weights, the outputs' gradient)` to that of `x`, of the weights, or both."""
 
+    tallest = 64
     of_inputs: bool
     of_weights: bool
     fewest_rows: int = 256  # of a program. With fewer, its sums are more bytes than it saves.
@@ -200,7 +209,7 @@ class Backward(Forward):
         x, *weights, g = super().examples(members)
         shape = members, 64 * x.shape[1], x.shape[2]
         rows = np.random.default_rng(1).normal(size=shape).astype(np.float32)
-        inputs = jax.jit(jax.vmap(self.layout.apply))(rows, weights)[1]
+        inputs = run_once(jax.vmap(self.layout.apply), rows, weights)[1]
         margin = np.abs(np.concatenate(inputs, axis=2)).min(axis=2)
         furthest = np.argsort(-margin, axis=1)[:, : x.shape[1], None]
         return [np.take_along_axis(rows, furthest, axis=1), *weights, g]
@@ -214,6 +223,8 @@ def apply(layout: Layout, card: Card, x: jax.Array, weights: Sequence[jax.Array]
     """The outputs for a batch, or None if the network has no kernel."""
     if reason := layout.obstacle:
         return _explain(layout, reason)
+    if not (layout.beats_xla or choice.insists(card)):
+        return None
     if (forward := choice.approved(Forward.of(layout, len(x)), card)) is None:
         return _explain(layout, "its kernel would spill registers")
     return primitive.call(_forward_p, forward, card, [x, *weights])[0]

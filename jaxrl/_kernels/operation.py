@@ -1,7 +1,7 @@
 """What a fused kernel has to say of itself."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -60,6 +60,12 @@ class Operation:
         arrays = [x[None] for x in self.example(np.random.default_rng(0))]
         jax.eval_shape(lambda *x: found.append(launch.usage(self.launch(*x), card)), *arrays)
         return found[0]
+
+
+def run_once(function: Callable[..., Any], *arrays: Any) -> Any:
+    """Without XLA's search for the fastest matmuls, which takes seconds for each on a GPU."""
+    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    return jax.jit(function, compiler_options=options)(*arrays)
 
 
 def padded(size: int, least: int = 16) -> int:

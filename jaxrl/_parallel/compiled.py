@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,6 +29,8 @@ from jaxrl._parallel.population import Population, join, split
 _THREADS = "jaxrl-compiler"
 # On CPU, a device's 33rd queued program holds a thread that a replica may need, and XLA aborts.
 _MOST_QUEUED = 24
+#: Most of our kernels fill little of a GPU, so those that share no array had best run side by side.
+_GPU_OPTIONS = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
 
 class CompiledLoop:
@@ -50,6 +53,7 @@ class CompiledLoop:
             self._traced_init = _init.trace(self.population, self._start)
             self._blocks = loop.blocks_of(problem := population.first_problem)
         self._agent = problem.agent
+        self._replicas = problem.replicas
         self._shapes = join(*population.put(*split(self._traced_init.out_info)))
         self.metric_names = list(self._shapes.totals)
         self.size, self.state_bytes = np.size(population.seeds), leaves.size_in_bytes(self._shapes)
@@ -58,7 +62,13 @@ class CompiledLoop:
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
-        with tracing.current(), platforms.tracing_for(self._platform), jax.disable_jit(False):
+        members = np.size(self.population.seeds) // len(self.population.devices)
+        with (
+            tracing.current(),
+            platforms.tracing_for(self._platform),
+            choice.for_members(members),
+            jax.disable_jit(False),
+        ):
             yield
 
     def traced_advances(self) -> Iterator[tuple[Block | None, Any]]:
@@ -130,7 +140,7 @@ class CompiledLoop:
             donated = [i for i, x in enumerate(jax.tree.leaves(traced.args_info)) if x.donated]
             lowered = _xla_cpu.lower(tracing.of_leaves(traced, donated).trace(*given))
             return traced, pool.submit(
-                lambda: tracing.training.put(key, _xla_cpu.build(lowered, options))
+                lambda: tracing.training.put(key, self._build(lowered, options))
             )
 
         def finish(traced: Any, experiment: Future[Any]) -> Any:
@@ -152,6 +162,13 @@ class CompiledLoop:
             self._init, self._evaluate = finish(*init), finish(*evaluate)
         finally:
             pool.shutdown(wait=False)  # Ctrl-C is not to wait for the compiler
+
+    def _build(self, lowered: Any, cpu_options: dict[str, Any] | None) -> Any:
+        # Replicas must begin their collectives in one order.
+        if self.population.devices[0].platform != "gpu" or self._replicas > 1:
+            return _xla_cpu.build(lowered, cpu_options)
+        own = os.environ.get("XLA_FLAGS", "")
+        return lowered.compile({name: x for name, x in _GPU_OPTIONS.items() if name not in own})
 
     @functools.cached_property
     def _healthy(self) -> Health:

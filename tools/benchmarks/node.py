@@ -14,10 +14,15 @@ from typing import Any
 
 import wheelhouse
 
-CHECKS = "kernels", "ppo-learns", "sac-learns", "resume", "physics"
+KERNELS = "ppo-kernels", "sac-kernels", "dqn-kernels"
+CHECKS = *KERNELS, "ppo-learns", "sac-learns", "resume", "physics"
 #: In order of importance, as the last may find no time left.
 RACES = "ppo-2048-seeds", "sac-256-seeds", "dqn-256-seeds", "ppo-ant", "iql-1m-updates"
 REHEARSED = "dqn-16-seeds", "sac-16-seeds"
+FLAGS = {
+    "resume": "--xla_gpu_deterministic_ops=true",  # Only with it have sums a fixed order.
+    **dict.fromkeys(KERNELS, "--xla_gpu_autotune_level=0"),  # which spares most of the compiling
+}
 
 
 def main() -> None:
@@ -47,10 +52,9 @@ def main() -> None:
         print(f"{name}: {result}", flush=True)
 
     def check(name: str) -> dict[str, Any]:
-        # They are not timed, so they share the card. Sums have a fixed order only with this flag.
-        flags = {"XLA_FLAGS": "--xla_gpu_deterministic_ops=true"} if name == "resume" else {}
-        variables = flags | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        if options.rehearse and name == "kernels":
+        # They are not timed, so they share the card.
+        variables = {"XLA_FLAGS": FLAGS.get(name, ""), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        if options.rehearse and name in KERNELS:
             variables["TRITON_INTERPRET"] = "1"
         try:
             return sides.run(

@@ -31,7 +31,7 @@ def race(
     """The results so far, after each run. A peer that cannot be installed is left out."""
     work = WORKLOADS[name]
     entrants: dict[str, tuple[str, ...]] = {"jaxrl": ("jaxrl", name)}
-    if machine["backend"] == "gpu":
+    if machine["backend"] == "gpu" and work.seeds > 1:  # One run alone is on XLA anyway.
         entrants["jaxrl on XLA"] = ("jaxrl", name, json.dumps({"kernels": "xla"}))
     entrants |= {side: (side, name) for side in filter(_is_available, work.peers)}
     if work.beside:

@@ -16,38 +16,22 @@ from jaxrl import agents, envs
 from jaxrl._kernels import choice
 
 
-def kernels() -> tuple[bool, str]:
-    """Each kernel is checked as it is first traced. Then short sweeps go both ways, in float32."""
-    sizes = {"buffer_size": 1000, "warmup_steps": 64}
-    jobs = [
-        (agents.PPO(num_envs=4, epochs=2, num_minibatches=2), "CartPole-v1", 512),
-        (agents.SAC(**sizes, hidden_sizes=(128, 128), layer_norm=True), "Pendulum-v1", 68),
-        (agents.DQN(**sizes), "CartPole-v1", 96),
-    ]
+def kernels(agent: jaxrl.Agent, task: str, steps: int) -> tuple[bool, str]:
+    """Each kernel is checked as it is first traced. A short sweep goes both ways, in float32."""
     keys = jax.random.split(jax.random.key(0))
-    apart = {}
-    for agent, task, steps in jobs:
-        train = jaxrl.make_train(envs.make(task), steps=steps)
+    train = jaxrl.make_train(envs.make(task), steps=steps)
 
-        def trained(key: jax.Array, train: Any = train, agent: Any = agent) -> jax.Array:
-            start = train.init(agent, key)
-            end = train.advance(agent, start, start.clock.horizon)[0]
-            return ravel_pytree(end.agent.params)[0] - ravel_pytree(start.agent.params)[0]
+    def trained(key: jax.Array) -> jax.Array:
+        start = train.init(agent, key)
+        end = train.advance(agent, start, start.clock.horizon)[0]
+        return ravel_pytree(end.agent.params)[0] - ravel_pytree(start.agent.params)[0]
 
-        changes = []
-        for setting in "fused", "xla":
-            with choice.setting(setting), jax.default_matmul_precision("highest"):
-                changes.append(np.asarray(jax.jit(jax.vmap(trained))(keys)))
-        with choice.setting("fused"):
-            jax.eval_shape(trained, keys[0])  # which checks those of the default precision
-        error = np.linalg.norm(changes[0] - changes[1]) / np.linalg.norm(changes[1])
-        apart[type(agent).__name__] = error
-    text = ", ".join(f"{name} by {error:.2g}" for name, error in apart.items())
-    passed = all(error < 0.02 for error in apart.values())
-    return (
-        passed,
-        f"Each kernel agrees with XLA. The weights' changes differ, for {text} of their norm.",
-    )
+    changes = []
+    for setting in "fused", "xla":
+        with choice.setting(setting), jax.default_matmul_precision("highest"):
+            changes.append(np.asarray(jax.jit(jax.vmap(trained))(keys)))
+    error = np.linalg.norm(changes[0] - changes[1]) / np.linalg.norm(changes[1])
+    return error < 0.02, f"The weights' changes differ from XLA's by {error:.2g} of their norm."
 
 
 def learns(name: str, task: str, floor: float) -> tuple[bool, str]:
@@ -98,8 +82,11 @@ def _distance(first: Any, second: Any) -> float:
     return float(np.max([np.abs(a - b).max() for a, b in pairs]))
 
 
+_REPLAY = {"buffer_size": 1000, "warmup_steps": 64, "hidden_sizes": (64, 64)}
 CHECKS = {
-    "kernels": kernels,
+    "ppo-kernels": lambda: kernels(agents.PPO(num_envs=4, epochs=2), "CartPole-v1", 512),
+    "sac-kernels": lambda: kernels(agents.SAC(**_REPLAY, layer_norm=True), "Pendulum-v1", 68),
+    "dqn-kernels": lambda: kernels(agents.DQN(**_REPLAY), "CartPole-v1", 96),
     "ppo-learns": lambda: learns("ppo", "CartPole-v1", 475),
     "sac-learns": lambda: learns("sac", "Pendulum-v1", -250),
     "resume": resumes,

@@ -5,11 +5,13 @@ wheelhouse.py run SCRIPT ...                    on the node, whose own packages 
 """
 
 import argparse
+import itertools
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from collections.abc import Iterable
 from importlib import metadata
@@ -46,7 +48,7 @@ def needs(requirements: Iterable[str]) -> set[str]:
 def gather(python_version: str, machine: str) -> None:
     import peers
 
-    missing = needs(["jaxrl"]) - {"jaxrl"}
+    missing = needs(["jaxrl"]) - {"jaxrl"} | {"orbax-checkpoint"}  # of which a node's is often old
     # Triton itself is too large to carry, so the node needs its own.
     pins = (ROOT / "constraints.txt").read_text()
     triton = re.findall(r"^jax-triton==[\w.]+", pins, re.M) if python_version != "3.11" else []
@@ -70,11 +72,24 @@ def unpack(wheels: Iterable[Path], folder: Path) -> None:
             archive.extractall(folder)
 
 
+def outdated() -> set[str]:
+    """The installed packages of a version that jaxrl does not take."""
+    from packaging.requirements import Requirement
+
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    return {
+        _normal(wanted.name)
+        for wanted in map(Requirement, project["dependencies"])
+        for installed in itertools.islice(metadata.distributions(name=wanted.name), 1)
+        if not wanted.specifier.contains(installed.version, prereleases=True)
+    }
+
+
 def provide() -> None:
-    """Puts this checkout, and the wheels that are not installed, on the path, for children too."""
+    """Puts this checkout, and the wheels that the node needs, on the path, for children too."""
     folder = ROOT / f".venv-wheels-{sys.implementation.cache_tag}"
     sys.path[:0] = str(ROOT), str(folder)
-    installed = {_normal(each.name) for each in metadata.distributions()}
+    installed = {_normal(each.name) for each in metadata.distributions()} - outdated()
     wheels = FOLDER.glob("*.whl")
     unpack((each for each in wheels if _normal(each.name.split("-")[0]) not in installed), folder)
     earlier = filter(None, [os.environ.get("PYTHONPATH")])
