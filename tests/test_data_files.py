@@ -280,20 +280,81 @@ def test_a_newer_format_is_refused_and_a_failed_save_loses_nothing(path, monkeyp
             example().save(path)
     assert (len(load(path)), os.listdir(path.parent)) == (5, [path.name])
     with h5py.File(path, "a") as file:
-        file.attrs["version"] = 3
-    with pytest.raises(ConfigError, match=r"version 3.*Upgrade"):
+        file.attrs["version"] = 4
+    with pytest.raises(ConfigError, match=r"version 4.*Upgrade"):
         load(path)
+
+
+def test_format_version_3_keeps_its_columns_and_that_its_actions_are_normalized():
+    data = load(ROOT / "tests" / "stored" / "dataset-3.h5", action_space=Box(0, 4, (1,)))
+    assert data.action.ravel().tolist() == [1, 2.5, 3]
+    assert data.obs.tolist() == [[0, 0, 1], [1, 1, 0], [2, 0, 1]]
+    assert data._origin.columns == (("obs.x", (), ()), ("obs.mode", (), ("heat", "idle")))
+
+
+@pytest.mark.parametrize("other", [npz, hdf5, lambda p, _: p.write_text("obs,action\n")])
+def test_saving_leaves_a_file_that_is_not_ours(path, other):
+    other(path, D4RL)
+    before = path.read_bytes()
+    with pytest.raises(ConfigError, match="exists, and is no data set of jaxrl's"):
+        example().save(path)
+    with pytest.raises(ConfigError, match="exists, and is no policy of jaxrl's"):
+        jaxrl.load_policy(ROOT / "tests" / "stored" / "policy-1.npz").save(path)
+    assert path.read_bytes() == before
+
+
+def test_saving_keeps_a_files_permissions_and_links(path):
+    path.touch()
+    path.chmod(0o640)
+    (link := path.with_name("latest")).symlink_to(path)
+    example().save(link)
+    assert (path.stat().st_mode & 0o777, link.is_symlink(), len(load(path))) == (0o640, True, 5)
+
+
+FULL_DISK = """
+import os, resource, minari, numpy as np, jaxrl
+x = np.random.default_rng(0).random((5000, 8))
+data = jaxrl.data.Dataset.from_arrays(x, x, x[:, 0], truncated=x[:, 0] < 0.01)
+for limit in 0, 3000, 100_000, 300_000:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+    for form in "jaxrl", "minari":
+        try:
+            data.save("disk/walk-v0", format=form)
+        except OSError:
+            print(os.listdir("disk"))
+"""
+
+
+def test_a_full_disk_is_an_error_that_leaves_nothing(python, tmp_path):
+    (tmp_path / "disk").mkdir()
+    assert python("-B", "-c", FULL_DISK).stdout.split() == ["[]"] * 8
+
+
+@pytest.mark.parametrize("form", ["hdf5", "arrow"])
+def test_a_minari_episode_with_no_final_observation(path, form):
+    def lacking(last):
+        return lambda x: x[:-1] if x[-1, 0] == last else x
+
+    data = load(minari_folder(path / "a", form, observe=lacking(12)))
+    assert identical((data.obs, data.terminated, data.next_obs[:4]), (OBS, TERMINAL, NEXT[:4]))
+    with pytest.raises(ConfigError, match=r"0: it lacks the final observation.*'next_obs': None"):
+        load(minari_folder(path / "b", form, observe=lacking(3)))
+    data = load(path / "b", columns={"next_obs": None})
+    assert (data.obs[:, 0].tolist(), data.episode_returns.tolist()) == ([0, 1, 10, 11], [3, 2])
 
 
 def test_minari_reads_an_export(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    data = Dataset.from_arrays({"x": OBS}, ACTION, REWARD, {"x": NEXT}, TERMINAL, TIMEOUT)
+    arrays = {"x": OBS}, ACTION, REWARD, {"x": NEXT}, TERMINAL, TIMEOUT
+    data = Dataset.from_arrays(*arrays, info={"cost": OBS[:, 0], "place": NEXT})
     data.save(tmp_path / "lab" / "walk-v0", format="minari")
     theirs = minari.load_dataset("lab/walk-v0")
     assert (theirs.id, theirs.total_episodes, theirs.total_steps) == ("lab/walk-v0", 2, 5)
     assert theirs[0].observations["x"][:, 0].tolist() == [0, 1, 2, 3]
     assert (theirs[0].truncations.tolist(), theirs[1].terminations.tolist()) == ([0, 0, 1], [0, 1])
-    assert identical(load("lab/walk-v0").next_obs, data.next_obs)
+    assert theirs[1].infos["cost"].tolist() == [0, 10, 11]  # The first is the reset's.
+    again = load("lab/walk-v0")
+    assert identical((again.next_obs, again.info), (data.next_obs, data.info))
     with pytest.raises(ConfigError, match="exists"):
         data.save(tmp_path / "lab" / "walk-v0", format="minari")
 

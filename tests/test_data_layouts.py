@@ -195,7 +195,6 @@ def test_bad_sources(tmp_path):
         ([file, file], "twice"),
         ([file, tmp_path / "b.npz"], "b.npz: there is no such file"),
         (tmp_path / "*.json", "no such file"),
-        (tmp_path, "a.npz: it is no Tensorforce trace"),
         (REASONS[:0], "holds no steps"),
         (REASONS.assign(actions=[{"arm": 1, "grip": 0}] * 8), "holds dicts of 'arm', 'grip'"),
     ]:
@@ -362,8 +361,7 @@ def test_lerobots_endings(tmp_path):
 
 
 def test_lerobot_says_what_it_lacks(tmp_path):
-    with pytest.warns(UserWarning, match="2 episodes of the 3"):
-        load(lerobot(tmp_path / "part", LEROBOT[:5]))
+    assert noted(load(lerobot(tmp_path / "part", LEROBOT[:5])), "declares 3 episodes")
     with pytest.raises(ConfigError, match=r"only observations are 'observation.images.video'"):
         load(lerobot(tmp_path / "video", LEROBOT.iloc[:, 2:]))
 

@@ -8,11 +8,14 @@ import tracemalloc
 
 import numpy as np
 import pandas
+import pyarrow
 import pytest
-from helpers import identical
+from helpers import assert_close, identical
+from pyarrow import parquet
 
+import jaxrl
 from jaxrl import Box, ConfigError, Discrete
-from jaxrl._data import origin, tables
+from jaxrl._data import origin, preferences, tables
 from jaxrl.data import load
 
 CLEAN = """\
@@ -46,7 +49,6 @@ SAME = {
     "padding": CLEAN.replace(",", " , "),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "BOM and CRLF": ("\ufeff" + CLEAN.replace("\n", "\r\n")).encode(),
-    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "gzip": gzip.compress(CLEAN.encode()),
     "upper case": CLEAN.upper(),
     "other names": lines("Episode ID,t,State[0],State[1],A,Rewards,Terminal,Time-out", *LINES),
@@ -55,8 +57,7 @@ SAME = {
     .replace("false", "FALSE", 2)
     .replace("true", "1", 1),
     "empty rows": lines("", HEADER, "", LINES[0], ",,,,,,,", "  ", *LINES[1:], "", ""),
-    "title": "State, action and reward per step\nMessung für März\n\n".encode("cp1252")
-    + CLEAN.encode(),
+    "title": "State, action and reward per step\nMessung für März\n\n" + CLEAN,
     "padded title": "sep=;\nRun 7;;;;;;;\n" + EUROPEAN,
     "repeated header": lines(HEADER, *LINES[:3], HEADER, *LINES[3:]),
     "index column": FRAME.to_csv(),
@@ -164,6 +165,9 @@ def test_an_ambiguous_comma_is_asked_about(read):
         (SAME["parquet"][:-50], "cut off"),
         (SAME["gzip"][:-20], "cut off"),
         (bytes(range(256)), "not HDF5, npz"),
+        (CLEAN.encode("utf-16"), "UTF-8"),
+        (CLEAN.encode("utf-16-le"), "UTF-8"),
+        ((CLEAN + "é,0,1,1,1,1,0,0\n").encode("cp1252"), "UTF-8.*0xe9"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
 )
@@ -377,3 +381,133 @@ def test_a_header_longer_than_a_cell_may_be(read):
     names = [f"obs_{i:0150}" for i in range(1000)] + ["action", "reward", "terminated"]
     data = read(lines("A wide table", ",".join(names), ",".join(map(str, [*range(1002), 1]))))
     assert data.obs.tolist() == [list(range(1000))]
+
+
+def steps(**columns):
+    return pandas.DataFrame(
+        {"action": [0, 1, 0, 1], "reward": 1.0, "terminated": [0, 0, 0, 1]} | columns
+    )
+
+
+def test_pictures_stay_bytes(read):
+    pictures = np.arange(4 * 12, dtype=np.uint8).reshape(4, 2, 2, 3)
+    nested = pyarrow.array(
+        pictures.tolist(), pyarrow.list_(pyarrow.list_(pyarrow.list_(pyarrow.uint8())))
+    )
+    parquet.write_table(pyarrow.table(steps()).append_column("obs", nested), file := io.BytesIO())
+    beside = load(steps(**{"obs.view": list(pictures), "obs.x": 0.5})).obs["obs.view"]
+    for obs in load(steps(obs=list(pictures))).obs, read(file.getvalue()).obs, beside:
+        assert (obs.dtype, obs.tolist()) == (np.uint8, pictures.tolist())
+
+
+TIMES = pandas.to_datetime([120, 0, 185, 60], unit="s")
+
+
+@pytest.mark.parametrize(
+    "times", [TIMES, TIMES.tz_localize("CET"), TIMES - TIMES[1], TIMES.astype(str)]
+)
+@pytest.mark.parametrize("name", ["step", "timestamp"])
+@pytest.mark.parametrize("ids", [{}, {"episode": 7}])
+def test_times_order_the_rows(times, name, ids):
+    frame = steps(obs=[2, 0, 3, 1], terminated=[0, 0, 1, 0], **ids, **{name: times})
+    assert load(frame).obs.ravel().tolist() == [0, 1, 2, 3]
+
+
+def test_a_date_that_could_be_either_of_two_is_refused():
+    with pytest.raises(ConfigError, match=r"'01/02/2024'.*ISO 8601"):
+        load(steps(obs=0.5, step="01/02/2024"))
+
+
+def test_categories_are_one_hot_alike_in_both_observations(read, monkeypatch):
+    monkeypatch.setattr(tables, "PIECE", 1)
+    now, then = ["on", "none", "on", "n"], ["Zone 2", "on", "n", "none"]
+    frame = steps(**{"obs.x": 0.5, "obs.mode": now, "next_obs.mode": then, "next_obs.x": 1.5})
+    for data in load(frame.astype({"obs.mode": "category"})), read(frame.to_csv()):
+        assert data.obs[:, 1:].argmax(axis=1).tolist() == [3, 2, 3, 1]
+        assert data.next_obs[:, 1:].argmax(axis=1).tolist() == [0, 3, 1, 2]
+
+
+@pytest.mark.parametrize("cells", [["1 m", "2 m", "3 m", "4 m"], ["1", "2", "broken", "4"]])
+def test_numbers_with_words_are_no_categories(cells):
+    with pytest.raises(ConfigError, match="is not a number"):
+        load(steps(obs=cells))
+
+
+def test_two_spellings_may_be_one_category():
+    with pytest.raises(ConfigError, match="'On' and 'on', which may be one category or two"):
+        load(steps(obs=["on", "off", "On", "off"]))
+
+
+def test_named_actions_are_numbered_but_not_for_an_env():
+    data = load(steps(obs=0.5, action=["up", "down", "up", "stay"]))
+    assert (data.action.tolist(), data.action_space) == ([2, 0, 2, 1], Discrete(3))
+    env = jaxrl.envs.probes.Bandit(action_space=Discrete(3))
+    with pytest.raises(ConfigError, match=r"actions are names. Number them as Bandit"):
+        jaxrl.train(jaxrl.agents.BC(), env, data=data, steps=1)
+
+
+def test_large_integers_are_exact_or_refused(read):
+    ids = 900_000_001 + np.arange(4)
+    text = steps(obs_0=ids, obs_1=0.5).to_csv()
+    with pytest.raises(ConfigError, match=r"'obs_0', row 2, holds 900000001.*loses digits"):
+        read(text)
+    assert read(text, observation_space=Box(shape=(2,))).obs[0, 0] == np.float32(ids[0])
+    spaces = {
+        "observation_space": Box(shape=(1,), dtype=np.int32),
+        "action_space": Discrete(4, ids[0]),
+    }
+    data = read(steps(obs=ids, action=ids).to_csv(), **spaces)
+    assert data.obs.ravel().tolist() == data.action.tolist() == ids.tolist()
+    assert len(load(steps(obs=ids + 0.25))) == len(load(steps(obs=[2**30] * 4))) == 4
+    with pytest.raises(ConfigError, match="loses digits in int32"):
+        jaxrl.data.Dataset.from_arrays(ids * 0.0, ids % 2, ids, info={"id": ids * 10})
+
+
+def test_a_policy_takes_columns_by_name_wherever_it_is_stored(tmp_path):
+    frame = steps(
+        x=[1.0, 2, 3, 4], mode=list("abab"), grip=[[0, 1]] * 4, action=[0.1, 0.9, 0.3, 0.5]
+    )
+    load(frame, columns={"obs": ["x", "mode", "grip"]}).save(tmp_path / "data.h5")
+    data = load(tmp_path / "data.h5")
+    run = jaxrl.train(jaxrl.agents.BC(hidden_sizes=(8,)), data=data, steps=2, out=tmp_path / "run")
+    run.policy.save(tmp_path / "policy.npz")
+    wanted, turned = run.policy(data.obs), frame[frame.columns[::-1]]
+    for policy in (
+        run.policy,
+        jaxrl.load(tmp_path / "run").policy,
+        jaxrl.load_policy(tmp_path / "policy.npz"),
+    ):
+        assert identical(policy(turned), wanted)
+        for row in turned.iloc[1], dict(turned.iloc[1]), pandas.Series(data.obs[1]):
+            assert_close(policy(row), wanted[1])
+    with pytest.raises(ConfigError, match=r"lacks \['x'\]"):
+        run.policy(frame.rename(columns={"x": "y"}))
+    with pytest.raises(ConfigError, match=r"'mode' is one of \('a', 'b'\), but got \['c'\]"):
+        run.policy(frame.assign(mode="c"))
+    with pytest.raises(ConfigError, match="was trained on"):
+        jaxrl.estimate_return(run.policy, load(frame, columns={"obs": ["mode", "x", "grip"]}))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "first,second,length,label\n5,2,2,0.5\n",
+        "Ratings\n\nLabel;First;Second;Length;Remark\n0,5;5;2;2;close\n",
+        ",first|second|length|label\n0|5.0|2|2|.5\n".replace(",", "|"),
+        '{"first": 5, "second": 2, "length": 2, "label": 0.5}\n',
+    ],
+)
+def test_preferences_mean_the_rows_of_the_file(read, tmp_path, text):
+    # The obs is the row's number. Episode 0 has the rows 1, 2, 3 and 6, and loses the last.
+    table = {"episode": [1, 0, 0, 0, 1, 1, 0, 1], "obs": range(8), "action": 0.5, "reward": 0}
+    data = read("Title\n" + pandas.DataFrame(table | {"terminated": np.arange(8) == 7}).to_csv())
+    (file := tmp_path / "pairs").write_text(text)
+    compared = preferences.with_table(data, str(file), None)
+    assert (compared.obs[compared.starts].ravel().tolist(), compared.label.tolist()) == (
+        [5, 2],
+        [0.5],
+    )
+    for row, message in (6, "left out"), (8, "no row"), (3, "span two episodes"), (2.5, "no row"):
+        file.write_text(f"first,second,length\n{row},2,2\n")
+        with pytest.raises(ConfigError, match=f"'first', row 2, holds {row}.*{message}"):
+            preferences.with_table(data, str(file), None)

@@ -169,15 +169,16 @@ def test_a_long_episode_of_minari_is_read_whole(tmp_path, form, monkeypatch):
     assert (data.episode_returns.tolist(), data.terminated[-1]) == ([40_000], True)
 
 
-def test_blocks_that_minari_may_have_shuffled_are_refused_or_doubted(tmp_path):
+def test_blocks_that_minari_may_have_shuffled_are_refused(tmp_path):
     stored(tmp_path, "parquet", spaces.Box(0, 1, (1,)), np.zeros((3, 1), np.float32), 2)
     (file,) = tmp_path.rglob("*.parquet")
     table, rows = parquet.read_table(file), [0] * 70_000 + [1, 2]  # steps, the last, and padding
     parquet.write_table(table.take(rows), file)
-    with pytest.warns(UserWarning, match="may have stored its parts out of order"):
-        assert len(load(tmp_path)) == 70_001
-    parquet.write_table(table.take(np.roll(rows, 2**15)), file)
-    with pytest.raises(ConfigError, match="stored episode 0 out of order"):
+    with pytest.raises(ConfigError, match="may have stored its parts out of order"):
+        load(tmp_path)
+    (file.parent / "metadata.json").write_text('{"total_steps": 40001}')
+    parquet.write_table(table.take(np.roll(rows[30_000:], 2**15)), file)
+    with pytest.raises(ConfigError, match="may have stored its parts out of order"):
         load(tmp_path)
 
 

@@ -10,17 +10,20 @@ import jaxrl
 from jaxrl import agents, envs
 from jaxrl._cli import flags, report
 from jaxrl._core.errors import ConfigError, whole
+from jaxrl._data import preferences
 from jaxrl._data.episodes import ENDINGS
+from jaxrl._data.layouts import LAYOUTS
 from jaxrl._data.names import ROLES
 
 _FILE_HELP = "HDF5, npz, CSV, Parquet or JSON Lines; a folder; or a Minari id."
-_READING = ("columns", "decimal", "endings", "max_episode_steps", "terminals_reset")
+_READING = ["columns", "layout", "env_axis", "normalized_actions", "decimal", "endings"]
+_READING += "max_episode_steps", "terminals_reset"
 
 
 def add_data_flags(parser: argparse.ArgumentParser, text: str = _FILE_HELP) -> None:
     group = parser.add_argument_group("Offline data")
     group.add_argument("--data", metavar="FILE", help=text)
-    text = "For IPL: a CSV with the columns first, second, length and maybe label."
+    text = "For IPL: a table with the columns first, second, length and maybe label."
     group.add_argument("--preferences", metavar="FILE", help=text)
     _add_reading_flags(group)
 
@@ -35,6 +38,10 @@ def _add_reading_flags(group: Any) -> None:
         metavar="ROLE=NAMES",
         help=f"Unusual names, as in obs=x,speed 'action=motor_*'. Roles: {', '.join(ROLES)}.",
     )
+    add("--layout", choices=LAYOUTS, metavar="NAME", help="If the file leaves that open.")
+    add("--env-axis", type=int, choices=[0, 1], help="1 for [time, env], 0 for [env, time].")
+    text = "Whether -1 and 1 stand for the bounds of its actions."
+    add("--normalized-actions", action=argparse.BooleanOptionalAction, help=text)
     add("--decimal", choices=[".", ","], metavar="MARK", help="A table's decimal mark: . or ,")
     add("--endings", choices=ENDINGS, help="What to take the ends of episodes for.")
     add("--max-episode-steps", type=flags.count, metavar="N", help="The limit, if it is unmarked.")
@@ -67,29 +74,7 @@ def read(options: argparse.Namespace, env: Any = None) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*does not say why")  # the summary has it
         data = jaxrl.data.load(options.data, **given)
-    return data if table is None else _with_preferences(data, table)
-
-
-def _with_preferences(data: Any, file: str) -> Any:
-    import pandas
-
-    try:
-        # Told of a header, pandas would take a surplus cell in each row for an index.
-        cells = pandas.read_csv(Path(file), sep="[,;\t]", engine="python", header=None, dtype=str)
-        cells = cells.map(lambda x: x.strip(' "') or None, na_action="ignore")
-        cells = cells.dropna(how="all").dropna(how="all", axis=1)
-        table = cells[1:].set_axis(cells.iloc[0].str.lower(), axis=1).apply(pandas.to_numeric)
-    except (OSError, ValueError, IndexError) as error:
-        raise ConfigError(f"--preferences {file} is no table of numbers ({error}).") from error
-    names = sorted(str(name) for name in table if name != "label")
-    is_whole = names == ["first", "length", "second"] and table.columns.is_unique
-    if not is_whole or table["length"].nunique(dropna=False) != 1:
-        raise ConfigError(
-            f"{file} must have rows with the columns first, second, length and maybe label, all "
-            f"of one length. It has {len(table)} rows, with {', '.join(map(str, table))}."
-        )
-    columns = {name: table[name].to_numpy() for name in table}
-    return jaxrl.data.with_preferences(data, **columns | {"length": columns["length"].max()})
+    return data if table is None else preferences.with_table(data, table, options.decimal)
 
 
 def add_info_flags(parser: argparse.ArgumentParser) -> None:

@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -43,17 +44,27 @@ def is_too_long(path: Path) -> bool:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path` at once."""
+    """A file to write, which then takes the place of `path` at once, with its permissions."""
     if path.is_dir() or not path.parent.is_dir():
         raise ConfigError(f"{path} must name a file in a folder that exists.")
+    path = path.resolve()  # A link stays one.
     partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.partial")
     try:
+        partial.touch(0o600 if path.exists() else 0o666)
         yield partial
         sync(partial)
+        if path.exists():
+            shutil.copymode(path, partial)
         os.replace(partial, path)
         sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def not_ours(path: Path, kind: str) -> ConfigError:
+    return ConfigError(
+        f"{path} exists, and is no {kind} of jaxrl's. Remove it, or choose another name."
+    )
 
 
 def sync(path: Path) -> None:

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import export, first_reading, policy_file, tracing
+from jaxrl._core import columns, export, first_reading, policy_file, tracing
 from jaxrl._core.agent import Agent
+from jaxrl._core.columns import Column
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.files import PathLike, as_path
 from jaxrl._core.spaces import MultiDiscrete, Space, is_space, like, map_spaces, unprivileged
@@ -31,6 +32,8 @@ class Policy(Struct):
     spec: Spec = field(static=True)
     #: If its env stacks frames, the shape of one in each entry. An export keeps the stack itself.
     frame_shapes: tuple[tuple[int, ...], ...] | None = field(default=None, static=True)
+    #: If it was trained on a table's columns, those. It takes a dict, a row or a frame by name.
+    _columns: tuple[Column, ...] = field(default=(), static=True)
 
     @classmethod
     def of(cls, agent: Agent, state: Any, env: Any) -> "Policy":
@@ -63,6 +66,9 @@ class Policy(Struct):
         if isinstance(obs, Mapping) and isinstance(spaces, dict):
             spaces = spaces if obs.keys() != unprivileged(spaces).keys() else unprivileged(spaces)
         try:
+            if self._columns and is_space(spaces) and columns.is_labelled(obs):
+                obs = columns.joined(self._columns, obs)
+                obs = obs.reshape(*obs.shape[:-1], *spaces.shape)
             obs = map_spaces(_as_array, spaces, like(spaces, obs))
         except (TypeError, ValueError) as error:
             raise ConfigError(f"The observation does not fit {spaces!r}: {error}") from error

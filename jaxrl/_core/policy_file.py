@@ -1,5 +1,6 @@
 """A policy as one small file."""
 
+import contextlib
 import json
 import zipfile
 import zlib
@@ -19,6 +20,8 @@ _HEADER = "description"
 
 
 def write(policy: Any, path: Path) -> None:
+    if path.is_file() and path.stat().st_size and not _is_policy(path):
+        raise files.not_ours(path, "policy")
     arrays, used = leaves.plain(policy.state), _used_to_act(policy)
     header = {
         "format": "jaxrl.policy",
@@ -28,12 +31,19 @@ def write(policy: Any, path: Path) -> None:
         "observation_space": describe(policy.spec.observation),
         "action_space": describe(policy.action_space),
         "frame_shapes": policy.frame_shapes,
+        "columns": policy._columns,
         "actions": spot_checks.recorded(policy) if spot_checks.is_own(policy.agent) else None,
     }
     kept: dict[str, Any] = {f"state/{name}": x for name, x in arrays.items() if name in used}
     kept[_HEADER] = json.dumps(privacy.shareable(header, path.absolute().parent))
     with files.replacing(path) as partial, partial.open("wb") as file:
         np.savez_compressed(file, **kept)
+
+
+def _is_policy(path: Path) -> bool:
+    with contextlib.suppress(ConfigError):
+        return bool(read(path))
+    return False
 
 
 def read(path: Path) -> tuple[dict[str, Any], leaves.Arrays]:

@@ -63,7 +63,7 @@ def numbers(column: Any, name: str, decimal: str, origin: Origin) -> Any:
         if _is_blank(cell):
             continue
         try:
-            value = known.get(cell) if isinstance(cell, str) else _array(cell)
+            value = known.get(cell) if isinstance(cell, str) else array(cell)
             if value is None:
                 value = _parse(cell, decimal)
                 if len(known) < 100:
@@ -73,6 +73,8 @@ def numbers(column: Any, name: str, decimal: str, origin: Origin) -> Any:
         except (TypeError, ValueError):
             mixed = isinstance(cell, str) and re.fullmatch(r"\s*[-+]?\d*[.,][\d.,]+\s*", cell)
             hint = f" with {decimal!r} as the decimal mark (decimal=, --decimal)" if mixed else ""
+            if re.match(r"\s*\d+[-/.]\w+[-/.]\d+", str(cell)):
+                hint = ", nor a step's time in ISO 8601, which alone tells the day from the month"
             problem = f"holds {str(cell)[:60]!r}, which is not a number{hint}."
             if str(cell).startswith(_PACKED):
                 problem = (
@@ -81,7 +83,11 @@ def numbers(column: Any, name: str, decimal: str, origin: Origin) -> Any:
                 )
             raise origin.bad_row(repr(name), row, problem) from None
         if result is None:
-            result = np.full((len(cells), *value.shape), np.nan)
+            is_picture = value.dtype == np.uint8 and value.ndim and column.notna().all()
+            shape = len(cells), *value.shape
+            result = np.zeros(shape, np.uint8) if is_picture else np.full(shape, np.nan)
+        if result.dtype == np.uint8 != value.dtype:
+            result = result.astype(float)
         if value.shape != result.shape[1:]:
             problem = f"has shape {value.shape}, but the rows before have {result.shape[1:]}."
             raise origin.bad_row(repr(name), row, problem)
@@ -89,13 +95,50 @@ def numbers(column: Any, name: str, decimal: str, origin: Origin) -> Any:
     return np.full(len(cells), np.nan) if result is None else result
 
 
-def codes(pieces: list[Any]) -> np.ndarray:
-    """Small numbers for pieces of a column of ids, which floats could merge. Blank ones are NaN.
+def are_categories(column: Any) -> bool:
+    """Whether it holds words. One word among numbers is more likely a fault."""
+    example = next((cell for cell in column if not _is_blank(cell)), None)
+    if not isinstance(example, str) or example.startswith(_PACKED):
+        return False
+    texts = {str(each).strip().lower() for each in column.dropna().unique()}.difference(_BLANK)
+    is_declared = isinstance(column.dtype, pandas.CategoricalDtype)
+    number = r"^[-+.,\d]+$" if is_declared else r"^\W*\d|\d[.,]\d|[(\[]\W*\d|^#"
+    return not any(re.search(number, x) for x in texts) and bool(texts - {*_WORDS, "inf", "-inf"})
+
+
+def are_times(column: Any) -> bool:
+    """Text must be in ISO 8601, since 01/02/2024 could be either of two days."""
+    example = next(iter(column.dropna()[:1]), None)
+    return column.dtype.kind in "mM" or bool(re.match(r"\s*\d{4}-\d\d-\d\d", str(example)))
+
+
+def times(column: Any, name: str, decimal: str, origin: Origin) -> np.ndarray:
+    if column.dtype.kind == "m":
+        return column.to_numpy("m8[ns]")  # type: ignore[no-any-return]
+    found = pandas.to_datetime(column, utc=True, format="ISO8601", errors="coerce")
+    if (is_odd := found.isna() & column.notna()).any():
+        problem = f"holds {column[is_odd].iloc[0]!r}, which is no time in ISO 8601."
+        raise origin.bad_row(repr(name), int(is_odd.argmax()), problem)
+    return found.dt.tz_localize(None).to_numpy("M8[ns]")  # type: ignore[no-any-return]
+
+
+def time_limits(infos: Any, *_: Any) -> np.ndarray:
+    """What Gym's wrapper has put into each info, be that a dict or its text, or else NaN."""
+    found = infos.map(str).str.extract(r"(?i)TimeLimit.truncated\W+(?:np\.)?([tf01])")[0]
+    return found.str.lower().map({**_WORDS, "0": 0, "1": 1}).to_numpy(float)  # type: ignore[no-any-return]
+
+
+def labels(column: Any, *_: Any) -> Any:
+    return column.astype("string").str.strip().replace("", None).astype("category").array
+
+
+def codes(labels: Any) -> np.ndarray:
+    """Small numbers for a column of ids, which floats could merge. Blank ones are NaN.
 
     Numbers keep their order, and text that of its first appearance.
     """
-    where, distinct = pandas.factorize(pandas.api.types.union_categoricals(pieces))
-    keys: list[Any] = [str(each).strip() for each in distinct]
+    where, distinct = pandas.factorize(labels)
+    keys: list[Any] = list(distinct)
     ordered = list(dict.fromkeys(keys))
     if all(re.fullmatch(r"[-+]?\d+(\.\d*)?([eE]\+\d{1,3})?", key) for key in keys):
         # 1 and 1.0 are one id, but 1.1 and 1.10 are two.
@@ -111,7 +154,9 @@ def frame_of(records: list[Any], index: Any = None) -> Any:
 
 
 def joined(pieces: list[Any], counts: list[int], name: str, origin: Origin) -> Any:
-    """What `numbers` gave for each piece of a column, end to end. A piece may be all blank."""
+    """What was made of each piece of a column, end to end. A piece may be all blank."""
+    if isinstance(pieces[0], pandas.Categorical):
+        return pandas.api.types.union_categoricals(pieces)
     blank = [not isinstance(x, dict) and x.ndim == 1 and np.isnan(x).all() for x in pieces]
     filled = [i for i in range(len(pieces)) if not blank[i]] or [0]
     shapes = ["of a dict" if isinstance(x, dict) else x.shape[1:] for x in pieces]
@@ -131,7 +176,7 @@ def joined(pieces: list[Any], counts: list[int], name: str, origin: Origin) -> A
             for key in dict.fromkeys(itertools.chain(*entries))
         }
     return np.concatenate(
-        [np.full((len(x), *shape), np.nan) if b else x for x, b in zip(pieces, blank, strict=True)]
+        [np.full((len(x), *shape), x[0]) if b else x for x, b in zip(pieces, blank, strict=True)]
     )
 
 
@@ -139,9 +184,10 @@ def _is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and cell.strip().lower() in _BLANK)
 
 
-def _array(cell: Any) -> np.ndarray:
-    nested = isinstance(cell, np.ndarray) and cell.dtype == object  # Parquet's lists of lists
-    return np.array([_array(each) for each in cell]) if nested else np.asarray(cell, float)
+def array(cell: Any) -> np.ndarray:
+    if isinstance(cell, np.ndarray) and cell.dtype == object:  # Parquet's lists of lists
+        return np.array([array(each) for each in cell])
+    return np.asarray(cell, np.uint8 if getattr(cell, "dtype", None) == np.uint8 else float)
 
 
 def _parse(text: str, decimal: str) -> np.ndarray:

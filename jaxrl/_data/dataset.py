@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxrl._core import labels
+from jaxrl._core.env import Env
 from jaxrl._core.errors import unknown
 from jaxrl._core.spaces import Box, Space, map_spaces
 from jaxrl._data import episodes, minari, rows, scores, spaces, stored
@@ -41,6 +42,8 @@ class Dataset:
     _last: Any  # where episodes end, which a termination need not do
     info: dict[str, Any] = dataclasses.field(default_factory=dict)  # more columns, by name
     reference_scores: tuple[float, float] | None = None  # the returns that score 0 and 100
+    #: Whether actions are yet to be mapped from [-1, 1] to an env's bounds. None if they may be.
+    _normalized: bool | None = False
     _origin: Origin = dataclasses.field(default_factory=Origin)
 
     @classmethod
@@ -138,10 +141,23 @@ def fitted(data: Dataset, env: Any) -> Dataset:
         space = env.action_space if role == "action" else env.observation_space
         values = spaces.arranged(space, getattr(data, role))
         if role == "action":
+            if space is not data.action_space:
+                values, changes["_normalized"] = _for_env(data, env), False
             space = changes["action_space"] = spaces.for_actions(space, values)
         spaces.check_fit(space, values, role, data._origin, env.name)
         changes[role] = spaces.cast(space, values)
     return dataclasses.replace(data, **changes)
+
+
+def _for_env(data: Dataset, env: Any) -> Any:
+    """Its actions, as `env` takes them."""
+    space = env.action_space
+    if isinstance(env, Env) and any(x.startswith(spaces.NAMED_ACTIONS) for x in data.notes):
+        raise data._origin.error(f"its actions are names. Number them as {env.name} does.")
+    if data._normalized is False or not isinstance(space, Box):
+        return data.action
+    spaces.check_fit(Box(shape=space.shape), data.action, "action", data._origin, env.name)
+    return spaces.in_env_units(space, data.action, bool(data._normalized), data._origin)
 
 
 def _describe(space: Space, bounds: bool = False) -> str:
@@ -152,7 +168,6 @@ def _describe(space: Space, bounds: bool = False) -> str:
 
 
 # The rest describes the file, and must not set one compiled program apart from another.
-_LEAVES = [
-    f.name for f in dataclasses.fields(Dataset) if f.name not in ("reference_scores", "_origin")
-]
-jax.tree_util.register_dataclass(Dataset, _LEAVES, [], ["reference_scores", "_origin"])
+_DROPPED = ["reference_scores", "_origin"]
+_LEAVES = [f.name for f in dataclasses.fields(Dataset) if f.name not in ("_normalized", *_DROPPED)]
+jax.tree_util.register_dataclass(Dataset, _LEAVES, ["_normalized"], _DROPPED)

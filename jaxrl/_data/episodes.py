@@ -41,13 +41,15 @@ def find(
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """Returns `(terminated, last, notes)`, where `last` marks each episode's last row.
 
-    `flags` may hold `terminated`, `truncated`, and `done` and `last`, which give no reason.
+    `flags` may hold `terminated`, `truncated`, and `done` and `last`, which give no reason. `cut`
+    marks where only the recording stops.
     """
     nowhere = np.zeros(len(jax.tree.leaves(obs)[0]), bool)
     terminated, truncated, done, marked = (
         flags.get(role, nowhere) for role in ("terminated", "truncated", "done", "last")
     )
-    last, notes = truncated | done | marked, []
+    cut = flags.get("cut", nowhere)
+    last, notes = truncated | done | marked | cut, []
 
     resets = rules.terminals_reset
     if resets is None and _runs_on(terminated, last, obs):
@@ -78,10 +80,10 @@ def find(
         terminated if "terminated" in flags else (done if "done" in flags else marked) & ~truncated
     )
     tells_why = flags.keys() & {"terminated", "truncated"} or (
-        "done" in flags and not done_at_limits and (last & ~done)[:-1].any()
+        "done" in flags and not done_at_limits and (last & ~done & ~cut)[:-1].any()
     )
     if rules.endings == "terminated":
-        ended = ended | (last & ~truncated)
+        ended = ended | (last & ~truncated & ~cut)
     last[-1] = True
     lengths = np.diff(np.flatnonzero(last), prepend=-1)
     longest = lengths.max()
@@ -93,10 +95,10 @@ def find(
     elif rules.endings == "by_length" or (rules.endings is None and not tells_why and ended.any()):
         ended = ended.copy()
         ended[np.flatnonzero(last)[lengths == limit]] = False
-        cut = f"the {(lengths == limit).sum():,} of {limit:,} steps for time limits, and "
+        limits = f"the {(lengths == limit).sum():,} of {limit:,} steps for time limits, and "
         notes.append(
             f"The file does not say why episodes ended. Of {len(lengths):,}, jaxrl takes "
-            f"{cut if limit else ''}{ended.sum():,} for terminations. {_OTHERWISE}"
+            f"{limits if limit else ''}{ended.sum():,} for terminations. {_OTHERWISE}"
         )
         if rules.endings is None and rules.max_episode_steps is None:
             warn(f"{name}: {notes[-1]}")

@@ -1,6 +1,7 @@
 """Opens a data set, telling its format from its content."""
 
 import dataclasses
+import functools
 import os
 import re
 import reprlib
@@ -9,22 +10,38 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxrl._core.errors import ConfigError
-from jaxrl._core.spaces import Space
-from jaxrl._data import episodes, keyed, minari, names, npz, robomimic, rows, scores, stored
+import numpy as np
+
+from jaxrl._core.errors import ConfigError, unknown
+from jaxrl._core.spaces import Box, Space
+from jaxrl._data import episodes, imitation, keyed, minari, names, reading, rows, scores, stored
 from jaxrl._data.dataset import Dataset, fitted
+from jaxrl._data.layouts import LAYOUTS
 from jaxrl._data.origin import NO_MEMORY, Origin, naming_the_file
 
 if TYPE_CHECKING:
     import pandas
 
 _Path = str | os.PathLike[str]
+_CHOICES: dict[str, Any] = {
+    "layout": LAYOUTS,
+    "env_axis": (0, 1),
+    "normalized_actions": (True, False),
+    "decimal": ".,",
+}
+_NORMALIZED = {
+    True: "Actions of -1 and 1 stand for the bounds of an env or action_space=, and get those.",
+    None: "Actions may be normalized. With bounds other than -1 and 1, pass normalized_actions=.",
+}
 
 
 def load(
     path: "_Path | Sequence[_Path] | pandas.DataFrame",
     *,
     columns: Mapping[str, Any] | None = None,
+    layout: str | None = None,
+    env_axis: int | None = None,
+    normalized_actions: bool | None = None,
     decimal: str | None = None,
     endings: str | None = None,
     max_episode_steps: int | None = None,
@@ -41,6 +58,9 @@ def load(
     Args:
         columns: Names by role, where they are unusual: `{"obs": ["x", "v"], "action": "motor_*"}`.
             None for a role says that the file lacks it.
+        layout: Whose conventions it follows, such as "rlds", if its content leaves that open.
+        env_axis: Of arrays that hold envs side by side: 1 for [time, env], 0 for [env, time].
+        normalized_actions: Whether -1 and 1 stand for the bounds of its actions.
         decimal: A table's decimal mark, "." or ",".
         endings: Take endings for "terminated", for "truncated", or go "by_length": those at the
             episode limit are time limits. That is also done if the file gives no reasons.
@@ -48,16 +68,19 @@ def load(
         terminals_reset: Whether a termination ends its episode. In antmaze it does not.
         observation_space, action_space, reference_scores: In place of the file's.
     """
-    if decimal not in (None, ".", ","):
-        raise ConfigError(f"decimal={decimal!r} must be '.' or ','.")
-    given = names.checked(columns)
+    chosen = {"layout": layout, "env_axis": env_axis, "normalized_actions": normalized_actions}
+    chosen["decimal"] = decimal
+    for option, value in chosen.items():
+        if value not in (None, *_CHOICES[option]):
+            raise unknown(option, value, map(str, _CHOICES[option]))
     rules = episodes.Rules(endings, max_episode_steps, terminals_reset)
+    options = reading.Options(names.checked(columns), decimal, layout, env_axis, max_episode_steps)
     reference_scores = scores.checked(reference_scores)
     name, again = _named(path)
     arguments = {
         "path": again,
         "columns": columns,
-        "decimal": decimal,
+        **chosen,
         **dataclasses.asdict(rules),
         "observation_space": observation_space,
         "action_space": action_space,
@@ -65,24 +88,44 @@ def load(
     arguments = {n: x for n, x in arguments.items() if x is not None}
     origin = Origin(name=name, loaded_with=None if again is None else arguments)
     with naming_the_file(origin):
-        found = _read(path, given, decimal, origin)
+        found = _read(path, options, origin)
     if isinstance(found, rows.Rows):
-        try:
-            fields = rows.assemble(found, rules, observation_space, action_space)
+        is_normalized = _is_normalized(found, normalized_actions)
+        if is_normalized:
+            found.action_space = Box(-1, 1, found.columns["action"].shape[1:] or (1,))
+            found.columns["action"] = np.clip(found.columns["action"], -1, 1)
+        try:  # Normalized actions meet their bounds below.
+            bounds = action_space if is_normalized is False else None
+            fields = rows.assemble(found, rules, observation_space, bounds)
         except MemoryError as error:
             raise origin.error(NO_MEMORY) from error
-        return Dataset(**fields, reference_scores=reference_scores or found.reference_scores)
-
-    if given or rules != episodes.Rules():
+        fields |= {"reference_scores": found.reference_scores, "_normalized": is_normalized}
+        found = Dataset(**fields)
+    elif options != reading.Options({}, decimal) or rules != episodes.Rules():
         raise origin.error("it is in jaxrl's format, which leaves no columns or endings to choose.")
+    elif normalized_actions is not None:
+        found = dataclasses.replace(found, _normalized=normalized_actions)
+
     if observation_space or action_space:
-        spaces = types.SimpleNamespace(
+        given = types.SimpleNamespace(
             name="the space given",
             observation_space=observation_space or found.observation_space,
             action_space=action_space or found.action_space,
         )
-        found = fitted(found, spaces)
+        found = fitted(found, given)
     return dataclasses.replace(found, reference_scores=reference_scores or found.reference_scores)
+
+
+def _is_normalized(found: rows.Rows, told: bool | None) -> bool | None:
+    """None if they may be. A tool that always normalizes them also keeps them in bounds."""
+    action = found.columns["action"]
+    is_normalized = found.normalized_actions if told is None else bool(told)
+    if is_normalized is False or action.dtype.kind != "f":
+        return False
+    if told is None and is_normalized and np.abs(action).max() > 1.001:
+        return None
+    found.origin = found.origin.noting(_NORMALIZED[is_normalized])
+    return is_normalized
 
 
 def _named(source: Any) -> tuple[str, str | list[str] | None]:
@@ -114,7 +157,7 @@ def _is_id(path: Path) -> bool:
     )
 
 
-def _read(source: Any, given: names.Columns, decimal: str | None, origin: Origin) -> Any:
+def _read(source: Any, options: reading.Options, origin: Origin) -> Any:
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         if _is_id(path) and not (path := minari.root() / path).exists():
@@ -124,39 +167,46 @@ def _read(source: Any, given: names.Columns, decimal: str | None, origin: Origin
             )
         folder = minari.data_folder(path)
         if folder and not (path := folder / minari.MAIN_FILE).is_file():
-            return minari.read_arrow(folder, origin)
+            return minari.read(folder, None, options, origin)
         if path.is_file():
-            return _read_file(path, given, decimal, origin)
+            return _read_file(path, options, origin)
         source = [path]
 
     from jaxrl._data import frames, shards  # which import pandas
 
-    if isinstance(source, list | tuple):
-        return shards.read([Path(each).expanduser() for each in source], given, decimal, origin)
-    return frames.read(source, given, decimal, origin)
+    if not isinstance(source, list | tuple):
+        return frames.read(source, options, origin)
+    joined, origin = shards.open_all([Path(each).expanduser() for each in source], origin)
+    return reading.read(joined, options, origin)
 
 
-def _read_file(path: Path, given: names.Columns, decimal: str | None, origin: Origin) -> Any:
+def _read_file(path: Path, options: reading.Options, origin: Origin) -> Any:
     import h5py
 
     with path.open("rb") as file:
         start = file.read(8)
     if start.startswith(b"\x89HDF") or h5py.is_hdf5(path):
-        with h5py.File(path, "r", locking=False) as file:
+        with stored.opened(path) as file:
             if stored.is_stored(file):
                 return Dataset(**stored.read(file, origin))
-            if minari.episode_names(file):
-                return minari.read_hdf5(file, path.parent, origin)
-            if robomimic.demos(file):
-                return robomimic.read(file, given, origin)
-            return keyed.read_hdf5(file, given, origin)
-    if start.startswith(npz.MAGIC):
-        return npz.read(path, given, origin)
-    if start.startswith(b"\x80"):
+            if keyed.numbered(file, "episode_"):
+                return minari.read(path.parent, file, options, origin)
+            return reading.read(keyed.of_hdf5(file, options.columns, origin), options, origin)
+    if start.startswith(keyed.NPZ):
+        source = keyed.of_npz({"": path}, origin)
+        if {*imitation.KEYS, "indices"} <= set(source.header):
+            source = imitation.of_npz(source, origin)
+    elif start.startswith(b"\x80"):
         raise origin.error("it is a pickle, which jaxrl never opens. Save its arrays as npz.")
+    else:
+        likeness = functools.partial(names.likeness, given=options.columns)
+        source = open_table(path, likeness, options.decimal, origin)
+    return reading.read(source, options, origin)
 
-    from jaxrl._data import layouts, text  # which import pandas
 
-    if layouts.format_of(path):
-        return layouts.read(layouts.table_of(path, origin), given, decimal, origin)
-    return text.read_csv(path, given, decimal, origin)
+def open_table(path: Path, likeness: Any, decimal: str | None, origin: Origin) -> Any:
+    from jaxrl._data import shards, text  # which import pandas
+
+    if shards.format_of(path):
+        return shards.of_its_tool(shards.table_of(path, origin), origin)
+    return shards.of_its_tool(text.csv_table(path, likeness, decimal, origin), origin)

@@ -10,8 +10,9 @@ import numpy as np
 import pandas
 
 from jaxrl._core import leaves
+from jaxrl._core.columns import from_json
 from jaxrl._core.spaces import is_space
-from jaxrl._data import layouts, names, rllib, space_json, tables
+from jaxrl._data import names, reading, rllib, scores, shards, space_json, stored, tables
 from jaxrl._data.dataset import COLUMNS
 from jaxrl._data.origin import Origin
 from jaxrl._data.rows import Rows
@@ -34,20 +35,17 @@ def write(data: Any) -> pandas.DataFrame:
                 added.append(column)
         return added
 
-    description = {
+    description = stored.described(data) | {
         "columns": {"episode": ["episode"]} | {r: add({r: getattr(data, r)}) for r in COLUMNS},
         "info": {k: [add({"info": {k: x}}), x.shape[1:]] for k, x in sorted(data.info.items())},
-        "observation_space": space_json.to_json(data.observation_space),
-        "action_space": space_json.to_json(data.action_space),
-        "reference_scores": data.reference_scores,
     }
     frame = pandas.DataFrame(columns)
     frame.attrs[_ATTR] = json.dumps(description)
     return frame
 
 
-def read(frame: Any, given: names.Columns, decimal: str | None, origin: Origin) -> Rows:
-    description = None if given else _description(frame)
+def read(frame: Any, options: reading.Options, origin: Origin) -> Rows:
+    description = None if options.columns or options.layout else _description(frame)
     levels = [name for name in frame.index.names if name is not None and name not in frame]
     frame = (frame.reset_index(levels) if levels else frame).reset_index(drop=True)
     header = [
@@ -55,15 +53,17 @@ def read(frame: Any, given: names.Columns, decimal: str | None, origin: Origin) 
     ]
     frame = frame.set_axis(header, axis=1)
 
-    def pieces(columns: list[str]) -> Iterator[Any]:
+    def pieces(columns: dict[str, str]) -> Iterator[Any]:
         if len(frame):
-            yield frame.loc[:, frame.columns.isin(columns)]
+            yield frame.loc[:, frame.columns.isin(list(columns))]
 
     table = tables.Table("DataFrame", header, len(frame), pieces)
     if description is None:
-        return layouts.read(rllib.by_step(table, origin), given, decimal, origin)
-    unused: names.Columns = {role: [] for role in names.ROLES}
-    found = tables.read_table(table, unused | description["columns"], decimal, origin)
+        return reading.read(
+            shards.of_its_tool(rllib.by_step(table, origin), origin), options, origin
+        )
+    given = {role: [] for role in names.ROLES} | description["columns"] | {"unused": ["*"]}
+    found = reading.read(table, options._replace(columns=given, layout="steps"), origin)
     return _restored(found, frame, description)
 
 
@@ -90,13 +90,13 @@ def _restored(found: Rows, frame: Any, description: dict[str, Any]) -> Rows:
         flat = found.columns[role].reshape(len(found.columns[role]), -1)
         found.columns[role] = jax.tree.unflatten(structure, np.split(flat, edges, axis=1))
     info = {
-        key: frame[columns].to_numpy()[found.origin.rows].reshape(-1, *shape)
+        key: frame[columns].to_numpy()[found.origin.places].reshape(-1, *shape)
         for key, (columns, shape) in description["info"].items()
         if set(columns) <= set(frame)
     }
     found.columns |= {"info": info} if info else {}
-    found.reference_scores = description["reference_scores"] and tuple(
-        description["reference_scores"]
-    )
+    found.reference_scores = scores.checked(description["reference_scores"])
+    found.normalized_actions = description.get("normalized_actions", False)
+    found.origin = found.origin.replace(columns=from_json(description.get("observation_columns")))
     found.terminals_reset = False  # "episode" says where they end
     return found

@@ -1,53 +1,75 @@
-"""Reads named arrays from HDF5 and npz: D4RL, d3rlpy, stable-baselines, NeoRL and their kin."""
+"""Opens HDF5 and npz files as named arrays, in one part or in one for each episode or file."""
 
+import collections
 import dataclasses
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl._data import names, order, pairs, rows
-from jaxrl._data.origin import Origin
-from jaxrl._data.rows import Rows
+from jaxrl._core.columns import Column
+from jaxrl._data import names, order
+from jaxrl._data.origin import Origin, naming_the_file
+from jaxrl._data.rows import Values
 
-# A key that gives each format away.
-_FORMATS = {
-    "episode_terminals": "d3rlpy 1",
-    "episode_starts": "stable-baselines",
-    "terminals": "D4RL",
-    "index": "NeoRL",
-    "done": "NeoRL",
-}
+NPZ = (b"PK\x03\x04", b"PK\x05\x06")
 
 
 @dataclasses.dataclass
 class Arrays:
-    """A file's arrays by key. Only `fetch` reads one."""
+    """A `Source`. An array on disk has `shape` and `nbytes`, and `[()]` reads it."""
 
-    container: str
-    keys: list[str]
-    size: Callable[[str], int]  # in bytes
-    shape: Callable[[str], tuple[int, ...] | None]
-    fetch: Callable[[str], Any]
+    format: str
+    parts: dict[str, Mapping[str, Any]]  # by the names that messages give them. One alone has "".
+    header: list[str]
+    layout: str | None = None
+
+    def shape(self, key: str) -> tuple[int, ...] | None:
+        return getattr(next(iter(self.parts.values())).get(key), "shape", None)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """Of the first part."""
+        return next(iter(self.parts.values()))[key][()] if key in self.header else default
+
+    def read(
+        self, found: names.Columns, decimal: str | None, origin: Origin
+    ) -> tuple[dict[str, Values], Origin]:
+        def on_disk(label: str) -> Values:
+            part = self.parts[label]
+            if lacking := [key for keys in found.values() for key in keys if key not in part]:
+                raise origin.error(f"{label} has no {lacking[0]!r}, as the first has.")
+            return {role: [tree_of(part[key]) for key in keys] for role, keys in found.items()}
+
+        def fetch(label: str) -> Values:
+            values: Values = jax.tree.map(lambda x: np.asarray(x[()]), on_disk(label))
+            ids = {role: list(map(order.codes, values[role])) for role in names.IDS & values.keys()}
+            return values | ids
+
+        origin.require_memory(
+            sum(x.nbytes for n in self.parts for x in jax.tree.leaves(on_disk(n)))
+        )
+        read = {label: fetch(label) for label in self.parts}
+        self.parts = dict([next(iter(self.parts.items()))])  # Others may hold their arrays.
+        if len(obs := next(iter(read.values()))["obs"]) > 1:
+            shapes = [np.shape(x)[1:] for x in obs]
+            origin = origin.replace(columns=tuple(map(Column, found["obs"], shapes)))
+        return read, origin
 
 
-def read_hdf5(file: Any, given: names.Columns, origin: Origin) -> Rows:
-    if "actions_0" in file and "terminated_0" in file:
-        return _read_d3rlpy_2(file, origin.replace(format="d3rlpy 2, HDF5"))
-    nested = [name for listed in given.values() for name in listed if "/" in name and name in file]
+def of_episodes(episodes: dict[str, Any], form: str, layout: str, origin: Origin) -> Arrays:
+    if not episodes:
+        raise origin.error("it holds no steps.")
+    return Arrays(form, episodes, list(next(iter(episodes.values()))), layout)
 
-    def size(key: str) -> int:
-        return sum(x.nbytes for x in jax.tree.leaves(tree_of(file[key])))
 
-    def fetch(key: str) -> Any:
-        return jax.tree.map(lambda x: x[()], tree_of(file[key]))
-
-    def shape(key: str) -> Any:
-        return getattr(file.get(key), "shape", None)
-
-    return read(Arrays("HDF5", [*file, *nested], size, shape, fetch), given, origin)
+def numbered(group: Any, prefix: str) -> list[str]:
+    """The keys that add a number to `prefix`, in the order of those."""
+    found = [key for key in group if re.fullmatch(rf"{prefix}\d+", key)]
+    return sorted(found, key=lambda key: int(key.removeprefix(prefix)))
 
 
 def tree_of(node: Any) -> Any:
@@ -59,117 +81,91 @@ def tree_of(node: Any) -> Any:
     return {key: tree_of(node[key]) for key in node}
 
 
-def join_episodes(episodes: list[dict[str, Any]], labels: list[str], origin: Origin) -> Rows:
-    """Rows from a dict of columns per episode. Observations may all have a final one more."""
-    lengths, finals = [], []
-    for episode, label in zip(episodes, labels, strict=True):
-        here = origin.within(label)
-        episode |= {role: rows.as_numbers(values, role, here) for role, values in episode.items()}
-        lengths.append(len(episode.get("reward", episode["action"])))
-        if len(jax.tree.leaves(episode["obs"])[0]) == lengths[-1] + 1:
-            finals.append(jax.tree.map(lambda x: x[-1:].copy(), episode["obs"]))
-            rows.require_finite(finals[-1], "obs", here.select(np.array(lengths[-1:])))
-            episode["obs"] = jax.tree.map(lambda x: x[:-1], episode["obs"])
-        rows.require_one_length(episode, here)
-        shapes = jax.tree.map(lambda x: x.shape[1:], (episodes[0], episode))
-        if shapes[0] != shapes[1] or len(finals) not in (0, len(lengths)):
-            raise here.error(f"its arrays are shaped unlike those of {labels[0]}.")
-    if not sum(lengths):
-        raise origin.error("it holds no steps.")
-
-    def join(parts: list[Any]) -> Any:
-        return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
-
-    columns = {role: join([each.pop(role) for each in episodes]) for role in list(episodes[0])}
-    ends, has_steps = np.cumsum(lengths), np.flatnonzero(lengths)
-    columns["last"] = np.zeros(ends[-1], bool)
-    columns["last"][ends[has_steps] - 1] = True
-    return Rows(
-        columns,
-        origin.replace(episodes=(ends - lengths, labels)),
-        finals=(ends[has_steps] - 1, join([finals[i] for i in has_steps])) if finals else None,
-        terminals_reset=False,
-    )
+def of_hdf5(file: Any, given: names.Columns, origin: Origin) -> Arrays:
+    if "actions_0" in file and "terminated_0" in file:
+        return _of_d3rlpy_2(file, origin)
+    parents = [PurePosixPath(name).parent.name for name in given.get("obs", [])]
+    by_entry = names.offers(parents, "obs")
+    data = file.get("data")
+    if not (demos := isinstance(data, Mapping) and numbered(data, "demo_")):
+        attributes = {key: np.asarray(x) for key, x in file.attrs.items() if key not in file}
+        whole = collections.ChainMap(attributes, file)
+        return Arrays("HDF5", {"": whole}, [*_keys(file, by_entry), *attributes])
+    header = list(_keys(data[demos[0]], by_entry))
+    if "obs" not in header and "obs" not in given:
+        raise origin.error(
+            f"its demonstrations have no 'obs', but {header}. Extract them with robomimic's "
+            "dataset_states_to_obs.py, or take the simulator's with columns={'obs': 'states'}."
+        )
+    return Arrays("HDF5", {label: data[label] for label in demos}, header, "robomimic")
 
 
-def side_by_side(keys: list[str], parts: list[Any]) -> Any:
-    """Several arrays as one, or as a dict where their axes do not allow it, as for a picture."""
-    if len(parts) == 1:
-        return parts[0]
-    if len({np.shape(part)[2:] for part in parts}) == 1:
-        return np.column_stack(parts)
-    return {re.sub("^(obs|states)/", "", key): x for key, x in zip(keys, parts, strict=True)}
+def _keys(group: Mapping[str, Any], by_entry: bool) -> Iterator[str]:
+    """With those in groups, as in "infos/goal". Observations are whole, or else `by_entry`."""
+    for key, node in group.items():
+        is_group = isinstance(node, Mapping)
+        is_obs = is_group and (names.offers([key], "obs") or names.offers([key], "next_obs"))
+        if not (is_obs and by_entry):
+            yield key
+        if is_group and (by_entry or not is_obs):
+            yield from (f"{key}/{inner}" for inner in _keys(node, by_entry))
 
 
-def read(arrays: Arrays, given: names.Columns, origin: Origin) -> Rows:
-    """Arrays with a row per step."""
-    keys, fetch = arrays.keys, arrays.fetch
-    found = names.assign(keys, given, origin)
-    kind = next((kind for key, kind in _FORMATS.items() if key in keys), "named arrays")
-    origin = origin.replace(keys=found, format=f"{kind}, {arrays.container}")
-    extras = {"index", "discrete_action"}.intersection(keys)
-    origin.require_memory(sum(map(arrays.size, extras.union(*found.values()))))
+def _of_d3rlpy_2(file: Any, origin: Origin) -> Arrays:
+    def episode(i: str) -> dict[str, Any]:
+        arrays = {key: file[f"{key}_{i}"] for key in ("actions", "rewards", "terminated")}
+        obs: Any = file.get(f"observations_{i}", ())
+        while isinstance(obs, tuple) and (key := f"observations_{i}_{len(obs)}") in file:
+            obs += (file[key],)
+        return arrays | {"observations": obs}
 
-    def column(role: str) -> Any:
-        parts = [fetch(key) for key in found[role]]
-        if role == "episode":
-            parts = [rows.as_column(_codes(part), role, origin) for part in parts]
-        elif role in order.MARKS or role in rows.FLAGS:
-            return rows.as_column(parts[0], role, origin)
-        parts = [rows.as_numbers(part, role, origin) for part in parts]
-        rows.require_one_length({role: parts}, origin)
-        if role == "obs" and names.may_hold_successors(found, given):
-            pairs.require_no_successors(found[role], parts, origin)
-        if role in ("obs", "next_obs") and len(parts) == len(found["obs"]):
-            return side_by_side(found["obs"], parts)
-        return parts[0] if len(parts) == 1 else np.column_stack(parts)
-
-    columns = {role: column(role) for role in found}
-    count = rows.require_one_length(columns, origin)
-    if not count:
-        raise origin.error("it holds no steps.")
-    columns[rows.OTHER_IDS] = {
-        key: _codes(fetch(key)).reshape(-1)
-        for key in names.other_ids(keys, found, given)
-        if arrays.shape(key) in ((count,), (count, 1))
-    }
-    if "index" in extras and not found.keys() & {"episode", "first"}:
-        columns["first"] = _starts(np.ravel(fetch("index")), count, origin)
-    if kind == "d3rlpy 1" and {"terminated", "last"} <= columns.keys():
-        columns["terminated"] &= columns["last"]  # some files also flag the row before
-    discrete = bool(fetch("discrete_action")) if "discrete_action" in extras else None
-    return Rows(*order.by_episode(columns, origin), discrete=discrete)
-
-
-def _codes(ids: Any) -> np.ndarray:
-    """Small numbers in the order of `ids`, which may be text or too large for floats."""
-    ids = np.asarray(ids)
-    codes = np.unique(ids, return_inverse=True)[1].reshape(ids.shape)
-    return np.where(np.isfinite(ids), codes, ids) if ids.dtype.kind == "f" else codes
-
-
-def _starts(index: np.ndarray, count: int, origin: Origin) -> np.ndarray:
-    """NeoRL lists the rows that start an episode, as floats, with or without 0."""
-    problem = f"is no row number up to {count}."
-    origin.require("index", index, lambda x: (x == np.rint(x)) & (x >= 0) & (x <= count), problem)
-    return np.isin(np.arange(count), index.astype(np.int64))
-
-
-def _read_d3rlpy_2(file: Any, origin: Origin) -> Rows:
-    numbers = sorted(int(m[1]) for key in file if (m := re.fullmatch(r"actions_(\d+)", key)))
-
-    def episode(i: int) -> dict[str, Any]:
-        obs: Any = file.get(f"observations_{i}")
-        if obs is None:  # a tuple, with an array for each entry
-            obs = (file[f"observations_{i}_0"],)
-            while (key := f"observations_{i}_{len(obs)}") in file:
-                obs += (file[key],)
-        return {"obs": obs, "action": file[f"actions_{i}"], "reward": file[f"rewards_{i}"]}
-
+    numbers = [key.removeprefix("actions_") for key in numbered(file, "actions_")]
     origin.require_memory(sum(x.nbytes for i in numbers for x in jax.tree.leaves(episode(i))))
-    episodes = [jax.tree.map(lambda x: x[()], episode(i)) for i in numbers]
-    for i, each in zip(numbers, episodes, strict=True):
-        each["terminated"] = np.zeros(len(each["reward"]), bool)
-        each["terminated"][-1:] = file[f"terminated_{i}"][()]
-    keys = {"obs": ["observations"], "action": ["actions"], "reward": ["rewards"]}
-    return join_episodes(episodes, [f"episode {i}" for i in numbers], origin.replace(keys=keys))
+    episodes = {f"episode {i}": jax.tree.map(lambda x: x[()], episode(i)) for i in numbers}
+    return of_episodes(episodes, "HDF5", "d3rlpy2", origin)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Member:
+    """An array of an npz file. One of objects has no shape."""
+
+    shape: tuple[int, ...] | None
+    nbytes: int
+    read: Callable[[], np.ndarray]
+
+    def __getitem__(self, _: Any) -> np.ndarray:
+        return self.read()
+
+
+def of_npz(files: dict[str, Path], origin: Origin) -> Arrays:
+    parts = {label: _members(path, origin.within(label)) for label, path in files.items()}
+    first = next(iter(parts.values()))
+    # NumPy pickles a None, such as the next observations of a buffer that keeps none.
+    header = [key for key, x in first.items() if x.shape is not None or x.nbytes > 8]
+    return Arrays("npz", dict(parts), header or list(first))
+
+
+def _members(path: Path, origin: Origin) -> dict[str, _Member]:
+    def member(file: Any, key: str) -> _Member:
+        with file.zip.open(f"{key}.npy") as stream:
+            is_old = np.lib.format.read_magic(stream) == (1, 0)
+            reader = getattr(np.lib.format, f"read_array_header_{'1_0' if is_old else '2_0'}")
+            shape, _, dtype = reader(stream)
+        size = math.prod(shape) * dtype.itemsize
+
+        def read() -> np.ndarray:
+            if dtype.hasobject:
+                raise origin.error(
+                    f"{key!r} holds pickled objects, which jaxrl never opens. Save it as one "
+                    "array of numbers, with a row per step."
+                )
+            origin.require_memory(size)
+            with naming_the_file(origin), np.load(path, allow_pickle=False) as file:
+                return file[key]  # type: ignore[no-any-return]
+
+        return _Member(None if dtype.hasobject else shape, size, read)
+
+    with naming_the_file(origin), np.load(path, allow_pickle=False) as file:
+        if not (keys := [name[:-4] for name in file.zip.namelist() if name.endswith(".npy")]):
+            raise origin.error("it is a zip file with no arrays. Save a spreadsheet as CSV.")
+        return {key: member(file, key) for key in keys}

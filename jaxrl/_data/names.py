@@ -22,21 +22,30 @@ _USUAL = {
     "obs": _OBS,
     "action": "action actions act acts a",
     "reward": "reward rewards rew rews r next_reward",
-    "terminated": "terminated terminateds termination terminations terminal terminals is_terminal",
-    "truncated": "truncated truncateds truncation truncations timeout timeouts is_truncated",
+    "terminated": (
+        "terminated terminateds termination terminations terminal terminals is_terminal "
+        "next_terminated"
+    ),
+    "truncated": (
+        "truncated truncateds truncation truncations timeout timeouts is_truncated next_truncated"
+    ),
     "done": "done dones is_done next_done",
     "first": "episode_start episode_starts is_first",
     "last": "episode_terminals episode_end is_last",
+    "continues": "not_done not_dones not_terminal not_terminated nonterminal discount discounts",
     "episode": (
         "episode episodes episode_id episode_ids episode_index episode_idx episode_number "
         "episode_no ep ep_id eps_id trajectory trajectory_id traj traj_id"
     ),
     "step": "step t timestep time_step step_id step_index frame_index transition_number",
 }
-ROLES = tuple(_USUAL)
+ROLES = (*_USUAL, "valid", "unused")
+IDS = {"episode", "ids"}  # the roles whose values only have to be told apart
+FILE = "file"  # a column of ids that tells the files of a sharded table apart
+TIME_LIMIT = "TimeLimit.truncated"
 _WIDE = ("next_obs", "obs", "action")  # may span columns
-_SEVERAL = (*_WIDE, "episode")
-_NEEDED = ("obs", "action", "reward")
+_SEVERAL = (*_WIDE, "episode", "unused")
+NEEDED = ("obs", "action")
 
 
 def _any_of(text: str) -> str:
@@ -73,12 +82,13 @@ _DOUBTFUL = _any_of(
 )
 _ITSELF = r"value|(id|index|idx|raw|clipped|weights?)( .*)?"  # if there is nothing else
 
-_OTHER_ID = re.compile(
+OTHER_ID = (
+    "(.*(?=(env|environment|worker)(id|idx|index|num|rank))|vec|vector|sub|parallel|infos?)?"
     "(env|environment|worker|actor|agent|player|seed|run|rank|process|thread|instance|stream|sim|"
     "session|rollout|trial|game|mdp|robot|vehicle|user|subject|patient)"
     "(id|idx|index|i|no|num|number|name|rank)?s?"
 )
-_NO_REWARD = re.compile(f"|infos?|index|timestamps?|{_OTHER_ID.pattern}")
+_NO_REWARD = re.compile(f"|(info|metadata).*|index|timestamps?|{OTHER_ID}")
 
 Columns = dict[str, list[str]]
 
@@ -102,10 +112,10 @@ def likeness(header: Sequence[str], given: Columns) -> int:
     """How many roles the names in `header` could fill."""
     worded = [name for name in header if not name.lstrip("[(-+.")[:1].isdigit()]
     return sum(
-        bool(given[role] and _matching(header, given[role][0]))
+        bool(given[role] and matching(header, given[role][0]))
         if role in given
         else offers(worded, role)
-        for role in ROLES
+        for role in _USUAL
     )
 
 
@@ -114,8 +124,8 @@ def assign(header: Sequence[str], given: Columns, origin: Origin) -> Columns:
     counts = collections.Counter(header)
     found: Columns = {}
     for role, patterns in given.items():
-        for pattern in patterns:
-            if not (matches := [pattern] if pattern in counts else _matching(header, pattern)):
+        for pattern in patterns if role != "unused" else ():
+            if not (matches := [pattern] if pattern in counts else matching(header, pattern)):
                 raise origin.error(str(unknown("column", pattern, header)))
             found.setdefault(role, []).extend(matches)
             if len(matches) > 1 and role not in _WIDE:
@@ -124,13 +134,13 @@ def assign(header: Sequence[str], given: Columns, origin: Origin) -> Columns:
 
     twins = pairs.twins(header, pairs.LATER)
     later = {name for names in twins.values() for name in names}
-    for role in [role for role in ROLES if role not in given]:
-        taken = {name for names in found.values() for name in names}
+    for role in [role for role in _USUAL if role not in given]:
+        taken = set(given.get("unused", ())).union(*found.values())
         if role == "obs" and "next_obs" not in found:
             taken |= later
         if names := _usual([name for name in header if name not in taken], role, origin):
             found[role] = names
-    for role in _NEEDED:
+    for role in *NEEDED, "reward":
         if role not in found and (role != "reward" or _may_hold_reward(header, found, given)):
             none = " With no rewards, pass {'reward': None} (reward=)." if role == "reward" else ""
             raise origin.error(
@@ -153,15 +163,13 @@ def assign(header: Sequence[str], given: Columns, origin: Origin) -> Columns:
     return found
 
 
-def other_ids(header: Sequence[str], found: Columns, given: Columns) -> list[str]:
-    """Unused names that may tell apart envs which were logged side by side."""
-    if "episode" in given:
-        return []
-    taken = {name for names in found.values() for name in names}
-    return [n for n in header if n not in taken and _OTHER_ID.fullmatch(words.plain(n))]
+def rest(header: Sequence[str], found: Columns) -> list[str]:
+    """The names that have no role."""
+    taken = {""}.union(*found.values())
+    return [name for name in header if name not in taken]
 
 
-def may_hold_successors(found: Columns, given: Columns) -> bool:
+def may_hold_successors(found: Mapping[str, Sequence[str]], given: Columns) -> bool:
     """Whether a prefix alone made several columns the observation, with none for the next."""
     return (
         len(found["obs"]) > 1 and not {"obs", "next_obs"} & given.keys() and "next_obs" not in found
@@ -175,7 +183,7 @@ def offers(header: Sequence[str], role: str) -> bool:
 
 def _may_hold_reward(header: Sequence[str], found: Columns, given: Columns) -> bool:
     """Whether an unused name could be an unusual one for the reward."""
-    unused = set(header).difference(*found.values())
+    unused = set(rest(header, found)).difference(given.get("unused", ()))
     return "reward" not in given and not all(_NO_REWARD.fullmatch(words.plain(n)) for n in unused)
 
 
@@ -187,7 +195,7 @@ def _both(first: str, second: str, role: str, origin: Origin) -> ConfigError:
     return origin.error(f"both {first!r} and {second!r} could be the {role}. {_how(role)}")
 
 
-def _matching(header: Sequence[str], pattern: str) -> list[str]:
+def matching(header: Sequence[str], pattern: str) -> list[str]:
     matches, plain = re.compile(fnmatch.translate(pattern.casefold())).match, words.plain(pattern)
     return (
         [name for name in header if name == pattern]

@@ -8,7 +8,6 @@ import numpy as np
 from jaxrl._data import rows
 from jaxrl._data.origin import Origin
 
-MARKS = ("episode", "step", "first")
 _UNRELATED = "If it does not order the rows, pass columns={'step': None} (--columns step=)."
 _SIDE_BY_SIDE = (
     "If several envs were logged, list all that identifies an episode, as in "
@@ -17,12 +16,12 @@ _SIDE_BY_SIDE = (
 
 
 def by_episode(columns: dict[str, Any], origin: Origin) -> tuple[dict[str, Any], Origin]:
-    """`columns` with `MARKS` turned into `last`. Interleaved or shuffled rows are sorted.
+    """`columns` with ids, steps and starts turned into `last`, and with their rows sorted.
 
     Steps may be NaN, as they can be in a row that holds only a final state.
     """
-    columns = dict(columns)
     ids, step = columns.pop("episode", None), columns.pop("step", None)
+    time = columns.pop("time", None)
     if ids is not None:
         rows.require_finite(ids, "episode", origin)
         ids = _combined(ids) if ids.ndim > 1 else ids
@@ -31,6 +30,8 @@ def by_episode(columns: dict[str, Any], origin: Origin) -> tuple[dict[str, Any],
                 ids = _combined(ids, envs)
                 episode = [*origin.keys["episode"], name]
                 origin = origin.replace(keys={**origin.keys, "episode": episode})
+    if time is not None and _falls(time, ids, ending_rows(columns)):
+        step, origin = time, origin.replace(keys={**origin.keys, "step": origin.keys["time"]})
     order = _one_episode(step, ending_rows(columns)) if ids is None else _order(ids, step)
     if order is not None:
         columns, ids, step = jax.tree.map(lambda x: x[order], (columns, ids, step))
@@ -42,19 +43,17 @@ def by_episode(columns: dict[str, Any], origin: Origin) -> tuple[dict[str, Any],
         origin = origin.select(order).noting(f"Rows were out of order, and are {how}.")
     marks = [] if ids is None else [ids[1:] != ids[:-1]]
     if (first := columns.pop("first", None)) is not None:
-        origin.require("first", first, lambda x: (x == 0) | (x == 1), "is neither 0 nor 1.")
-        marks.append(first[1:] != 0)
+        marks.append(rows.as_flags(first, "first", origin)[1:])
     if step is not None:
         step = np.where(np.isnan(step.astype(float)), np.inf, step)
         _require_one_sequence(step, np.any([ending_rows(columns)[:-1], *marks], axis=0), origin)
         if (restarts := step[1:] < step[:-1]).any():
             marks.append(restarts)
     if marks:
-        last = np.append(np.any(marks, axis=0), True)
-        columns["last"] = np.where(last, 1, columns["last"]) if "last" in columns else last
+        rows.mark(columns, "last", np.append(np.any(marks, axis=0), True))
         _require_oldest_first(columns, origin)
     if step is not None and "next_obs" not in columns:
-        _require_every_step(step, columns.get("last"), origin)
+        _require_every_step(step, columns.get("last", 0) + columns.get("cut", 0), origin)
     return columns, origin
 
 
@@ -62,6 +61,28 @@ def ending_rows(columns: dict[str, Any]) -> np.ndarray:
     """The rows that are flagged, or hold only a final state."""
     flags = [columns[role] == 1 for role in rows.FLAGS if role in columns]
     return np.any([rows.blank(columns["action"]), *flags], axis=0)
+
+
+def codes(ids: np.ndarray) -> np.ndarray:
+    """Small numbers in the order of `ids`, which may be text or too large for floats."""
+    found = np.unique(ids, return_inverse=True)[1].reshape(ids.shape)
+    return np.where(np.isfinite(ids), found, ids) if ids.dtype.kind == "f" else found
+
+
+def as_steps(step: Any, is_alone: bool) -> Any:
+    """Times as numbers. With no ids beside them they are of one sequence, and so are counted."""
+    if not isinstance(step, np.ndarray) or step.dtype.kind not in "mM":
+        return step
+    since = (step - np.nanmin(step)) / np.timedelta64(1, "us")
+    return codes(since) if is_alone else since
+
+
+def _falls(time: np.ndarray, ids: np.ndarray | None, ends: np.ndarray) -> bool:
+    """Whether it does within an episode."""
+    ids = np.zeros(len(time), bool) if ids is None else ids
+    order = np.argsort(ids, kind="stable")
+    time, ends, ids = time[order], ends[order], ids[order]
+    return bool(((time[1:] < time[:-1]) & (ids[1:] == ids[:-1]) & ~ends[:-1]).any())
 
 
 def _combined(*ids: np.ndarray) -> np.ndarray:
@@ -150,11 +171,11 @@ def _require_oldest_first(columns: dict[str, Any], origin: Origin) -> None:
             )
 
 
-def _require_every_step(step: np.ndarray, last: np.ndarray | None, origin: Origin) -> None:
+def _require_every_step(step: np.ndarray, last: Any, origin: Origin) -> None:
     """A row's successor is the next row only if none is missing or repeated."""
     with np.errstate(invalid="ignore"):
         strides = np.diff(step)
-    within = np.isfinite(strides) & (True if last is None else last[:-1] == 0)
+    within = np.isfinite(strides) & (np.broadcast_to(last, step.shape)[:-1] == 0)
     odd = within & (strides != 1)
     if 0 < odd.sum() < within.sum() / 2:
         row = int(odd.argmax()) + 1

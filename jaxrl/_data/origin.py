@@ -6,10 +6,11 @@ import dataclasses
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from jaxrl._core.columns import Column
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.resources import free_on_host
 from jaxrl._data.arrays import rows_per_chunk
@@ -22,7 +23,9 @@ class Origin:
     name: str = "The data"
     format: str = "arrays"
     keys: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)  # by role
-    rows: np.ndarray | None = None  # the file's number for each row here, if that differs
+    rows: np.ndarray | None = None  # for each row here its place in the file, if that differs
+    numbers: np.ndarray | None = None  # what messages call each place, as a spreadsheet would
+    columns: tuple[Column, ...] = ()  # that make up an observation, if several or categories do
     episodes: tuple[np.ndarray, Sequence[str]] | None = None  # first rows and names; or of shards
     notes: tuple[str, ...] = ()  # what was assumed
     loaded_with: Mapping[str, object] | None = None  # the arguments of `load` that read it again
@@ -31,15 +34,22 @@ class Origin:
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
     def noting(self, *notes: str) -> Self:
-        return self.replace(notes=self.notes + notes)
+        return self.replace(notes=self.notes + tuple(filter(None, notes)))
 
     def select(self, index: np.ndarray) -> Self:
         """The origin of the rows `index`."""
         return self.replace(rows=index if self.rows is None else self.rows[index])
 
+    @property
+    def places(self) -> Any:
+        """What messages call each row here, or None if that is its index."""
+        if self.numbers is None or self.rows is None:
+            return self.rows if self.numbers is None else self.numbers
+        return self.numbers[self.rows]
+
     def within(self, part: str) -> Self:
         """The origin of one of its episodes or files."""
-        return self.replace(name=f"{self.name}, {part}")
+        return self.replace(name=f"{self.name}, {part}") if part else self
 
     def key(self, role: str, column: int | None = None) -> str:
         names = self.keys.get(role) or [role]
@@ -51,7 +61,7 @@ class Origin:
         return ConfigError(f"{self.name}: {problem}")
 
     def bad_row(self, key: str, index: int, problem: str) -> ConfigError:
-        row = int(index if self.rows is None else self.rows[index])
+        row = int(index if (places := self.places) is None else places[index])
         if self.episodes is not None:
             starts, names = self.episodes
             episode = int(np.searchsorted(starts, row, side="right")) - 1
@@ -91,6 +101,11 @@ def naming_the_file(origin: Origin) -> Iterator[None]:
         yield
     except ConfigError:
         raise
+    except UnicodeDecodeError as error:
+        raise origin.error(
+            "it is not HDF5, npz, Parquet, Arrow, or text in UTF-8. If it is a table, save it in "
+            f"that encoding ({error})."
+        ) from error
     except MemoryError as error:
         raise origin.error(NO_MEMORY) from error
     except OverflowError as error:

@@ -82,7 +82,7 @@ def _unlike(names: list[str]) -> list[str]:
     return [name[start : len(name) - end] for name in names]
 
 
-def require_no_successors(names: list[str], parts: list[Any], origin: Origin) -> None:
+def require_no_successors(names: Sequence[str], parts: list[Any], origin: Origin) -> None:
     """Raise if half of an observation's columns hold what the other half hold a row later."""
     if len(names) > 2 and words.are_numbered(names):  # a vector, such as a stack of frames
         return

@@ -2,14 +2,18 @@
 
 import dataclasses
 import os
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl._core.errors import ConfigError, whole
-from jaxrl._data import needs
-from jaxrl._data.dataset import _LEAVES, Dataset
+from jaxrl._data import files, needs, rows, words
+from jaxrl._data.dataset import _DROPPED, _LEAVES, Dataset
+from jaxrl._data.origin import Origin, naming_the_file
+
+_ROLES = "first", "second", "length", "label"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -30,7 +34,7 @@ class Compared(Dataset):
 
 
 jax.tree_util.register_dataclass(
-    Compared, [*_LEAVES, "starts", "label"], ["length"], ["reference_scores", "_origin"]
+    Compared, [*_LEAVES, "starts", "label"], ["length", "_normalized"], _DROPPED
 )
 
 
@@ -72,3 +76,50 @@ def with_preferences(
     columns["_origin"] = data._origin.replace(loaded_with=None)  # whose file is not all of it
     starts = np.stack([first, second], axis=1).astype(np.int32)
     return Compared(**columns, starts=starts, label=label.astype(np.float32), length=length)
+
+
+def with_table(data: Dataset, file: str, decimal: str | None) -> Dataset:
+    """`data` with the comparisons of a table, whose numbers mean rows of the data's file."""
+    origin = Origin(name=file)
+
+    def by_role(header: list[str]) -> dict[str, list[str]]:
+        found = {role: [name for name in header if words.plain(name) == role] for role in _ROLES}
+        return {role: names for role, names in found.items() if names}
+
+    with naming_the_file(origin):
+        if not (path := Path(file).expanduser()).is_file():
+            raise origin.error("there is no such file.")
+        table = files.open_table(path, lambda header: len(by_role(header)), decimal, origin)
+        found = by_role(table.header)
+        named = [name for name in table.header if name]
+        # With no label, any other column could be one.
+        if len(found) < (3 if len(named) == 3 and "label" not in found else 4) or any(
+            len(names) > 1 for names in found.values()
+        ):
+            raise origin.error(
+                f"it must have the columns first, second, length and maybe label, but has {named}."
+            )
+        parts, origin = table.read(found, decimal, origin.replace(keys=found))
+    columns = {role: rows.as_column(x[0], role, origin) for role, x in parts[""].items()}
+    length = columns["length"]
+    problem = "is not a whole number, the same in all rows."
+    origin.require("length", length, lambda x: (x == length[0]) & (x % 1 == 0), problem)
+    label = columns.get("label", np.ones(len(length)))
+    origin.require("label", label, lambda x: (x >= 0) & (x <= 1), "is not from 0 to 1.")
+
+    places = np.arange(len(data)) if data._origin.rows is None else data._origin.rows
+    order, ends = np.argsort(places), np.flatnonzero(data._last)
+
+    def kept(place: np.ndarray) -> np.ndarray:
+        return order[np.searchsorted(places, place, sorter=order).clip(max=len(data) - 1)]
+
+    def has_room(place: np.ndarray) -> np.ndarray:
+        return ends[np.searchsorted(ends, kept(place))] + 1 - kept(place) >= length[0]
+
+    for role in "first", "second":
+        problem = "is no row of the data's file, counting from 0, or is one that was left out."
+        origin.require(role, columns[role], lambda x: places[kept(x)] == x, problem)
+        problem = "starts a segment that would span two episodes, or reach a row that was left out."
+        origin.require(role, columns[role], has_room, problem)
+    starts = kept(columns["first"]), kept(columns["second"])
+    return with_preferences(data, *starts, length=int(length[0]), label=label)

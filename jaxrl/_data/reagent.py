@@ -8,25 +8,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._data import names, rows, tables, words
-from jaxrl._data.origin import Origin
+from jaxrl._data import rows, words
 from jaxrl._data.rows import Rows
 
-NAME = "ReAgent"
+KEYS = "mdp_id sequence_number state_features"
 _NEXT = "next_state_features"
 
 
-def wrote(table: tables.Table) -> bool:
-    return {"mdp_id", "sequence_number", "state_features"} <= set(table.header)
-
-
-def read(table: tables.Table, given: names.Columns, decimal: str | None, origin: Origin) -> Rows:
-    if not names.offers(table.header, "episode"):
-        given = {"episode": ["mdp_id"], "step": ["sequence_number"]} | given
+def of_table(table: Any) -> Any:
+    """With its actions' names as numbers. Any other table is left as it is."""
+    if not set(KEYS.split()) <= set(table.header):
+        return table
     numbers: dict[str, int] = {}
 
-    def pieces(columns: list[str]) -> Iterator[Any]:
-        for frame in table.pieces([*columns, "possible_actions", "not_terminal"]):
+    def pieces(columns: dict[str, str]) -> Iterator[Any]:
+        for frame in table.pieces({"possible_actions": "", "not_terminal": ""} | columns):
             if _NEXT in frame and "not_terminal" in frame:  # dense, with zeros for no next state
                 frame = frame.assign(**{_NEXT: frame[_NEXT].where(frame["not_terminal"] != 0)})
             if "action" in frame and (numbers or _is_name(frame["action"].iloc[0])):
@@ -36,11 +32,7 @@ def read(table: tables.Table, given: names.Columns, decimal: str | None, origin:
                 frame = frame.assign(action=frame["action"].map(numbers))
             yield frame
 
-    found = tables.read_table(dataclasses.replace(table, pieces=pieces), given, decimal, origin)
-    if numbers and found.origin.keys["action"] == ["action"]:
-        order = words.listed(list(numbers))
-        found.origin = found.origin.noting(f"Actions are numbered from 0 in the order {order}.")
-    return _with_empty_successors(found)
+    return dataclasses.replace(table, pieces=pieces, actions=numbers)
 
 
 def _is_text(action: Any) -> bool:
@@ -51,13 +43,16 @@ def _is_name(action: Any) -> bool:
     return _is_text(action) and not re.fullmatch(r"[-+\d\s.,eE()[\]]+", action)
 
 
-def _with_empty_successors(found: Rows) -> Rows:
+def mend(found: Rows, table: Any) -> None:
     """The timeline leaves the next state of an episode's last row empty."""
     columns = found.columns
     now, then = (jax.tree.map(np.shape, columns.get(role)) for role in ("obs", "next_obs"))
     if now == then and "last" in columns:
-        found.no_successor = empty = rows.blank(columns["next_obs"]) & (columns["last"] == 1)
+        empty = rows.blank(columns["next_obs"]) & (columns["last"] == 1)
+        columns[rows.NO_SUCCESSOR] = empty
         columns["next_obs"] = jax.tree.map(
             lambda now, then: np.where(empty, now.T, then.T).T, columns["obs"], columns["next_obs"]
         )
-    return found
+    if getattr(table, "actions", None):
+        order = words.listed(list(table.actions))
+        found.origin = found.origin.noting(f"Actions are numbered from 0 in the order {order}.")

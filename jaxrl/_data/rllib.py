@@ -1,37 +1,15 @@
-"""Reads what RLlib records: a row per step, or a row per sample batch with a list per column."""
+"""Splits rows that hold many steps: RLlib's sample batches, and RLDS's episodes."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from jaxrl._data import cells, names, tables
+from jaxrl._data import cells, tables
 from jaxrl._data.origin import Origin
-from jaxrl._data.rows import Rows
 
-NAME = "RLlib"
 # These have a value for each step. Others, such as seq_lens, need not.
-_PER_STEP = (
-    "rewards",
-    "actions",
-    "eps_id",
-    "t",
-    "dones",
-    "terminateds",
-    "truncateds",
-    "obs",
-    "new_obs",
-)
-
-
-def wrote(table: tables.Table) -> bool:
-    return "eps_id" in table.header or {"new_obs", "dones"} <= set(table.header)
-
-
-def read(table: tables.Table, given: names.Columns, decimal: str | None, origin: Origin) -> Rows:
-    found = tables.read_table(table, given, decimal, origin)
-    return dataclasses.replace(found, done_at_limits=True)
+_PER_STEP = "rewards actions eps_id t dones terminateds truncateds obs new_obs"
 
 
 def by_step(table: tables.Table, origin: Origin) -> tables.Table:
@@ -52,26 +30,26 @@ def by_step(table: tables.Table, origin: Origin) -> tables.Table:
             here = origin.within(f"row {number}")
             if isinstance(batch.get("policy_batches"), dict):
                 batch = _only_policy(batch["policy_batches"], policies, here)
-            records += _records(batch, here)
+            records += _listed(batch.get("steps")) or _records(batch, here)
             numbers += [number] * (len(records) - len(numbers))
         return cells.frame_of(records, numbers)
 
-    def pieces(_: list[str]) -> Iterator[Any]:
-        return map(steps, table.pieces(table.header))
+    def pieces(_: Any) -> Iterator[Any]:
+        return map(steps, table.pieces(dict.fromkeys(table.header, "")))
 
-    first = steps(next(table.pieces(table.header)).iloc[:1])
+    first = steps(next(table.pieces(dict.fromkeys(table.header, ""))).iloc[:1])
     return tables.Table(table.format, list(first), table.count * max(len(first), 1), pieces)
 
 
 def _has_batches(table: tables.Table) -> bool:
     """Ray Data can split batches into steps, which keep their type."""
-    telling: list[str] = [key for key in ("type", "eps_id", "rewards") if key in table.header]
-    if not table.count or telling in ([], ["rewards"]):
+    telling = {key: "" for key in table.header if key in ("type", "eps_id", "rewards", "steps")}
+    if not table.count or table.format == "CSV" or telling.keys() <= {"rewards"}:
         return False
     row = next(table.pieces(telling)).iloc[0]
     kind = str(row.get("type"))
-    keys = ["eps_id", "rewards"] if kind == "SampleBatch" else ["eps_id"]
-    return kind == "MultiAgentBatch" or any(isinstance(row.get(k), list | np.ndarray) for k in keys)
+    keys = ["eps_id", "rewards"] if kind == "SampleBatch" else ["eps_id", "steps"]
+    return kind == "MultiAgentBatch" or any(_listed(row.get(key)) for key in keys)
 
 
 def _only_policy(batches: dict[str, Any], policies: set[str], origin: Origin) -> dict[str, Any]:
@@ -86,10 +64,10 @@ def _only_policy(batches: dict[str, Any], policies: set[str], origin: Origin) ->
 
 def _records(batch: dict[str, Any], origin: Origin) -> list[dict[str, Any]]:
     columns = {key: x for key, values in batch.items() if (x := _listed(values)) is not None}
-    if (base := next((key for key in _PER_STEP if key in columns), None)) is None:
+    if (base := next((key for key in _PER_STEP.split() if key in columns), None)) is None:
         raise origin.error(f"its batch has no list of rewards or actions, but {list(batch)}.")
     count = len(columns[base])
-    for key in _PER_STEP:
+    for key in _PER_STEP.split():
         if isinstance(batch.get(key), str):  # compressed, and refused if it is used
             columns[key] = [batch[key]] * count
         elif key in columns and len(columns[key]) != count:

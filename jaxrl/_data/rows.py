@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -13,15 +13,33 @@ from jaxrl._data import episodes, spaces
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.origin import Origin
 
-FLAGS = ("terminated", "truncated", "done", "last")
+FLAGS = ("terminated", "truncated", "done", "last", "cut")
 OTHER_IDS = "other ids"  # in `Rows.columns`: by name, ids that should not change within an episode
+NO_SUCCESSOR = "no successor"  # there too: marks last rows whose next_obs is only a stand-in
 NO_REWARDS = "It has no rewards, so every reward is 0."
 _LARGEST = np.finfo(np.float32).max
+
+Values = dict[str, list[Any]]  # by role, the array of each of its keys
+
+
+class Source(Protocol):
+    """A file that is yet to be read, in any container."""
+
+    format: str
+    header: list[str]
+    layout: str | None  # if its structure shows that
+
+    def shape(self, key: str) -> tuple[int, ...] | None: ...
+
+    def read(
+        self, found: dict[str, list[str]], decimal: str | None, origin: Origin
+    ) -> tuple[dict[str, Values], Origin]:
+        """By the name of each episode or file that it keeps apart, or else under ""."""
 
 
 @dataclasses.dataclass
 class Rows:
-    """What a reader returns. `columns` holds obs, action, and maybe reward, next_obs and flags."""
+    """A row for each step. `columns` holds obs, action, and maybe reward, next_obs and flags."""
 
     columns: dict[str, Any]
     origin: Origin
@@ -33,18 +51,21 @@ class Rows:
     reference_scores: tuple[float, float] | None = None
     endings: str | None = None  # what they are, unless the user says otherwise
     done_at_limits: bool = False  # whether the file's tool is known to set `done` at time limits
-    no_successor: np.ndarray | None = None  # marks last rows whose next_obs is only a stand-in
+    normalized_actions: bool | None = False  # as `Dataset` has it
+
+    def keep(self, index: np.ndarray, note: str = "") -> None:
+        for role in self.columns:
+            self.columns[role] = jax.tree.map(lambda x: x[index], self.columns[role])
+        self.origin = self.origin.select(index).noting(note)
 
 
-def with_final_states(columns: dict[str, Any], final: np.ndarray, origin: Origin) -> Rows:
-    """Without the `final` rows, which hold the observation after an episode's last step."""
-    steps = np.flatnonzero(~final)
-    ends = np.flatnonzero(np.append(final[1:], False)[steps])
-    states = jax.tree.map(lambda x: x[steps[ends] + 1], columns["obs"])
-    require_finite(states, "obs", origin.select(steps[ends] + 1))
-    columns = jax.tree.map(lambda x: x[steps], columns)
-    columns.setdefault("last", np.zeros(len(steps), bool))[ends] = True
-    return Rows(columns, origin.select(steps), None if "next_obs" in columns else (ends, states))
+def length(values: Any) -> int:
+    return len(np.atleast_1d(jax.tree.leaves(values)[0]))
+
+
+def mark(columns: dict[str, Any], role: str, where: np.ndarray) -> None:
+    """Sets a flag in some rows. Its other values stay, to be checked."""
+    columns.setdefault(role, np.zeros(length(columns["action"]), bool))[where] = True
 
 
 def as_numbers(values: Any, role: str, origin: Origin) -> Any:
@@ -71,24 +92,30 @@ def as_numbers(values: Any, role: str, origin: Origin) -> Any:
     return array
 
 
-def as_column(values: Any, role: str, origin: Origin, flags: bool = True) -> np.ndarray:
-    """One number per row. With `flags`, those roles become booleans."""
-    array = as_numbers(values, role, origin)
+def as_column(values: Any, role: str, origin: Origin) -> np.ndarray:
+    """One number per row."""
+    array: np.ndarray = as_numbers(values, role, origin)
     if array.size != len(array):
         raise origin.error(
-            f"{origin.key(role)} has shape {array.shape}: one value per row is needed."
+            f"{origin.key(role)} has shape {array.shape}: one value per row is needed. If it holds "
+            "several envs or episodes, load it with env_axis=1 for [time, env], or env_axis=0 for "
+            "[env, time] (--env-axis)."
         )
-    array = array.reshape(-1)
-    if not flags or role not in FLAGS:
-        return array
+    return array.reshape(-1)
+
+
+def as_flags(values: Any, role: str, origin: Origin) -> np.ndarray:
+    array = as_column(values, role, origin)
     origin.require(role, array, lambda x: (x == 0) | (x == 1), "is neither 0 nor 1.")
     return array.astype(bool)
 
 
 def blank(values: Any) -> np.ndarray:
     """The rows that hold nothing but NaN."""
-    leaves = jax.tree.leaves(values)
-    return np.all([np.isnan(x).reshape(len(x), -1).all(axis=1) for x in leaves], axis=0)
+    leaves = [x.reshape(len(x), -1) for x in jax.tree.leaves(values)]
+    found: np.ndarray = np.isnan(leaves[0][:, 0])
+    found[found] = np.all([np.isnan(x[found]).all(axis=1) for x in leaves], axis=0)
+    return found
 
 
 def require_finite(values: Any, role: str, origin: Origin) -> None:
@@ -100,9 +127,9 @@ def require_finite(values: Any, role: str, origin: Origin) -> None:
 
 def require_one_length(columns: dict[str, Any], origin: Origin) -> int:
     base = "obs" if "obs" in columns else next(iter(columns))
-    count = len(jax.tree.leaves(columns[base])[0])
+    count = length(columns[base])
     for role, values in columns.items():
-        for size in map(len, jax.tree.leaves(values)):
+        for size in (len(x) if x.ndim else 0 for x in jax.tree.leaves(values)):
             if size != count:
                 raise origin.error(
                     f"{origin.key(role)} has {size:,} rows, but {origin.key(base)} has {count:,}, "
@@ -113,10 +140,8 @@ def require_one_length(columns: dict[str, Any], origin: Origin) -> int:
 
 def checked(columns: dict[str, Any], origin: Origin) -> dict[str, Any]:
     """`columns` as arrays of one length, with finite values."""
-    result = {
-        role: (as_column if role in ("reward", *FLAGS) else as_numbers)(values, role, origin)
-        for role, values in columns.items()
-    }
+    checks = {"reward": as_column} | dict.fromkeys(FLAGS, as_flags)
+    result = {role: checks.get(role, as_numbers)(x, role, origin) for role, x in columns.items()}
     count = require_one_length(result, origin)
     if not 0 < count < 2**31:
         raise origin.error("it holds no steps." if count == 0 else "it has 2**31 rows or more.")
@@ -131,6 +156,7 @@ def assemble(
 ) -> dict[str, Any]:
     """The fields of a `Dataset`. `rows` is emptied, so that each array is freed once copied."""
     other_ids = rows.columns.pop(OTHER_IDS, {})
+    no_successor = rows.columns.pop(NO_SUCCESSOR, None)
     columns = checked(rows.columns, rows.origin)
     rows.columns.clear()
     observation_space, action_space, origin = _spaces(
@@ -156,8 +182,8 @@ def assemble(
     lost = np.zeros_like(last) if "next_obs" in columns else last & ~terminated
     if rows.finals is not None:
         lost[rows.finals[0]] = False
-    if rows.no_successor is not None:
-        lost = rows.no_successor & ~terminated
+    if no_successor is not None:
+        lost = no_successor & ~terminated
     if lost.all():
         raise origin.error("no row has a next observation or a termination, so none can be used.")
     if lost.any():
@@ -182,6 +208,8 @@ def assemble(
         "episode_returns": copy_rows(returns, np.float32),
     }
     told = sorted(columns.pop("info", {}).items())
+    for name, x in told:
+        spaces.require_exact(x, narrow(x.dtype), f"info[{name!r}]", origin, "Make it floats.")
     fields["info"] = {name: copy_rows(x, narrow(x.dtype), kept) for name, x in told}
     if "next_obs" in columns:
         fields["next_obs"] = take(observation_space, columns.pop("next_obs"))
@@ -226,9 +254,8 @@ def _spaces(
         raise ConfigError(f"action_space={action_space!r} must be a jaxrl Box or Discrete.")
 
     whose = "observation_space" if observation_space else "its description"
-    observation_space = (
-        observation_space or rows.observation_space or spaces.infer_observation(columns["obs"])
-    )
+    observation_space = observation_space or rows.observation_space
+    observation_space = observation_space or spaces.infer_observation(columns["obs"], origin)
     for role in "obs", "next_obs":
         if role in columns:
             columns[role] = spaces.arranged(observation_space, columns[role])
@@ -240,7 +267,7 @@ def _spaces(
     action_space = action_space or (None if unbounded else stated)
     if action_space is None:
         discrete = False if unbounded else rows.discrete
-        action_space, note = spaces.infer_action(columns["action"], discrete)
+        action_space, note = spaces.infer_action(columns["action"], discrete, origin)
         origin = origin.noting(note)
     action_space = spaces.for_actions(action_space, columns["action"])
     spaces.check_fit(action_space, columns["action"], "action", origin, whose)

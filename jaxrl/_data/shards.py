@@ -10,22 +10,50 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._data import layouts, lerobot, names, npz, tables, words
+from jaxrl._data import (
+    imitation,
+    keyed,
+    lerobot,
+    names,
+    parquet,
+    reagent,
+    rllib,
+    tables,
+    text,
+    words,
+)
 from jaxrl._data.origin import Origin, naming_the_file
-from jaxrl._data.rows import Rows
+from jaxrl._data.rows import Source
 
 
-def read(paths: list[Path], given: names.Columns, decimal: str | None, origin: Origin) -> Rows:
-    is_lerobot = len(paths) == 1 and (paths[0] / lerobot.INFO).is_file()
+def open_all(paths: list[Path], origin: Origin) -> tuple[Source, Origin]:
+    folder = paths[0] if len(paths) == 1 else None
+    is_lerobot = folder is not None and (folder / lerobot.INFO).is_file()
+    if folder is not None and (folder / "dataset_info.json").is_file():  # Hugging Face's
+        paths = [Path(glob.escape(str(folder)), "*.arrow")]
     files, form, origin = _files([paths[0] / "data"] if is_lerobot else paths, origin)
     if form == "npz":
-        return npz.read_traces(files, given, origin)
-    table = _joined(files, origin)
+        return keyed.of_npz(files, origin), origin
+    table = of_its_tool(_joined(files, origin), origin)
     origin = origin.replace(episodes=(np.arange(len(files)) * tables.SHARD, list(files)))
-    if not is_lerobot:
-        return layouts.read(table, given, decimal, origin)
-    table, origin = lerobot.described(table, paths[0], origin)
-    return lerobot.noting_missing(layouts.read(table, given, decimal, origin), paths[0])
+    return lerobot.described(table, paths[0], origin) if is_lerobot else (table, origin)
+
+
+def of_its_tool(table: tables.Table, origin: Origin) -> Source:
+    found: Source = imitation.of_table(reagent.of_table(table), origin)
+    return found
+
+
+def format_of(path: Path) -> str | None:
+    """For a file that `table_of` opens."""
+    with path.open("rb") as file:
+        found = parquet.FORMATS.get(file.read(4))
+    return found or ("JSON Lines" if text.is_json(path) else None)
+
+
+def table_of(path: Path, origin: Origin) -> tables.Table:
+    openers = {"Parquet": parquet.table, "Arrow": parquet.arrow_table}
+    return rllib.by_step(openers.get(str(format_of(path)), text.json_table)(path, origin), origin)
 
 
 def _files(paths: list[Path], origin: Origin) -> tuple[dict[str, Path], str, Origin]:
@@ -39,8 +67,8 @@ def _files(paths: list[Path], origin: Origin) -> tuple[dict[str, Path], str, Ori
     shards = {label: file for label, file in files.items() if formats[label]}
     if not shards:
         raise origin.error(
-            "this is no Minari data set, nor LeRobot's, and it has no shards: Parquet, JSON Lines "
-            "or Tensorforce's traces. Name one file, or join tables with pandas and pass the frame."
+            "this is no Minari data set, nor LeRobot's, and it has no shards: Parquet, Arrow, JSON "
+            "Lines or npz. Name one file, or join tables with pandas and pass the frame."
         )
     first, listed = next(iter(shards)), {path.absolute() for path in paths}
     for label, file in files.items():
@@ -74,14 +102,14 @@ def _matches(path: Path, origin: Origin) -> list[Path]:
 
 def _format(path: Path, origin: Origin) -> str | None:
     with naming_the_file(origin), path.open("rb") as file:
-        return "npz" if file.read(4).startswith(npz.MAGIC) else layouts.format_of(path)
+        return "npz" if file.read(4).startswith(keyed.NPZ) else format_of(path)
 
 
 def _joined(files: dict[str, Path], origin: Origin) -> tables.Table:
     def opened() -> Iterator[tuple[int, str, tables.Table]]:
         for number, (label, file) in enumerate(files.items()):
             with naming_the_file(origin.within(label)):
-                table = layouts.table_of(file, origin.within(label))
+                table = table_of(file, origin.within(label))
             if table.count:
                 yield number, label, table
 
@@ -89,7 +117,7 @@ def _joined(files: dict[str, Path], origin: Origin) -> tables.Table:
         raise origin.error("it holds no steps.")
     _, first, model = start
 
-    def pieces(columns: list[str]) -> Iterator[Any]:
+    def pieces(columns: dict[str, str]) -> Iterator[Any]:
         for number, label, table in opened():
             here = origin.within(label)
             odd = [

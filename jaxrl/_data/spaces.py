@@ -1,6 +1,8 @@
 """The spaces of a data set: inferred from its values, or imposed on them."""
 
 import math
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -24,13 +26,20 @@ from jaxrl._data.origin import Origin
 
 _SLACK = 0.1  # of a box's width: an action this far outside is clipped, and one further is refused
 _MOST_CHOICES = 10_000  # whole numbers beyond this are taken for quantities
+_EITHER = (
+    "If they are ids, pass {} with {}, or number them from 0. If quantities, with a Box of floats."
+)
+NAMED_ACTIONS = "Actions are numbered from 0, in the alphabet's order"
 
 
-def infer_observation(obs: Any) -> Any:
+def infer_observation(obs: Any, origin: Origin) -> Any:
+    for x in jax.tree.leaves(obs):
+        how = _EITHER.format("observation_space=", "a Box of int32")
+        require_exact(x, box_dtype(x.dtype), "obs", origin, how)
     return jax.tree.map(lambda x: Box(shape=x.shape[1:] or (1,), dtype=box_dtype(x.dtype)), obs)
 
 
-def infer_action(action: np.ndarray, discrete: bool | None) -> tuple[Space, str]:
+def infer_action(action: np.ndarray, discrete: bool | None, origin: Origin) -> tuple[Space, str]:
     """A space that holds `action`, and a note that says so."""
     low, high = action.min(axis=0), action.max(axis=0)
     space: Space
@@ -42,11 +51,50 @@ def infer_action(action: np.ndarray, discrete: bool | None) -> tuple[Space, str]
         space = Discrete(sizes[0]) if len(sizes) == 1 else MultiDiscrete(sizes)
         seen = "choices, up to the highest that was made"
     else:
+        how = _EITHER.format("action_space=", "Discrete(n, start=)")
+        require_exact(action, np.float32, "action", origin, how)
         low, high = np.float32(low), np.float32(high)
         margin = np.where(low == high, np.maximum(np.abs(low), 1), 0)
         space = Box(low - margin, high + margin, action.shape[1:] or (1,))
         seen = "quantities, bounded by the range that was taken"
     return space, f"Actions are taken for {seen}. An env, or action_space=, overrides that."
+
+
+def require_exact(x: np.ndarray, dtype: Any, role: str, origin: Origin, how: str) -> None:
+    """Raise if `dtype` would change a column of whole numbers."""
+    if x.dtype != dtype and x.dtype.itemsize >= 4 and max(-float(x.min()), x.max()) > 2**24:
+        is_other = ~_whole(x).all(axis=0, keepdims=True)
+        problem = f"is a whole number that loses digits in {np.dtype(dtype)}. {how}"
+        origin.require(
+            role, x, lambda x: is_other | (x.astype(dtype).astype(x.dtype) == x), problem
+        )
+
+
+def side_by_side(keys: Sequence[str], parts: list[Any]) -> Any:
+    """Several arrays as one, or as a dict where their axes do not allow it, as for a picture."""
+    if len(parts) == 1:
+        return parts[0]
+    if len({np.shape(part)[2:] for part in parts}) == 1:
+        return np.column_stack(jax.tree.leaves(parts))
+    return {re.sub("^(obs|states)/", "", key): x for key, x in zip(keys, parts, strict=True)}
+
+
+def in_env_units(space: Box, action: Any, is_sure: bool, origin: Origin) -> Any:
+    """Actions for which -1 and 1 stand for the bounds, as their tool gave them to the env."""
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in (space.low, space.high))
+    bounded = is_bounded(space)
+    if not is_sure and (is_traced or np.any(bounded & ((space.low != -1) | (space.high != 1)))):
+        raise origin.error(
+            "its actions may be normalized, so that -1 and 1 stand for the bounds, as its tool has "
+            "them by default, or they may be in the env's units. Load it with "
+            "normalized_actions=True or False (--normalized-actions, --no-normalized-actions)."
+        )
+    xp: Any = np if isinstance(action, np.ndarray) and not is_traced else jnp
+    action = action.reshape(len(action), *space.shape)
+    low = xp.broadcast_to(xp.where(bounded, space.low, -1), (1, *space.shape)) / 2
+    high = xp.broadcast_to(xp.where(bounded, space.high, 1), (1, *space.shape)) / 2
+    mapped = high + low + (high - low) * xp.clip(action, -1, 1)
+    return xp.where(xp.broadcast_to(bounded, action.shape), mapped, action)
 
 
 def by_feature_id(values: Any) -> Any:

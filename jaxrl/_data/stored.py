@@ -1,41 +1,68 @@
 """jaxrl's own format for data sets. docs/offline-data.md describes it."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl._core.files import replacing
+from jaxrl._core import columns
+from jaxrl._core.files import not_ours, replacing
 from jaxrl._core.spaces import is_space
 from jaxrl._data import rows, scores, space_json
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.origin import Origin
 
-FORMAT, VERSION = "jaxrl.dataset", 2
+FORMAT, VERSION = "jaxrl.dataset", 3
 _PLAIN = ("action", "reward", "terminated", "truncated")
 
 
 def write(data: Any, path: Path) -> None:
     import h5py
 
+    if path.is_file() and path.stat().st_size:
+        with contextlib.ExitStack() as stack:
+            if not (h5py.is_hdf5(path) and is_stored(stack.enter_context(opened(path)))):
+                raise not_ours(path, "data set")
     arrays = {name: getattr(data, name) for name in (*_PLAIN, "episode_returns")}
     for role in "obs", "next_obs":
         arrays |= {f"{role}/{i}": x for i, x in enumerate(jax.tree.leaves(getattr(data, role)))}
     arrays |= {f"info/{i}": x for i, x in enumerate(data.info.values())}
-    description = {
-        "observation_space": space_json.to_json(data.observation_space),
-        "action_space": space_json.to_json(data.action_space),
-        "reference_scores": data.reference_scores,
-        "notes": data.notes,
-        "info": list(data.info),
-    }
-    with replacing(path) as partial, h5py.File(partial, "w") as file:
+    description = described(data) | {"notes": data.notes, "info": list(data.info)}
+    with replacing(path) as partial, created(partial) as file:
         file.attrs.update(format=FORMAT, version=VERSION)
         file["description"] = json.dumps(description)
         for name, values in (arrays | {"last": data._last}).items():
             file.create_dataset(name, data=values, fletcher32=True)
+
+
+def described(data: Any) -> dict[str, Any]:
+    """What its arrays cannot say."""
+    return {
+        "observation_space": space_json.to_json(data.observation_space),
+        "action_space": space_json.to_json(data.action_space),
+        "reference_scores": data.reference_scores,
+        "normalized_actions": data._normalized,
+        "observation_columns": data._origin.columns,
+    }
+
+
+def opened(path: Path) -> Any:
+    import h5py
+
+    return h5py.File(path, "r", locking=False)
+
+
+@contextlib.contextmanager
+def created(path: Path) -> Iterator[Any]:
+    """A new HDF5 file. HDF5 ends the process if a write of its own fails, so Python writes."""
+    import h5py
+
+    with path.open("w+b") as stream, h5py.File(stream, "w", rdcc_nbytes=0) as file:
+        yield file
 
 
 def read(file: Any, origin: Origin) -> dict[str, Any]:
@@ -57,7 +84,9 @@ def read(file: Any, origin: Origin) -> dict[str, Any]:
     fields = jax.tree.map(lambda x: copy_rows(x[()], x.dtype), stored)
     rows.checked({k: v for k, v in fields.items() if k != "episode_returns"}, origin)
     fields["_last"] = fields.pop("last")
+    origin = origin.replace(columns=columns.from_json(description.get("observation_columns")))
     return fields | {
+        "_normalized": description.get("normalized_actions", False),
         "observation_space": observation_space,
         "action_space": space_json.from_json(description["action_space"], exact=True),
         "reference_scores": scores.checked(description["reference_scores"]),

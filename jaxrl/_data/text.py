@@ -6,8 +6,7 @@ import io
 import itertools
 import json
 import re
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,17 +14,18 @@ import pandas
 
 from jaxrl._data import cells, names, tables
 from jaxrl._data.origin import Origin
-from jaxrl._data.rows import Rows
 
 _SEPARATORS = ",;\t| "
 _TITLE_ROWS, _SAMPLE_ROWS = 50, 500  # that may precede the header; that show the decimal mark
 _SAMPLE_BYTES = 2**22
 _PARSED = 5  # how many times larger a JSON document is as Python's objects
 
+Likeness = Callable[[list[str]], int]  # how many of the wanted columns a header names
+
 
 def is_json(path: Path) -> bool:
-    with _open(path) as text:
-        return bool(re.match(r"\s*(\[\s*)?{[^\0-\x08]*$", text.read(4096)))
+    with _unpacked(path) as file:
+        return bool(re.match(rb"(\xef\xbb\xbf)?\s*(\[\s*)?{[^\0-\x08]*$", file.read(4096)))
 
 
 def json_table(path: Path, origin: Origin) -> tables.Table:
@@ -39,7 +39,7 @@ def json_table(path: Path, origin: Origin) -> tables.Table:
             return tables.Table("JSON Lines", list(whole), len(whole), lambda _: iter([whole]))
         first = next(_json_lines(text, origin))
 
-    def pieces(_: list[str]) -> Iterator[Any]:
+    def pieces(_: Any) -> Iterator[Any]:
         with _open(path) as text:
             yield from _json_lines(text, origin)
 
@@ -47,24 +47,14 @@ def json_table(path: Path, origin: Origin) -> tables.Table:
     return tables.Table("JSON Lines", list(first), count, pieces)
 
 
-def read_csv(path: Path, given: names.Columns, decimal: str | None, origin: Origin) -> Rows:
-    origin.require_memory(path.stat().st_size)
-    with _open(path) as text:
-        start = text.read(4096).lstrip()
-        if not start:
-            raise origin.error("the file is empty.")
-        if re.search("[\0-\x08]", start):
-            raise origin.error("it is not HDF5, npz, Parquet, CSV or JSON Lines.")
-        _, count = _measure(text, origin)
-        return _read_csv(text, count, given, decimal, origin.replace(format="CSV"))
+def _unpacked(path: Path) -> IO[bytes]:
+    with path.open("rb") as file:
+        opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
+    return opener(path, "rb")  # type: ignore[no-any-return]
 
 
 def _open(path: Path) -> IO[str]:
-    with path.open("rb") as file:
-        opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
-    with opener(path, "rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-    return io.TextIOWrapper(opener(path, "rb"), encoding, errors="replace")
+    return io.TextIOWrapper(_unpacked(path), "utf-8-sig")
 
 
 def _measure(text: IO[str], origin: Origin) -> tuple[int, int]:
@@ -101,7 +91,7 @@ def _split(lines: list[str], separator: str) -> list[list[str]]:
     return [[cell.strip() for cell in row] for row in reader]
 
 
-def _find_header(lines: list[str], given: names.Columns) -> tuple[int, str]:
+def _find_header(lines: list[str], likeness: Likeness) -> tuple[int, str]:
     """How many lines are above the header, and its separator."""
 
     def merit(choice: tuple[int, str]) -> tuple[Any, ...]:
@@ -113,60 +103,62 @@ def _find_header(lines: list[str], given: names.Columns) -> tuple[int, str]:
             return ()
         filled, widths = sum(map(bool, header)), [len(row) for row in below if any(row)]
         fits = filled > 1 and bool(widths) and abs(widths[0] - len(header)) <= 1
-        likeness = names.likeness(header, given)
-        return fits and likeness > 1, likeness, fits and separator != " ", -number
+        roles = likeness(header)
+        return fits and roles > 1, roles, fits and separator != " ", -number
 
     choices = itertools.product(range(min(len(lines), _TITLE_ROWS)), _SEPARATORS)
     return max(((n, s) for n, s in choices if s in lines[n]), key=merit, default=(0, ","))
 
 
-def _read_csv(
-    text: IO[str], count: int, given: names.Columns, decimal: str | None, origin: Origin
-) -> Rows:
-    lines = text.readlines(_SAMPLE_BYTES)[: _TITLE_ROWS + _SAMPLE_ROWS]
-    lines += itertools.islice(text, max(0, 4 - len(lines)))
-    above, separator = _find_header(lines, given)
+def csv_table(path: Path, likeness: Likeness, decimal: str | None, origin: Origin) -> tables.Table:
+    origin.require_memory(path.stat().st_size)
+    with _open(path) as text:
+        _, count = _measure(text, origin)
+        lines = text.readlines(_SAMPLE_BYTES)[: _TITLE_ROWS + _SAMPLE_ROWS]
+        lines += itertools.islice(text, max(0, 4 - len(lines)))
+    if not any(map(str.strip, lines)):
+        raise origin.error("the file is empty.")
+    if any("\0" in line for line in lines):
+        raise origin.error("it is not HDF5, npz, Parquet, Arrow, or text in UTF-8.")
+    above, separator = _find_header(lines, likeness)
     header, *sample = _split(lines[above:], separator)
-    layout = tables.Layout.of(header, given, origin)
     place = {name: i for i, name in enumerate(header)}
-    numeric = sorted(place[name] for name in layout.numeric)
-    if decimal is None and any("," in "".join(row) for row in sample):
-        decimal = cells.decimal_mark(
-            (
-                (number, header[i], row[i])
-                for number, row in enumerate(sample, above + 2)
-                for i in numeric
-                if i < len(row)
-            ),
-            origin,
+    width = max(map(len, [header, *sample]))
+    named = max((place[name] for name in header if name), default=0) + 1
+
+    def pieces(roles: dict[str, str]) -> Iterator[Any]:
+        used = {name: place[name] for name in roles if name in place}
+        numeric = sorted(i for n, i in used.items() if roles[n] not in (*names.IDS, "limit"))
+        texts = (
+            (number, header[i], row[i])
+            for number, row in enumerate(sample, above + 2)
+            for i in numeric
+            if i < len(row)
         )
+        has_commas = any("," in "".join(row) for row in sample)
+        mark = decimal or (cells.decimal_mark(texts, origin) if has_commas else ".")
+        with _open(path) as text:
+            for _ in range(above + 1):
+                text.readline()
+            for frame in pandas.read_csv(
+                text,
+                sep=separator,
+                decimal=mark,
+                names=range(width + 1),  # or the first row of a piece loses surplus cells unseen
+                dtype={i: str for name, i in used.items() if roles[name] in names.IDS} or None,
+                skip_blank_lines=False,
+                skipinitialspace=True,
+                low_memory=False,
+                chunksize=tables.piece_rows(sum(map(len, lines)) / (len(sample) + 1), width),
+            ):
+                frame.index += above + 2  # as a spreadsheet numbers them
+                if (spills := frame.iloc[:, named:].notna().any(axis=1)).any():
+                    raise origin.error(
+                        f"row {spills.idxmax()} has more cells than the header's {named}. With "
+                        "decimal commas, separate cells by semicolons or quote them."
+                    )
+                frame.attrs["decimal"] = mark
+                yield frame[list(used.values())].set_axis(list(used), axis=1)
 
-    text.seek(0)
-    for _ in range(above + 1):
-        text.readline()
-    width, named = max(map(len, [header, *sample])), max(place[n] for n in header if n) + 1
-    used = [place[name] for name in layout.used]
-
-    def pieces() -> Iterator[Any]:
-        for frame in pandas.read_csv(
-            text,
-            sep=separator,
-            decimal=decimal or ".",
-            names=range(width + 1),  # or the first row of a piece loses surplus cells unseen
-            dtype={place[name]: str for name in layout.ids} or None,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            chunksize=tables.piece_rows(sum(map(len, lines)) / (len(sample) + 1), width),
-        ):
-            frame.index += above + 2  # as a spreadsheet numbers them
-            if (spills := frame.iloc[:, named:].notna().any(axis=1)).any():
-                raise origin.error(
-                    f"row {spills.idxmax()} has more cells than the header's {named}. With decimal "
-                    "commas, separate cells by semicolons or quote them."
-                )
-            yield frame[used].set_axis(layout.used, axis=1)
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", pandas.errors.DtypeWarning)
-        rows_per_line = (len(sample) + 1) / (len(lines) - above)  # a cell may span lines
-        return tables.read(pieces(), count * rows_per_line, layout, decimal or ".", origin)
+    rows_per_line = (len(sample) + 1) / (len(lines) - above)  # a cell may span lines
+    return tables.Table("CSV", header, count * rows_per_line, pieces)

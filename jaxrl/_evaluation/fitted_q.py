@@ -60,8 +60,14 @@ def estimate_return(
         policy = check_policy(policy, NoEnv.like(data))
     elif jax.tree.leaves(policy.init_memory()):
         raise ConfigError("estimate_return needs a policy with no memory, but this is recurrent.")
+    elif policy._columns and data._origin.columns not in ((), policy._columns):
+        raise ConfigError(
+            f"The policy was trained on {policy._columns}, but the data has {data._origin.columns}."
+        )
     else:
-        spaces = {"observation_space": policy.spec.observation, "action_space": policy.action_space}
+        action_space = policy.action_space
+        action_space = data.action_space if data.action_space == action_space else action_space
+        spaces = {"observation_space": policy.spec.observation, "action_space": action_space}
         data = fitted(data, _PolicySpaces(**spaces))
 
     samples = not greedy and (isinstance(policy, Policy) or takes_a_key(policy))

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxrl._core import first_reading, policy_file, spot_checks, tracing
+from jaxrl._core import columns, first_reading, policy_file, spot_checks, tracing
 from jaxrl._core.agent import Agent
 from jaxrl._core.files import PathLike, as_path
 from jaxrl._core.policy import Policy
@@ -32,8 +32,9 @@ def load_policy(path: PathLike, *, agent: Agent | None = None) -> Policy:
         env = types.SimpleNamespace(**{name: _spaces(header[name]) for name in names})
         env._frame_shapes = objects.build(header.get("frame_shapes"))
         spec = first_reading.spec_of(env) if header.get("reading", 1) == 1 else Spec.of(env)
+        named = columns.from_json(header.get("columns"))
     shapes = jax.eval_shape(lambda: stored.init(jax.random.key(0), spec))
-    blank = Policy._of(stored, shapes, env, spec)
+    blank = Policy._of(stored, shapes, env, spec).replace(_columns=named)
     policy: Policy = policy_file.with_unused(blank, arrays, str(file))
     spot_checks.check(policy, header.get("actions"), str(file), "Pass the agent as it was then.")
     return policy

@@ -15,9 +15,7 @@ from jaxrl._core.env import Env
 from jaxrl._core.errors import ConfigError, warn, whole
 from jaxrl._core.files import PathLike, as_path
 from jaxrl._core.host_env import HostEnv
-from jaxrl._data import files as data_files
-from jaxrl._loading import objects
-from jaxrl._loop.problem import DataLeftOut
+from jaxrl._loading import objects, stored_data
 from jaxrl._parallel.devices import devices_for_run, devices_for_sweep
 from jaxrl._parallel.multihost import Hosts
 from jaxrl._storage import cadence, checkpoints, provenance
@@ -64,10 +62,9 @@ def load(
         given = _given(agent, env, eval_env, grid, configs)
         experiment = _experiment(opened, record, given, objects.reopen)
         if data is not None:
-            _check_data(opened, record, data)
+            data = stored_data.as_trained_on(opened, record, data)
         elif record["data"] is not None:
-            names = DataLeftOut._fields
-            data = DataLeftOut(*(objects.build(record["data"].get(name)) for name in names))
+            data = stored_data.left_out(record["data"])
     experiment = dataclasses.replace(experiment, data=data)
     with provenance.naming_changed_packages(record):
         if record["kind"] == "search":
@@ -144,7 +141,9 @@ def resume(
                 opened, record, given, objects.reopen if is_search else objects.for_resume
             )
             every = cadence.checked(record["checkpoint_every"]) if every is None else every
-            experiment = dataclasses.replace(experiment, data=_data(opened, record, data))
+            experiment = dataclasses.replace(
+                experiment, data=stored_data.read(opened, record, data)
+            )
             experiment = dataclasses.replace(experiment, init=_init(opened, record, experiment))
             precision = provenance.matmul_precision_of(record)
         with provenance.naming_changed_packages(record), precision:
@@ -229,47 +228,6 @@ def _init(folder: Folder, record: dict[str, Any], experiment: Experiment) -> Sto
         if sum(len(each.members) for each in begun.values()) < len(experiment.members):
             raise
         return None  # no member needs it any more
-
-
-def _data(folder: Folder, record: dict[str, Any], data: Any) -> Any:
-    if data is None and record["data"] is not None:
-        try:
-            arguments = objects.build(record["data"].get("loaded_with"))
-            if arguments is None:
-                raise objects.Foreign("it came from no file")
-            data = data_files.load(**arguments)
-        except (ConfigError, objects.Foreign) as error:
-            raise ConfigError(
-                f"{folder.name} needs its data, which cannot be read again ({error}). Pass it as "
-                "data= (--data)."
-            ) from error
-    if data is not None:
-        _check_data(folder, record, data)
-    return data
-
-
-def _check_data(folder: Folder, record: dict[str, Any], data: Any) -> None:
-    if record["data"] is None:
-        raise ConfigError(f"{folder.name} was trained without data, so leave it out.")
-    stored, now = record["data"], provenance.of_data(data) or {}
-    if now["fingerprint"] != stored["fingerprint"]:
-        was, here = (
-            f"{each.get('transitions', 'no')} transitions, {each['fingerprint'][:15]}"
-            for each in (stored, now)
-        )
-        raise ConfigError(
-            f"{folder.name} was trained on other data: {was}, but this is {here}. Pass the same "
-            "Dataset, or start a new run from this one's weights with init=."
-        )
-
-    bounds = objects.build(stored.get("action_space"))  # which scale the actions if no env does
-    spaces = [getattr(data, "action_space", None)]
-    if spaces[0] is not None and record.get("reading", 1) == 1:
-        spaces.append(first_reading.outside(spaces[0], np.float32))
-    if not (record["env"] or record["eval_env"]) and bounds not in spaces:
-        raise ConfigError(
-            f"{folder.name} was trained with the action_space {bounds}. Use the same."
-        )
 
 
 def _check_budget(experiment: Experiment, writer: RunWriter) -> None:

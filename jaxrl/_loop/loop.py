@@ -179,7 +179,8 @@ def advance(
 
 
 def policy(problem: Problem, state: TrainState) -> Policy:
-    return Policy._of(problem.agent, state.agent, problem.env, problem.spec)
+    found = Policy._of(problem.agent, state.agent, problem.env, problem.spec)
+    return found.replace(_columns=problem.columns)
 
 
 def evaluate(problem: Problem, state: TrainState, episodes: int) -> jax.Array:

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxrl._core import checks, first_reading, formats, masks
 from jaxrl._core.agent import Agent
+from jaxrl._core.columns import Column
 from jaxrl._core.env import Env, NoEnv
 from jaxrl._core.errors import ConfigError
 from jaxrl._core.host_env import HostEnv
@@ -24,6 +25,7 @@ class DataLeftOut(NamedTuple):
 
     observation_space: Any
     action_space: Any
+    columns: tuple[Column, ...] = ()
 
 
 class Problem(Struct):
@@ -38,6 +40,7 @@ class Problem(Struct):
     more_eval_envs: Any = ()  # those after the first, if there are several
     eval_names: tuple[str, ...] = field(default=(), static=True)  # of them all, if they have any
     begun_in: int = field(default=formats.VERSION, static=True)  # a version of the formats
+    columns: tuple[Column, ...] = field(default=(), static=True)  # of the data's observations
 
     @classmethod
     def unprepared(
@@ -75,6 +78,7 @@ class Problem(Struct):
             more_eval_envs=tuple(others),
             eval_names=names,
             begun_in=begun_in,
+            columns=getattr(data._origin if isinstance(data, Dataset) else data, "columns", ()),
         )
 
     def prepared(self, data: Any) -> "Problem":

@@ -87,6 +87,7 @@ def of_data(data: Any) -> dict[str, Any] | None:
         record["transitions"] = len(data)
         record["observation_space"] = describe(data.observation_space)
         record["action_space"] = describe(data.action_space)
+        record["columns"] = describe(tuple(map(tuple, data._origin.columns)))
         record["loaded_with"] = describe(data._origin.loaded_with)
     return record
 
