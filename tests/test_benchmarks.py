@@ -113,6 +113,16 @@ def test_only_missing_wheels_are_unpacked(module, monkeypatch, tmp_path):
     assert [path.parent.name for path in tmp_path.rglob("marker.txt")] == ["not_here"]
 
 
+def test_the_wheelhouse_brings_what_a_node_lacks_or_has_too_old(module, tmp_path, monkeypatch):
+    wheelhouse = module("wheelhouse")
+    assert "decorator" in wheelhouse.needs(["jaxrl"])  # which Orbax also needs, in some versions
+    assert "orbax-checkpoint" not in wheelhouse.outdated()
+    (info := tmp_path / "orbax_checkpoint-0.12.4.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: orbax-checkpoint\nVersion: 0.12.4\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "orbax-checkpoint" in wheelhouse.outdated()
+
+
 def test_a_fused_kernel_counts_all_that_it_reads_and_writes(module):
     call = 'custom-call(%x, %w), custom_call_target="triton_kernel_call_ffi"'
     text = f"""

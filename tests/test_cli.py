@@ -215,7 +215,7 @@ def test_collect_describe_and_train(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     output("data collect random Pendulum-v1 --steps 2k --out swings.h5")
     summary = output("data info swings.h5")
-    for part in "jaxrl, version 2", "float32[1] from -2 to 2", "0 terminated, 10 truncated":
+    for part in "jaxrl, version 3", "float32[1] from -2 to 2", "0 terminated, 10 truncated":
         assert part in summary
     flags = "--data swings.h5 --steps 20 --no-progress"
     assert "Greedy return after 20 steps" in output(f"train bc Pendulum-v1 {flags}")

@@ -91,9 +91,15 @@ def test_sparse_rewards_can_fit_two_alignments(path):
         load(npz(path, without(rows, "discount")))
 
 
+def test_a_robot_that_starts_at_rest_is_not_taken_for_dreamers():
+    rows = rows_of(EPISODES[0], "ars")  # to RLDS, with values that mean nothing in its last row
+    with pytest.raises(ConfigError, match="layout='rlds' if"):
+        load(frame(rows))
+
+
 def test_a_first_choice_of_0_is_no_dummy(path):
     arrays = {"obs": np.arange(4.0), "action": [0, 1, 1, 0], "reward": [0, 0, 0, 1.0]}
-    with pytest.raises(ConfigError, match=r"layout='exorl'.*layout='steps'"):
+    with pytest.raises(ConfigError, match=r"layout='dreamerv2'.*layout='steps'"):
         load(npz(path, arrays | {"discount": [1, 1, 1, 0]}))
     assert load(path, layout="steps").terminated.tolist() == [0, 0, 0, 1]
 
@@ -110,6 +116,8 @@ def test_dreamers_choices_are_numbered_and_its_chunks_may_begin_anywhere(path):
     ("key", "role"),
     [
         ("mask", "continues"),
+        ("alive", "continues"),
+        ("bad_masks", "truncated"),
         ("is_valid", "valid"),
         ("step_type", "first"),
         ("hit_time_limit", "truncated"),
@@ -170,6 +178,16 @@ def test_where_an_envs_rows_stop_its_episode_is_cut(path):
     data = load(path, env_axis=1, endings="terminated")
     assert data.obs.ravel().tolist() == [0, 1, 2, 3, 4, 6, 7, 8, 9, 10]
     assert np.flatnonzero(data.terminated).tolist() == [1]
+
+
+@pytest.mark.parametrize("name", ["vec_env_id", "info.env_id", "info"])
+def test_an_envs_id_is_found_under_a_prefix_or_inside_the_info(name):
+    ids = np.array([{"env_id": i % 2} if name == "info" else i % 2 for i in range(4)])
+    arrays = {"obs": np.array([10, 50, 11, 51]), "action": np.ones(4), "reward": np.ones(4)}
+    table = frame(arrays | {"terminated": np.arange(4) > 1, name: ids})
+    with pytest.raises(ConfigError, match=f"'{name}', row 1, changes within an episode"):
+        load(table)
+    assert load(table, columns={"episode": name}).obs.ravel().tolist() == [10, 11, 50, 51]
 
 
 def test_a_buffer_that_shares_its_observations_has_lost_its_oldest(path):

@@ -10,6 +10,7 @@ from helpers import BATCHES, Keeper, identical, small
 
 import jaxrl
 from jaxrl import ConfigError, _cli, agents, envs
+from jaxrl._data import preferences
 from jaxrl._storage import provenance
 from jaxrl.data import Dataset, with_preferences
 from jaxrl.envs import probes
@@ -134,8 +135,8 @@ def test_preferences_from_the_command_line(data, tmp_path, capsys, monkeypatch):
 
 def test_a_decimal_comma_does_not_shift_the_columns_of_preferences(data, tmp_path):
     (file := tmp_path / "pairs.csv").write_text("First;Second;Length;Label\n3;41;5;0.5\n")
-    compared = _cli.data._with_preferences(data, file)
+    compared = preferences.with_table(data, str(file), None)
     assert (compared.starts.tolist(), compared.label.tolist()) == ([[3, 41]], [0.5])
     file.write_text("first,second,length,label\n3,41,5,1,0\n")
-    with pytest.raises(ConfigError, match="Expected 4 fields in line 2"):
-        _cli.data._with_preferences(data, file)
+    with pytest.raises(ConfigError, match="row 2 has more cells than the header's 4"):
+        preferences.with_table(data, str(file), None)

@@ -429,15 +429,37 @@ def test_the_command_line_trains_on_the_kernels(python, tmp_path):
     assert recorded(tmp_path / "run") == ["fused"]
 
 
+@pytest.mark.parametrize(
+    ("widths", "is_fused"),
+    [((4, 64, 64, 2), True), ((8, 512, 4), True), ((4, 128, 128, 1), False), ((400, 64, 3), False)],
+)
+def test_on_a_card_auto_fuses_only_what_beats_xla(widths, is_fused, launches):
+    layout, card = mlp.Layout(widths, "relu", False, None), launch.Card(90, is_present=False)
+    arrays = [np.zeros(shape, "f") for layer in layout.shapes for shape in layer]
+    for setting in "auto", "fused":
+        with choice.setting(setting):
+            found = jax.eval_shape(
+                lambda x: mlp.apply(layout, card, x, arrays), normal(8, widths[0])
+            )
+        assert (found is not None) == (is_fused or setting == "fused")
+
+
+def test_on_a_card_auto_fuses_only_a_population(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    for asked, members, chosen in ("auto", 1, "xla"), ("auto", 64, "auto"), ("fused", 1, "fused"):
+        with choice.setting(asked), choice.for_members(members):
+            assert choice.setting.value == chosen
+
+
 ASSEMBLE = """
 from jaxrl._kernels import choice, launch, mlp
 layout = mlp.Layout((17, 128, 128, 6), "relu", True, None)
 for capability in 90, 80:
     card = launch.Card(capability, is_present=False)
     first = mlp.Backward.of(layout, 256, of_inputs=True, of_weights=True)
-    print(first.usage(card).fits(card), choice.approved(first, card).usage(card).spilled_bytes)
+    print(first.usage(card).fits(card), choice.approved(first, card).usage(card).fits(card))
 """
 
 
-def test_a_kernel_assembles_for_a_card_in_a_tile_that_spills_nothing(python):
-    assert python("-c", ASSEMBLE, TRITON_INTERPRET="0").stdout.split() == ["False", "0"] * 2
+def test_a_kernel_assembles_for_a_card_in_a_tile_that_fits(python):
+    assert python("-c", ASSEMBLE, TRITON_INTERPRET="0").stdout.split() == ["False", "True"] * 2

@@ -10,9 +10,8 @@ import jaxrl
 from jaxrl import agents, envs
 from jaxrl._cli import flags, report
 from jaxrl._core.errors import ConfigError, whole
-from jaxrl._data import preferences
+from jaxrl._data import layouts, preferences
 from jaxrl._data.episodes import ENDINGS
-from jaxrl._data.layouts import LAYOUTS
 from jaxrl._data.names import ROLES
 
 _FILE_HELP = "HDF5, npz, CSV, Parquet or JSON Lines; a folder; or a Minari id."
@@ -38,7 +37,7 @@ def _add_reading_flags(group: Any) -> None:
         metavar="ROLE=NAMES",
         help=f"Unusual names, as in obs=x,speed 'action=motor_*'. Roles: {', '.join(ROLES)}.",
     )
-    add("--layout", choices=LAYOUTS, metavar="NAME", help="If the file leaves that open.")
+    add("--layout", choices=layouts.CHOICES, help="If the file leaves that open.")
     add("--env-axis", type=int, choices=[0, 1], help="1 for [time, env], 0 for [env, time].")
     text = "Whether -1 and 1 stand for the bounds of its actions."
     add("--normalized-actions", action=argparse.BooleanOptionalAction, help=text)

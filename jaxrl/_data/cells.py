@@ -128,6 +128,10 @@ def time_limits(infos: Any, *_: Any) -> np.ndarray:
     return found.str.lower().map({**_WORDS, "0": 0, "1": 1}).to_numpy(float)  # type: ignore[no-any-return]
 
 
+def env_ids(infos: Any, *_: Any) -> Any:
+    return labels(infos.map(str).str.extract(r"\benv_?id\W+(?:np\.\w+\()?(\w+)")[0])
+
+
 def labels(column: Any, *_: Any) -> Any:
     return column.astype("string").str.strip().replace("", None).astype("category").array
 

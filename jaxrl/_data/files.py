@@ -14,9 +14,19 @@ import numpy as np
 
 from jaxrl._core.errors import ConfigError, unknown
 from jaxrl._core.spaces import Box, Space
-from jaxrl._data import episodes, imitation, keyed, minari, names, reading, rows, scores, stored
+from jaxrl._data import (
+    episodes,
+    imitation,
+    keyed,
+    layouts,
+    minari,
+    names,
+    reading,
+    rows,
+    scores,
+    stored,
+)
 from jaxrl._data.dataset import Dataset, fitted
-from jaxrl._data.layouts import LAYOUTS
 from jaxrl._data.origin import NO_MEMORY, Origin, naming_the_file
 
 if TYPE_CHECKING:
@@ -24,7 +34,7 @@ if TYPE_CHECKING:
 
 _Path = str | os.PathLike[str]
 _CHOICES: dict[str, Any] = {
-    "layout": LAYOUTS,
+    "layout": layouts.CHOICES,
     "env_axis": (0, 1),
     "normalized_actions": (True, False),
     "decimal": ".,",

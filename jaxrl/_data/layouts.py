@@ -47,7 +47,7 @@ _DREAMER = Layout(
     "is_first is_terminal|discount",
     lambda source: source.shape("discount") != (),
     shows_dummies=True,
-    columns={"obs": "observation obs state image vector", "step": ""},
+    columns={"obs": "observation obs state image vector", "unused": "stepid"},
     alignment="ars",
     terminals_reset=False,
     normalized_actions=True,
@@ -148,12 +148,13 @@ LAYOUTS = {
     "d3rlpy1": _D3RLPY,
     "rlds": Layout(
         "RLDS",
-        "is_first is_last obs.* !stepid",
+        "is_last is_first|is_terminal !stepid",
         shows_dummies=True,
+        columns=_DREAMER.columns,
         alignment="sar",
         terminals_reset=False,
     ),
-    "dreamerv2": _DREAMER._replace(keys=_DREAMER.keys + " !stepid"),
+    "dreamerv2": _DREAMER._replace(keys=_DREAMER.keys + " !stepid", fits=quirks.is_not_rlds),
     "dreamerv3": _DREAMER._replace(
         title="DreamerV3", keys="is_first is_last is_terminal !discount", alignment="rsa"
     ),
@@ -181,6 +182,9 @@ LAYOUTS = {
     "d4rl": Layout("D4RL", "observations actions terminals"),
     "steps": Layout("", ".*"),
 }
+#: What `layout=` takes. The others are known for sure, or add nothing to "steps".
+CHOICES = [name for name, layout in LAYOUTS.items() if layout.alignment != "steps"]
+CHOICES += "d3rlpy1", "ogbench_dict", "steps"
 
 
 def candidates(source: Source, given: names.Columns) -> list[str]:
@@ -220,7 +224,8 @@ def settled(candidates: list[str], columns: dict[str, Any], starts: Any, origin:
     shown = [n for n in candidates if all(is_dummy(*each) for each in alignment(n).dummies)]
     if len(shown) == 1:
         return LAYOUTS[shown[0]]
-    readings = [f"layout={n!r} if {alignment(n).reading}" for n in shown or [*candidates, "steps"]]
+    options = shown or ["rlds", "dreamerv3", "dreamerv2", "steps"]
+    readings = [f"layout={name!r} if {alignment(name).reading}" for name in options]
     raise origin.error(
         f"its keys and values leave its alignment open. Pass {', or '.join(readings)} (--layout)."
     )

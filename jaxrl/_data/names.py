@@ -32,7 +32,10 @@ _USUAL = {
     "done": "done dones is_done next_done",
     "first": "episode_start episode_starts is_first",
     "last": "episode_terminals episode_end is_last",
-    "continues": "not_done not_dones not_terminal not_terminated nonterminal discount discounts",
+    "continues": (
+        "continues not_done not_dones not_terminal not_terminals not_terminated nonterminal "
+        "nonterminals discount discounts"
+    ),
     "episode": (
         "episode episodes episode_id episode_ids episode_index episode_idx episode_number "
         "episode_no ep ep_id eps_id trajectory trajectory_id traj traj_id"
@@ -42,6 +45,7 @@ _USUAL = {
 ROLES = (*_USUAL, "valid", "unused")
 IDS = {"episode", "ids"}  # the roles whose values only have to be told apart
 FILE = "file"  # a column of ids that tells the files of a sharded table apart
+INFO = "infos?"  # a table's column of dicts
 TIME_LIMIT = "TimeLimit.truncated"
 _WIDE = ("next_obs", "obs", "action")  # may span columns
 _SEVERAL = (*_WIDE, "episode", "unused")
@@ -85,7 +89,7 @@ _ITSELF = r"value|(id|index|idx|raw|clipped|weights?)( .*)?"  # if there is noth
 OTHER_ID = (
     "(.*(?=(env|environment|worker)(id|idx|index|num|rank))|vec|vector|sub|parallel|infos?)?"
     "(env|environment|worker|actor|agent|player|seed|run|rank|process|thread|instance|stream|sim|"
-    "session|rollout|trial|game|mdp|robot|vehicle|user|subject|patient)"
+    "session|rollout|trial|game|mdp|robot|vehicle|user|subject|patient|replica|slot)"
     "(id|idx|index|i|no|num|number|name|rank)?s?"
 )
 _NO_REWARD = re.compile(f"|(info|metadata).*|index|timestamps?|{OTHER_ID}")

@@ -37,6 +37,11 @@ def sb3(rows: Rows, file: Arrays) -> None:
         rows.columns.pop("truncated", None)
 
 
+def is_not_rlds(file: Any) -> bool:
+    """A robot that starts at rest also has zeros in its first rows."""
+    return not {"observation", "discount", "is_last"} <= set(file.header)
+
+
 def numbered_choices(rows: Rows, file: Any) -> None:
     """Dreamer stores them one-hot."""
     action = rows.columns["action"]

@@ -1,6 +1,7 @@
 """Turns the columns of a table into arrays, a piece at a time."""
 
 import dataclasses
+import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -86,14 +87,14 @@ def piece_rows(bytes_per_row: float, columns: int) -> int:
 
 
 def _parser(column: Any, role: str, name: str) -> Callable[..., Any]:
+    if re.fullmatch(names.INFO, words.plain(name)) and role in (*names.IDS, "limit"):
+        return cells.time_limits if role == "limit" else cells.env_ids
     if role in names.IDS or (
         role in ("obs", "next_obs", "action") and cells.are_categories(column)
     ):
         return cells.labels
     if role in ("step", "time") and cells.are_times(column):
         return cells.times
-    if role == "limit" and "truncated" not in name.lower():
-        return cells.time_limits
     return _clock if role == "time" else cells.numbers
 
 

@@ -10,11 +10,12 @@ _TIME = "(wall|date)?time|timestamps?|date"
 # Patterns for all the words of a name, with the roles that it may have. Any of those settles it.
 _OF_ROWS = {
     r"(final|terminal) (obs|observations?|states?)\b.*": ("next_obs",),
-    r".*\b(truncat\w+|time ?outs?|timed out|time ?limit)\b.*": ("truncated",),
+    r"(no[tn] ?(done|termina)|cont(inu\w+)?$|(is )?alive).*": ("continues",),
+    r"bad masks?|.*\b(truncat\w+|time ?outs?|timed out|time ?limit)\b.*": ("truncated",),
     r".*\b(dones?|terminals?|terminat\w+|absorbing|game ?over)\b.*": ("terminated", "done"),
     "(is )?last|end of episode|episode (over|ended|ends)": ("last",),
     "step ?type|alignment|(is )?(first|init|resets?|new episode)": ("first",),
-    "masks?": ("continues", "valid"),
+    "((active|episode) )?masks?": ("continues", "valid"),
     r"(is )?(valids?|filled|pad(ded|ding)?|auto ?reset)|(attention|valid|pad\w*) masks?": (
         "valid",
     ),
@@ -43,11 +44,12 @@ def of_account(
         return [] if unless else [n for n in columns if re.fullmatch(pattern, words.plain(n))]
 
     is_table = count == (-1,)  # whose cells may be dicts
-    infos = "|infos?" if is_table and "done" in found and "terminated" not in found else ""
+    infos = f"|{names.INFO}" if is_table else ""
+    has_no_reasons = "done" in found and "terminated" not in found
     others = {
-        "ids": named(names.OTHER_ID, "episode" in given),
+        "ids": named(names.OTHER_ID + infos * ("episode" not in found), "episode" in given),
         "time": named(_TIME, "step" in settled)[:1],
-        "limit": named(f".*{words.plain(names.TIME_LIMIT)}{infos}", "truncated" in settled)[:1],
+        "limit": named(".*timelimittruncated" + infos * has_no_reasons, "truncated" in settled)[:1],
     }
     if source.layout and names.TIME_LIMIT in rest:  # of whole episodes
         others["limit"] = [names.TIME_LIMIT]

@@ -142,7 +142,9 @@ class Forward(Operation):
             "PRECISION": PRECISIONS[self.layout.precision],
         }
         # Few warps wait less for each other, and leave registers for other programs.
-        warps = 2 if self.tile < 64 and max(self.layout.blocks[1:-1]) <= 64 else 4
+        warps = 2 if self.tile < 64 else 4
+        if max(self.layout.blocks[1:-1]) > 64:
+            warps = 8 if self.layout.layer_norm else 4
         return Launch(kernel, programs, warps, constants | more, reads, writes=writes)
 
     def example(self, rng: np.random.Generator) -> list[np.ndarray]:
