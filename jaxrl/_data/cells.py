@@ -97,7 +97,8 @@ def numbers(column: Any, name: str, decimal: str, origin: Origin) -> Any:
 
 def are_categories(column: Any) -> bool:
     """Whether it holds words. One word among numbers is more likely a fault."""
-    example = next((cell for cell in column if not _is_blank(cell)), None)
+    cells = column if column.dtype.kind == "O" else ()
+    example = next((cell for cell in cells if not _is_blank(cell)), None)
     if not isinstance(example, str) or example.startswith(_PACKED):
         return False
     texts = {str(each).strip().lower() for each in column.dropna().unique()}.difference(_BLANK)

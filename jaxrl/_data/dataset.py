@@ -71,6 +71,7 @@ class Dataset:
         >>> len(jaxrl.data.Dataset.from_arrays(*arrays, truncated=data.truncated))
         1990
         """
+        spaces.check_given(observation_space, action_space)
         optional = {"next_obs": next_obs, "terminated": terminated, "truncated": truncated}
         optional["info"] = info or None
         columns = {"obs": obs, "action": action, "reward": reward}

@@ -24,6 +24,7 @@ from jaxrl._data import (
     reading,
     rows,
     scores,
+    spaces,
     stored,
 )
 from jaxrl._data.dataset import Dataset, fitted
@@ -86,6 +87,7 @@ def load(
     rules = episodes.Rules(endings, max_episode_steps, terminals_reset)
     options = reading.Options(names.checked(columns), decimal, layout, env_axis, max_episode_steps)
     reference_scores = scores.checked(reference_scores)
+    spaces.check_given(observation_space, action_space)
     name, again = _named(path)
     arguments = {
         "path": again,

@@ -7,8 +7,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from jaxrl._core.errors import ConfigError
-from jaxrl._core.spaces import Box, Space, is_bounded, is_space, map_spaces, narrow
+from jaxrl._core.spaces import Box, Space, is_bounded, map_spaces, narrow
 from jaxrl._data import episodes, spaces
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.origin import Origin
@@ -248,11 +247,6 @@ def _spaces(
 ) -> tuple[Any, Space, Origin]:
     """The user's, else the file's, else inferred. They are checked against the values."""
     origin = rows.origin
-    if not all(map(is_space, jax.tree.leaves(observation_space, is_space))):
-        raise ConfigError(f"observation_space={observation_space!r} must be made of jaxrl spaces.")
-    if action_space is not None and not is_space(action_space):
-        raise ConfigError(f"action_space={action_space!r} must be a jaxrl Box or Discrete.")
-
     whose = "observation_space" if observation_space else "its description"
     observation_space = observation_space or rows.observation_space
     observation_space = observation_space or spaces.infer_observation(columns["obs"], origin)

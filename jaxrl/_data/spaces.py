@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._core.errors import ConfigError
 from jaxrl._core.spaces import (
     Box,
     Discrete,
@@ -30,6 +31,13 @@ _EITHER = (
     "If they are ids, pass {} with {}, or number them from 0. If quantities, with a Box of floats."
 )
 NAMED_ACTIONS = "Actions are numbered from 0, in the alphabet's order"
+
+
+def check_given(observation_space: Any, action_space: Any) -> None:
+    if not all(map(is_space, jax.tree.leaves(observation_space, is_space))):
+        raise ConfigError(f"observation_space={observation_space!r} must be made of jaxrl spaces.")
+    if action_space is not None and not is_space(action_space):
+        raise ConfigError(f"action_space={action_space!r} must be a jaxrl Box or Discrete.")
 
 
 def infer_observation(obs: Any, origin: Origin) -> Any:

@@ -34,7 +34,7 @@ class Table:
     layout: str | None = None
 
     def shape(self, key: str) -> tuple[int, ...] | None:
-        return (-1,) if key in self.header else None
+        return (-1,)
 
     def read(
         self, found: names.Columns, decimal: str | None, origin: Origin

@@ -16,9 +16,8 @@ _OF_ROWS = {
     "(is )?last|end of episode|episode (over|ended|ends)": ("last",),
     "step ?type|alignment|(is )?(first|init|resets?|new episode)": ("first",),
     "((active|episode) )?masks?": ("continues", "valid"),
-    r"(is )?(valids?|filled|pad(ded|ding)?|auto ?reset)|(attention|valid|pad\w*) masks?": (
-        "valid",
-    ),
+    "(is )?(valids?|filled|pad(ded|ding)?|auto ?reset)": ("valid",),
+    r"(attention|valid|pad\w*) masks?": ("valid",),
 }
 _OF_FILES = {
     r"((crt|cur\w*) )?size|ptr|pos|full|top|idx|cursor|n(um)? (in buffer|filled|valid)": ("valid",),
@@ -34,8 +33,8 @@ def of_account(
 
     "ids" may tell envs apart, "time" may order rows, and "limit" may hold Gym's mark of a limit.
     """
-    waived = [names.matching(source.header, each) for each in given.get("unused", [])]
-    rest = [n for n in names.rest(source.header, found) if not any(n in each for each in waived)]
+    waived = [n for each in given.get("unused", []) for n in names.matching(source.header, each)]
+    rest = names.rest(source.header, found | {"unused": waived})
     count = (source.shape(found["action"][0]) or ())[:1]
     settled = settled | given.keys() | found.keys() - {"terminated", "done"}
     columns = [n for n in rest if source.shape(n) == count and source.header.count(n) == 1]
