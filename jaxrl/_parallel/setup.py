@@ -32,8 +32,8 @@ def setup(*, kernels: str = "auto", matmul_precision: str | None = None) -> None
     >>> jaxrl.setup()  # doctest: +SKIP
 
     Args:
-        kernels: "auto" trains with the fused GPU kernels where the extra `triton`, the card and
-            the network allow. "xla" never does. "fused" does, or says why it cannot.
+        kernels: "auto" trains with the fused GPU kernels where the extra `triton` and the card
+            allow and they are faster. "xla" never does. "fused" does, or says why it cannot.
         matmul_precision: JAX's, for float32 matmuls. "default" multiplies in TF32 on a GPU and in
             bfloat16 on a TPU, "high" in about TF32 on both, and "highest" in float32.
     """
