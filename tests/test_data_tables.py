@@ -433,9 +433,10 @@ def test_numbers_with_words_are_no_categories(cells):
         load(steps(obs=cells))
 
 
-def test_two_spellings_may_be_one_category():
-    with pytest.raises(ConfigError, match="'On' and 'on', which may be one category or two"):
-        load(steps(obs=["on", "off", "On", "off"]))
+@pytest.mark.parametrize("other", ["On", "on."])
+def test_two_spellings_may_be_one_category(other):
+    with pytest.raises(ConfigError, match="which may be one category or two"):
+        load(steps(obs=["on", "off", other, "off"]))
 
 
 def test_named_actions_are_numbered_but_not_for_an_env():

@@ -140,8 +140,8 @@ def _categories(columns: list[Any], name: str, origin: Origin) -> list[str]:
         )
     spellings: dict[str, str] = {}
     for kind in kinds:
-        other = spellings.setdefault(unicodedata.normalize("NFKC", kind).casefold(), kind)
-        if other != kind:
+        plain = unicodedata.normalize("NFKC", kind).casefold().strip(".*")
+        if (other := spellings.setdefault(plain, kind)) != kind:
             raise origin.error(
                 f"{name!r} holds {other!r} and {kind!r}, which may be one category or two. Spell "
                 "them alike, or further apart."
