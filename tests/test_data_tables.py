@@ -354,6 +354,16 @@ def test_pieces_join_up(read, monkeypatch):
             read(content)
 
 
+def test_a_column_that_a_pattern_matches_may_not_appear_late(read, monkeypatch):
+    monkeypatch.setattr(tables, "PIECE", 1)
+    row = {"obs": 1, "motor_a": 0.5, "reward": 1, "terminated": 1}
+    with pytest.raises(ConfigError, match=r"row 9 has \['motor_b'\]"):
+        read(
+            lines(*map(json.dumps, [row] * 8 + [row | {"motor_b": 1}])),
+            columns={"action": "motor_*"},
+        )
+
+
 def test_text_too_large_for_memory_is_refused_early(read, monkeypatch):
     monkeypatch.setattr(origin, "free_on_host", lambda: 2**20)
     rows = "obs,action,reward,terminated\n" + "0,0,0,1\n" * 40_000

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import types
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -148,6 +149,18 @@ def fitted(data: Dataset, env: Any) -> Dataset:
         spaces.check_fit(space, values, role, data._origin, env.name)
         changes[role] = spaces.cast(space, values)
     return dataclasses.replace(data, **changes)
+
+
+def in_spaces(
+    data: Dataset, whose: str, observation_space: Any, action_space: Any = None
+) -> Dataset:
+    """`fitted`, for spaces that no env has. None keeps the data's own."""
+    given = types.SimpleNamespace(
+        name=whose,
+        observation_space=observation_space or data.observation_space,
+        action_space=action_space or data.action_space,
+    )
+    return fitted(data, given)
 
 
 def _for_env(data: Dataset, env: Any) -> Any:

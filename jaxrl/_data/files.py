@@ -5,7 +5,6 @@ import functools
 import os
 import re
 import reprlib
-import types
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,7 +26,7 @@ from jaxrl._data import (
     spaces,
     stored,
 )
-from jaxrl._data.dataset import Dataset, fitted
+from jaxrl._data.dataset import Dataset, in_spaces
 from jaxrl._data.origin import NO_MEMORY, Origin, naming_the_file
 
 if TYPE_CHECKING:
@@ -106,25 +105,23 @@ def load(
         if is_normalized:
             found.action_space = Box(-1, 1, found.columns["action"].shape[1:] or (1,))
             found.columns["action"] = np.clip(found.columns["action"], -1, 1)
-        try:  # Normalized actions meet their bounds below.
+        try:
             bounds = action_space if is_normalized is False else None
             fields = rows.assemble(found, rules, observation_space, bounds)
         except MemoryError as error:
             raise origin.error(NO_MEMORY) from error
-        fields |= {"reference_scores": found.reference_scores, "_normalized": is_normalized}
-        found = Dataset(**fields)
+        found = Dataset(
+            **fields, reference_scores=found.reference_scores, _normalized=is_normalized
+        )
+        if action_space and is_normalized is not False:
+            found = in_spaces(found, "the space given", None, action_space)
     elif options != reading.Options({}, decimal) or rules != episodes.Rules():
         raise origin.error("it is in jaxrl's format, which leaves no columns or endings to choose.")
-    elif normalized_actions is not None:
-        found = dataclasses.replace(found, _normalized=normalized_actions)
-
-    if observation_space or action_space:
-        given = types.SimpleNamespace(
-            name="the space given",
-            observation_space=observation_space or found.observation_space,
-            action_space=action_space or found.action_space,
-        )
-        found = fitted(found, given)
+    else:
+        if normalized_actions is not None:
+            found = dataclasses.replace(found, _normalized=normalized_actions)
+        if observation_space or action_space:
+            found = in_spaces(found, "the space given", observation_space, action_space)
     return dataclasses.replace(found, reference_scores=reference_scores or found.reference_scores)
 
 

@@ -17,6 +17,7 @@ from jaxrl._data.origin import Origin, naming_the_file
 from jaxrl._data.rows import Values
 
 NPZ = (b"PK\x03\x04", b"PK\x05\x06")
+_SMALL = 2**20  # bytes, which take less time to read than the free memory takes to look up
 
 
 @dataclasses.dataclass
@@ -36,7 +37,7 @@ class Arrays:
         return next(iter(self.parts.values()))[key][()] if key in self.header else default
 
     def read(
-        self, found: names.Columns, decimal: str | None, origin: Origin
+        self, found: names.Columns, given: names.Columns, decimal: str | None, origin: Origin
     ) -> tuple[dict[str, Values], Origin]:
         def on_disk(label: str) -> Values:
             part = self.parts[label]
@@ -159,7 +160,8 @@ def _members(path: Path, origin: Origin) -> dict[str, _Member]:
                     f"{key!r} holds pickled objects, which jaxrl never opens. Save it as one "
                     "array of numbers, with a row per step."
                 )
-            origin.require_memory(size)
+            if size > _SMALL:
+                origin.require_memory(size)
             with naming_the_file(origin), np.load(path, allow_pickle=False) as file:
                 return file[key]  # type: ignore[no-any-return]
 

@@ -99,7 +99,7 @@ def with_table(data: Dataset, file: str, decimal: str | None) -> Dataset:
             raise origin.error(
                 f"it must have the columns first, second, length and maybe label, but has {named}."
             )
-        parts, origin = table.read(found, decimal, origin.replace(keys=found))
+        parts, origin = table.read(found, {}, decimal, origin.replace(keys=found))
     columns = {role: rows.as_column(x[0], role, origin) for role, x in parts[""].items()}
     length = columns["length"]
     problem = "is not a whole number, the same in all rows."

@@ -45,7 +45,7 @@ def read(source: Source, options: Options, origin: Origin) -> Rows:
     if by_file and "episode" not in given and not found.keys() & {"next_obs", "step"}:
         others.setdefault("ids", []).append(names.FILE)  # Nothing shows if an episode runs on.
     parts, origin = source.read(
-        found | others, options.decimal, origin.replace(keys=found | others)
+        found | others, given, options.decimal, origin.replace(keys=found | others)
     )
 
     is_whole = "" in parts

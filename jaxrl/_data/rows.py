@@ -31,7 +31,11 @@ class Source(Protocol):
     def shape(self, key: str) -> tuple[int, ...] | None: ...
 
     def read(
-        self, found: dict[str, list[str]], decimal: str | None, origin: Origin
+        self,
+        found: dict[str, list[str]],
+        given: dict[str, list[str]],
+        decimal: str | None,
+        origin: Origin,
     ) -> tuple[dict[str, Values], Origin]:
         """By the name of each episode or file that it keeps apart, or else under ""."""
 

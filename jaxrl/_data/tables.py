@@ -37,14 +37,15 @@ class Table:
         return (-1,)
 
     def read(
-        self, found: names.Columns, decimal: str | None, origin: Origin
+        self, found: names.Columns, given: names.Columns, decimal: str | None, origin: Origin
     ) -> tuple[dict[str, Values], Origin]:
         roles = {name: role for role, each in found.items() for name in each}
         parts: dict[tuple[str, str], list[Any]] = {(r, n): [] for r in found for n in found[r]}
         numbers: list[Any] = []  # each piece's index
         for piece in self.pieces(roles):
             mark = piece.attrs.get("decimal", decimal or ".")
-            if (frame := self._steps(piece, roles, origin)).empty:
+            self._require_no_new_columns(piece, given, origin)
+            if (frame := self._steps(piece, roles)).empty:
                 continue
             if not numbers:
                 parsers = {key: _parser(frame[key[1]], *key) for key in parts}
@@ -64,12 +65,20 @@ class Table:
             values[role] = list(map(cells.codes, values[role]))
         return {"": values}, _encoded(values, origin) if "obs" in values else origin
 
-    def _steps(self, frame: Any, roles: dict[str, str], origin: Origin) -> Any:
-        """Without empty rows, and without the headers of files that were joined."""
-        new = frame.columns.difference([*self.header, names.FILE])
-        if new := [name for name in new if names.likeness([name], {})]:
+    def _require_no_new_columns(self, frame: Any, given: names.Columns, origin: Origin) -> None:
+        """Of those that would have a role. JSON's header is only that of its first piece."""
+        patterns = [x for role, each in given.items() if role != "unused" for x in each]
+        new = [
+            name
+            for name in frame.columns.difference([*self.header, names.FILE])
+            if names.likeness([name], given) or any(names.matching([name], x) for x in patterns)
+        ]
+        if new:
             row = frame[new].notna().any(axis=1).idxmax()
             raise origin.error(f"row {row % SHARD} has {new}, which the rows before lack.")
+
+    def _steps(self, frame: Any, roles: dict[str, str]) -> Any:
+        """Without empty rows, and without the headers of files that were joined."""
         frame = frame.reindex(columns=list(roles))
         name = next((name for name in roles if roles[name] == "action"), next(iter(roles)))
         if not pandas.api.types.is_numeric_dtype(frame[name]) or frame[name].hasnans:
@@ -108,31 +117,27 @@ def _clock(column: Any, *more: Any) -> Any:
 
 def _encoded(values: Values, origin: Origin) -> Origin:
     """Makes vectors of cells, with an observation's categories one-hot and an action's numbered."""
-    later, described = values.get("next_obs", []), []
-    for role in "obs", "action":
-        for i, name in enumerate(origin.keys[role]):
-            sides = [each for each in (values[role], later * (role == "obs")) if i < len(each)]
-            texts = [each[i] for each in sides if isinstance(each[i], pandas.Categorical)]
-            kinds = _categories(texts, name, origin)
-            for each in (values[role], later)[: len(sides)] if kinds else ():
-                origin.require_memory(4 * len(each[i]) * len(kinds), "comes to about")
-                known = np.eye(len(kinds)) if role == "obs" else np.arange(len(kinds))[:, None]
-                table = np.vstack([known, np.nan * known[:1]], dtype=np.float32)  # and a blank
-                each[i] = table[pandas.Index(kinds).get_indexer(each[i])]
-            if kinds:
-                how = f"{name!r} is one-hot" if role == "obs" else spaces.NAMED_ACTIONS
-                origin = origin.noting(f"{how}: {words.listed(kinds)}.")
-            if role == "obs":
-                shape = () if kinds else np.shape(values[role][i])[1:]
-                described.append(Column(name, shape, tuple(kinds)))
-    for each in values["obs"], later, values["action"]:
+    obs, later, described = values["obs"], values.get("next_obs", []), []
+    for i, name in enumerate(origin.keys["obs"]):
+        sides = [each for each in (obs, later) if i < len(each)]
+        if kinds := _categories([each[i] for each in sides], name, origin):
+            for each in sides:
+                each[i] = _rows_of(np.eye(len(kinds)), kinds, each[i], origin)
+            origin = origin.noting(f"{name!r} is one-hot: {words.listed(kinds)}.")
+        described.append(Column(name, () if kinds else np.shape(obs[i])[1:], tuple(kinds)))
+    for i, name in enumerate(origin.keys["action"]):
+        if kinds := _categories([action := values["action"][i]], name, origin):
+            values["action"][i] = _rows_of(np.arange(len(kinds))[:, None], kinds, action, origin)
+            origin = origin.noting(f"{spaces.NAMED_ACTIONS}: {words.listed(kinds)}.")
+    for each in obs, later, values["action"]:
         each[:] = map(_flat, each) if len(each) > 1 else each
     is_named = len(described) > 1 or described[0].categories
     return origin.replace(columns=tuple(described)) if is_named else origin
 
 
 def _categories(columns: list[Any], name: str, origin: Origin) -> list[str]:
-    kinds = sorted({kind for x in columns for kind in x.categories})
+    texts = [x for x in columns if isinstance(x, pandas.Categorical)]
+    kinds = sorted({kind for x in texts for kind in x.categories})
     if len(kinds) > _MOST_CATEGORIES:
         raise origin.error(
             f"{name!r} holds {len(kinds):,} different texts, and categories may be "
@@ -147,6 +152,13 @@ def _categories(columns: list[Any], name: str, origin: Origin) -> list[str]:
                 "them alike, or further apart."
             )
     return kinds
+
+
+def _rows_of(table: np.ndarray, kinds: list[str], column: Any, origin: Origin) -> Any:
+    """`table` has a row for each of `kinds`. A blank gets NaN."""
+    origin.require_memory(4 * len(column) * len(kinds), "comes to about")
+    table = np.vstack([table, np.nan * table[:1]], dtype=np.float32)
+    return table[pandas.Index(kinds).get_indexer(column)]
 
 
 def _flat(values: Any) -> Any:

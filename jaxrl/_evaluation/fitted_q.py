@@ -16,7 +16,7 @@ from jaxrl._core.errors import ConfigError, whole
 from jaxrl._core.policy import Policy
 from jaxrl._core.spec import Spec, encode, is_outside, to_agent_action
 from jaxrl._data import needs
-from jaxrl._data.dataset import Dataset, fitted
+from jaxrl._data.dataset import Dataset, in_spaces
 from jaxrl._evaluation.evaluate import act, takes_a_key
 from jaxrl.parts import batches, critics, networks
 from jaxrl.parts.normalizers import ObsNormalizer
@@ -65,10 +65,8 @@ def estimate_return(
             f"The policy was trained on {policy._columns}, but the data has {data._origin.columns}."
         )
     else:
-        action_space = policy.action_space
-        action_space = data.action_space if data.action_space == action_space else action_space
-        spaces = {"observation_space": policy.spec.observation, "action_space": action_space}
-        data = fitted(data, _PolicySpaces(**spaces))
+        other = None if data.action_space == policy.action_space else policy.action_space
+        data = in_spaces(data, "the policy", policy.spec.observation, other)
 
     samples = not greedy and (isinstance(policy, Policy) or takes_a_key(policy))
     starts = needs.starts(data)
@@ -89,12 +87,6 @@ def check_estimable(data: Any) -> None:
     needs.require_episodes(data, "An estimated return needs whole episodes, for their first states")
     if needs.lacks_rewards(data):
         raise ConfigError("An estimated return needs rewards, but the data has none.")
-
-
-class _PolicySpaces(NoEnv):
-    @property
-    def name(self) -> str:
-        return "the policy"  # in a message about data that does not fit
 
 
 def _actions(policy: Any, space: Any, obs: Any, key: jax.Array | None) -> np.ndarray:

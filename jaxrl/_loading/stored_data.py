@@ -2,16 +2,15 @@
 
 import contextlib
 import dataclasses
-import types
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from jaxrl._core import columns, first_reading
+from jaxrl._core import columns, first_reading, formats
 from jaxrl._core.errors import ConfigError
 from jaxrl._data import files
-from jaxrl._data.dataset import Dataset, fitted
+from jaxrl._data.dataset import Dataset, in_spaces
 from jaxrl._loading import objects
 from jaxrl._loop.problem import DataLeftOut
 from jaxrl._storage import provenance
@@ -76,7 +75,7 @@ def as_trained_on(folder: Folder, record: dict[str, Any], data: Any) -> Any:
 
 def _is_of_earlier_readers(record: dict[str, Any]) -> bool:
     """Before format 3, most layouts were read as plain steps. The fingerprint shows how."""
-    return bool(record.get("begun_in", record["version"]) < 3)
+    return not formats.rules(record.get("begun_in", record["version"])).is_checked
 
 
 def _earlier_readings(stored: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -98,8 +97,5 @@ def _as_read_earlier(data: Dataset, stored: dict[str, Any]) -> Dataset:
     space = left_out(stored).observation_space
     types_now_and_then = [getattr(x, "dtype", None) for x in (data.observation_space, space)]
     if types_now_and_then == [np.uint8, np.float32]:
-        then = types.SimpleNamespace(
-            name="the run", observation_space=space, action_space=data.action_space
-        )
-        data = fitted(data, then)
+        data = in_spaces(data, "the run", space)
     return data

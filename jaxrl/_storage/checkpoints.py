@@ -279,7 +279,6 @@ def _remove(path: Path) -> None:
 def _first_words(error: BaseException) -> str:
     text = " ".join(str(error.__cause__ or error).split())
     code = re.search(r"(?:os_error_code='|\[OS error [^\]]*?|\[Errno )(\d+)[':\]]", text)
-    text = re.sub(
-        r'"[^"]*/[^"]*"', '"..."', text.partition(" [")[0]
-    )  # Paths would crowd out the cause.
+    # Paths would crowd out the cause.
+    text = re.sub(r'"[^"]*/[^"]*"', '"..."', text.partition(" [")[0])
     return os.strerror(int(code[1])) if code else text[:300] or type(error).__name__

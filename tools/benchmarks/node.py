@@ -53,7 +53,8 @@ def main() -> None:
 
     def check(name: str) -> dict[str, Any]:
         # They are not timed, so they share the card.
-        variables = {"XLA_FLAGS": FLAGS.get(name, ""), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        flags = {"XLA_FLAGS": FLAGS[name]} if name in FLAGS else {}
+        variables = flags | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         if options.rehearse and name in KERNELS:
             variables["TRITON_INTERPRET"] = "1"
         try:

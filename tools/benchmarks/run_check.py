@@ -30,6 +30,8 @@ def kernels(agent: jaxrl.Agent, task: str, steps: int) -> tuple[bool, str]:
     for setting in "fused", "xla":
         with choice.setting(setting), jax.default_matmul_precision("highest"):
             changes.append(np.asarray(jax.jit(jax.vmap(trained))(keys)))
+    with choice.setting("fused"):
+        jax.eval_shape(trained, keys[0])  # which checks those of the default precision
     error = np.linalg.norm(changes[0] - changes[1]) / np.linalg.norm(changes[1])
     return error < 0.02, f"The weights' changes differ from XLA's by {error:.2g} of their norm."
 
