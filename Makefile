@@ -21,6 +21,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p jaxrl
+	$(BIN)/lint-imports --no-logo
 
 test: lint
 	$(PYTEST) -m 'not full'

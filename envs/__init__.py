@@ -4,32 +4,22 @@ from typing import Any
 
 from jaxrl._core.env import Env
 from jaxrl._core.env_check import check
-from jaxrl._core.errors import ConfigError, shallow, unknown
-from jaxrl.envs import (
-    _brax,
-    _craftax,
-    _envpool,
-    _grids,
-    _gymnasium,
-    _gymnax,
-    _jaxmarl,
-    _jumanji,
-    _pgx,
-    _playground,
-    _safe_cartpole,
-    probes,
-)
-from jaxrl.envs._bit_flip import BitFlip
-from jaxrl.envs._brax import from_brax
-from jaxrl.envs._gymnasium import from_gymnasium
-from jaxrl.envs._gymnax import from_gymnax
-from jaxrl.envs._info import checked_keys, keep_info
-from jaxrl.envs._jump_start import jump_start
-from jaxrl.envs._randomized import randomize
-from jaxrl.envs._recall import Recall
-from jaxrl.envs._tokens import TASKS, from_prompts
-from jaxrl.envs._wrapper import Wrapper
-from jaxrl.envs._wrappers import action_repeat, frame_stack, hide
+from jaxrl._utils.errors import ConfigError, shallow, unknown
+from jaxrl.envs import probes
+from jaxrl.envs._adapters import brax, craftax, grids, gymnax, jaxmarl, jumanji, pgx, playground
+from jaxrl.envs._adapters.brax import from_brax
+from jaxrl.envs._adapters.gymnax import from_gymnax
+from jaxrl.envs._host import envpool, gymnasium
+from jaxrl.envs._host.gymnasium import from_gymnasium
+from jaxrl.envs._tasks import safe_cartpole
+from jaxrl.envs._tasks.bit_flip import BitFlip
+from jaxrl.envs._tasks.recall import Recall
+from jaxrl.envs._tasks.tokens import TASKS, from_prompts
+from jaxrl.envs._wrappers.info import checked_keys, keep_info
+from jaxrl.envs._wrappers.jump_start import jump_start
+from jaxrl.envs._wrappers.randomized import randomize
+from jaxrl.envs._wrappers.wrapper import Wrapper
+from jaxrl.envs._wrappers.wrappers import action_repeat, frame_stack, hide
 
 __all__ = [
     "Wrapper",
@@ -65,19 +55,19 @@ def make(name: str, /, **params: Any) -> Env:
         shallow(key, value)
     family = str(name).partition("/")[0] if "/" in str(name) else None
     keys = params.pop("info", None if family in _SUITES else ())
-    for host in _gymnasium, _envpool:
+    for host in gymnasium, envpool:
         if str(name).startswith(host.PREFIX):
             return host.make(name, params).replace(info_keys=checked_keys(keys))
     wanted = {key: params.pop(key) for key in _WRAPPERS if key in params}
-    if str(name).startswith(_playground.PREFIX):
+    if str(name).startswith(playground.PREFIX):
         randomizes = wanted.pop("randomize") if isinstance(wanted.get("randomize"), bool) else False
-        env = _playground.make(name, params, "action_repeat" not in wanted, randomizes)
+        env = playground.make(name, params, "action_repeat" not in wanted, randomizes)
     elif family in _SUITES:
         env = _SUITES[family](name, params)
     elif str(name) in _OWN:
         env = _OWN[name](**params)
     else:
-        adapter = _brax if str(name).startswith(_brax.PREFIX) else _gymnax
+        adapter = brax if str(name).startswith(brax.PREFIX) else gymnax
         if name not in adapter.names():
             raise unknown("env", name, names())
         env = adapter.make(name, params)
@@ -93,7 +83,7 @@ def names() -> list[str]:
     >>> "brax/hopper" in envs.names()
     True
     """
-    return [*_gymnax.names(), *_OWN, *_brax.names()]
+    return [*gymnax.names(), *_OWN, *brax.names()]
 
 
 def _randomize(env: Env, ranges: Any) -> Env:
@@ -105,16 +95,16 @@ def _randomize(env: Env, ranges: Any) -> Env:
 _OWN: dict[str, Any] = {
     "Recall": Recall,
     "BitFlip": BitFlip,
-    "SafeCartPole": _safe_cartpole.make,
+    "SafeCartPole": safe_cartpole.make,
     **TASKS,
 }
 _SUITES: dict[Any, Any] = {
-    "jumanji": _jumanji.make,
-    "craftax": _craftax.make,
-    "navix": _grids.make_navix,
-    "xminigrid": _grids.make_xminigrid,
-    "pgx": _pgx.make,
-    "jaxmarl": _jaxmarl.make,
+    "jumanji": jumanji.make,
+    "craftax": craftax.make,
+    "navix": grids.make_navix,
+    "xminigrid": grids.make_xminigrid,
+    "pgx": pgx.make,
+    "jaxmarl": jaxmarl.make,
 }
 _WRAPPERS: dict[str, Any] = {
     "hide": hide,

@@ -6,10 +6,9 @@ Importing this package changes no JAX setting, starts no backend and imports no 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxrl._core.agent import Agent, Clock, Mean
+from jaxrl._core.agent import Agent, Mean
+from jaxrl._core.clock import Clock
 from jaxrl._core.env import Env
-from jaxrl._core.errors import CheckpointError, ConfigError, NonFiniteError
-from jaxrl._core.policy import Policy
 from jaxrl._core.source import Source
 from jaxrl._core.spaces import Box, Discrete, MultiDiscrete
 from jaxrl._core.spec import Spec
@@ -22,15 +21,16 @@ from jaxrl._loading.runs import load, resume
 from jaxrl._loop.loop import TrainState
 from jaxrl._loop.make_train import make_train
 from jaxrl._parallel.setup import setup
+from jaxrl._policy.policy import Policy
 from jaxrl._training.api import sweep, train
 from jaxrl._training.run import Run
 from jaxrl._training.sweep import Sweep
 from jaxrl._tuning.api import tune
+from jaxrl._utils.errors import CheckpointError, ConfigError, NonFiniteError
+from jaxrl._utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from jaxrl import agents, data, envs, loggers, parts, plots, sources, stats, tuning
-
-__version__ = "0.2.0"
 
 __all__ = [
     "Agent",

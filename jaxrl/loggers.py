@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl._core import description, events, privacy
+from jaxrl import _events
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
-from jaxrl._core.errors import ConfigError, import_extra, warn
-from jaxrl._core.files import PathLike, as_path
-from jaxrl._core.policy import Policy
 from jaxrl._core.struct import fields
+from jaxrl._describe import description, privacy
+from jaxrl._policy.policy import Policy
+from jaxrl._utils.errors import ConfigError, import_extra, warn
+from jaxrl._utils.files import PathLike, as_path
 
 __all__ = ["Logger", "Report", "TensorBoard", "WandB"]
 
@@ -85,7 +86,7 @@ class Logger:
 
 
 class TensorBoard(Logger):
-    """Writes each member's events to a folder of its own. A run with `out` has one by default.
+    """Writes each member's _events to a folder of its own. A run with `out` has one by default.
 
     >>> run = jaxrl.train(agent, env, steps=10_000, callback=loggers.TensorBoard("logs"))
     """
@@ -102,10 +103,10 @@ class TensorBoard(Logger):
 
     def _add(self, runs: list[str], step: int, tags: list[str], values: np.ndarray) -> None:
         now = time.time()
-        for run, record in zip(runs, events.of_scalars(now, step, tags, values), strict=True):
+        for run, record in zip(runs, _events.of_scalars(now, step, tags, values), strict=True):
             if run not in self._files:
-                self._files[run] = f"events.out.tfevents.{now:.6f}"
-                self._held[run] = [events.of_start(now, step)]
+                self._files[run] = f"_events.out.tfevents.{now:.6f}"
+                self._held[run] = [_events.of_start(now, step)]
             self._held.setdefault(run, []).append(record)
 
     def flush(self) -> None:
@@ -117,7 +118,7 @@ class TensorBoard(Logger):
                     file.write(b"".join(records))
             except OSError as error:
                 del self._files[run]  # it may end in half a record
-                message = f"Some events were not written to {folder} ({error.strerror})."
+                message = f"Some _events were not written to {folder} ({error.strerror})."
                 warn(message)
 
     def close(self) -> None:

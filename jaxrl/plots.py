@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core.errors import ConfigError
-from jaxrl._core.files import PathLike, as_path
 from jaxrl._loading import tables
 from jaxrl._plots import curves as _curves
 from jaxrl._plots import scores as _scores
 from jaxrl._plots import sensitivity as _sensitivity
 from jaxrl._plots.traces import Trace, Traces
+from jaxrl._utils.errors import ConfigError
+from jaxrl._utils.files import PathLike, as_path
 
 __all__ = ["aggregates", "curves", "heatmap", "profiles", "sensitivity"]
 

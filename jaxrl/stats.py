@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl._core import scores as _scores
-from jaxrl._core.errors import ConfigError, warn, whole
+from jaxrl import _scores
+from jaxrl._utils.errors import ConfigError, warn, whole
 
 __all__ = [
     "Interval",

@@ -13,7 +13,7 @@ import jax
 import platformdirs
 import pytest
 
-from jaxrl._core import tracing
+from jaxrl._compile import tracing
 from jaxrl._parallel.compilation_cache import remove_damaged
 
 jax.config.update("jax_num_cpu_devices", 2)

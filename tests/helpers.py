@@ -10,7 +10,7 @@ import pytest
 
 import jaxrl
 from jaxrl import _xla_cpu
-from jaxrl._core import platforms
+from jaxrl._compile import platforms
 from jaxrl._parallel.compiled import CompiledLoop
 from jaxrl.sources import Collector, Rollouts
 

@@ -20,7 +20,8 @@ RETURNED = Recording, Timing, TrainFunction, TrainResult  # met only as results,
 
 def modules(package: ModuleType = jaxrl) -> Iterator[ModuleType]:
     """Those whose path has no leading underscore."""
-    yield package
+    if hasattr(package, "__all__"):
+        yield package
     for found in pkgutil.iter_modules(getattr(package, "__path__", [])):
         if not found.name.startswith("_"):
             yield from modules(importlib.import_module(f"{package.__name__}.{found.name}"))

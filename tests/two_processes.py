@@ -18,10 +18,10 @@ import pytest
 from helpers import Fixed, identical, same_result, stop_at
 
 import jaxrl
-from jaxrl._core.lazy import LazyArray
 from jaxrl._parallel.compiled import CompiledLoop
 from jaxrl._storage import checksums
 from jaxrl._training import offloading
+from jaxrl._utils.lazy import LazyArray
 from jaxrl.envs import probes
 
 AGENT = jaxrl.agents.PPO(

@@ -27,7 +27,7 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "replay-takes-a-limit-for-an-ending": Fault(
-        "jaxrl/sources/_buffer.py",
+        "jaxrl/sources/_buffers/buffer.py",
         "batches.take(stored.terminated, last)",
         "batches.take(stored.done, last)",
         "replay",
@@ -51,25 +51,25 @@ FAULTS = {
         "parts",
     ),
     "pqn-traces-leak-across-a-limit": Fault(
-        "agents/pqn.py",
+        "agents/on_policy/pqn.py",
         "(batch.terminated, batch.truncated)",
         "(batch.terminated, batch.terminated)",
         "off_policy",
     ),
     "one-cached-start": Fault(
-        "jaxrl/sources/_stepping.py",
+        "jaxrl/sources/_collecting/stepping.py",
         "jax.random.split(keys.reset, len(keys.step))",
         "jax.random.split(jax.random.key(0), len(keys.step))",
         "collector",
     ),
     "a-dry-pool-repeats-its-last-start": Fault(
-        "jaxrl/sources/_stepping.py",
+        "jaxrl/sources/_collecting/stepping.py",
         "goes_on = (time < length) & starts.suffice(ends)",
         "goes_on = time < length",
         "accelerator",
     ),
     "n-step-runs-past-the-cursor": Fault(
-        "jaxrl/sources/_buffer.py",
+        "jaxrl/sources/_buffers/buffer.py",
         "ended | (later // self.num_envs == self.cursor)",
         "ended",
         "replay",
@@ -96,13 +96,13 @@ FAULTS = {
         "offline",
     ),
     "iql-expectile-is-reversed": Fault(
-        "agents/iql.py",
+        "agents/offline/iql.py",
         "error = target_q - value(params, obs)",
         "error = value(params, obs) - target_q",
         "offline",
     ),
     "cql-penalty-has-no-gradient": Fault(
-        "agents/cql.py",
+        "agents/offline/cql.py",
         "self.num_critics * gap",
         "self.num_critics * jax.lax.stop_gradient(gap)",
         "offline",
@@ -120,13 +120,13 @@ FAULTS = {
         "training",
     ),
     "memory-resets-a-step-early": Fault(
-        "agents/recurrent_ppo.py",
+        "agents/on_policy/recurrent_ppo.py",
         "jnp.pad(rollout.done[:-1], ((1, 0), (0, 0)))",
         "rollout.done",
         "memory",
     ),
     "derived-physics-goes-stale": Fault(
-        "envs/_gymnax_quirks.py", 'p["masspole"] * p["length"]', "0.05", "envs"
+        "envs/_adapters/gymnax_quirks.py", 'p["masspole"] * p["length"]', "0.05", "envs"
     ),
 }
 
@@ -139,7 +139,7 @@ def quick_tests(tests: str, fault: Fault | None = None) -> subprocess.CompletedP
         if fault is not None:
             text = (copy / fault.file).read_text()
             (copy / fault.file).write_text(text.replace(fault.right, fault.wrong))
-        files = [f"tests/test_{name}.py" for name in tests.split()]
+        files = [str(next(copy.glob(f"tests/*/test_{name}.py"))) for name in tests.split()]
         command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", "-m", "not full", *files]
         env = os.environ | {"PYTHONPATH": str(copy)}
         return subprocess.run(command, cwd=copy, env=env, capture_output=True, text=True)

@@ -12,8 +12,8 @@ import jaxrl
 from jaxrl import agents, envs
 from jaxrl._cli import data, flags, stored, train
 from jaxrl._cli.settings import Settings
-from jaxrl._core.errors import CheckpointError, ConfigError, NonFiniteError, unknown, warn
 from jaxrl._parallel import compiled
+from jaxrl._utils.errors import CheckpointError, ConfigError, NonFiniteError, unknown, warn
 
 
 class _Parser(argparse.ArgumentParser):

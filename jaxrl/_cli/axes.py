@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxrl import tuning
 from jaxrl._cli import flags
-from jaxrl._core.errors import ConfigError
+from jaxrl._utils.errors import ConfigError
 
 _RANGES = {"linear": tuning.Uniform, "log": tuning.LogUniform}
 

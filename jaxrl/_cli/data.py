@@ -9,10 +9,11 @@ from typing import Any
 import jaxrl
 from jaxrl import agents, envs
 from jaxrl._cli import flags, report
-from jaxrl._core.errors import ConfigError, whole
-from jaxrl._data import layouts, preferences
+from jaxrl._data import preferences
 from jaxrl._data.episodes import ENDINGS
-from jaxrl._data.names import ROLES
+from jaxrl._data.formats import layouts
+from jaxrl._data.tables.names import ROLES
+from jaxrl._utils.errors import ConfigError, whole
 
 _FILE_HELP = "HDF5, npz, CSV, Parquet or JSON Lines; a folder; or a Minari id."
 _READING = ["columns", "layout", "env_axis", "normalized_actions", "decimal", "endings"]

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import jaxrl
-from jaxrl._core.errors import ConfigError
-from jaxrl._core.files import as_path
 from jaxrl._kernels.choice import SETTINGS
 from jaxrl._parallel.setup import PRECISIONS
+from jaxrl._utils.errors import ConfigError
+from jaxrl._utils.files import as_path
 from jaxrl.loggers import WandB
 
 

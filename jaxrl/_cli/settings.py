@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxrl._cli import flags
-from jaxrl._core.errors import ConfigError, shallow, unknown
+from jaxrl._utils.errors import ConfigError, shallow, unknown
 
 _TABLES = ("grid", "space", "env_params")
 

@@ -8,11 +8,12 @@ import numpy as np
 import jaxrl
 from jaxrl import envs, plots
 from jaxrl._cli import data, flags, report
-from jaxrl._core import checks, labels
-from jaxrl._core.errors import ConfigError
-from jaxrl._core.files import as_path
+from jaxrl._core import checks
 from jaxrl._data import scores
+from jaxrl._describe import labels
 from jaxrl._evaluation import render
+from jaxrl._utils.errors import ConfigError
+from jaxrl._utils.files import as_path
 from jaxrl.tuning import Search
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import jaxrl
 from jaxrl import agents, envs
 from jaxrl._cli import agent_flags, axes, data, flags, report
-from jaxrl._core.errors import ConfigError
 from jaxrl._core.struct import fields
 from jaxrl._training import grid
 from jaxrl._tuning import methods
+from jaxrl._utils.errors import ConfigError
 
 _FILE = " Or a .toml file of these settings, in place of both names."
 

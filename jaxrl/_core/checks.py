@@ -12,12 +12,10 @@ from jaxrl._core import first_reading, masks
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
 from jaxrl._core.env_check import check_traced
-from jaxrl._core.errors import ConfigError, whole
-from jaxrl._core.host_env import HostEnv
-from jaxrl._core.policy import Policy
 from jaxrl._core.spaces import Space
 from jaxrl._core.spec import Spec, fits
 from jaxrl._core.struct import fields, type_names
+from jaxrl._utils.errors import ConfigError, whole
 
 #: Where to evaluate: one env, or several by name.
 EvalEnv = Env | Mapping[str, Env] | None
@@ -47,23 +45,6 @@ def check_stop_at(stop_at: Any, has_env: bool) -> float | None:
     if not has_env:
         raise ConfigError("stop_at needs an env to evaluate in.")
     return None if stop_at == math.inf else float(stop_at)
-
-
-def check_policy(policy: Any, env: Env) -> Any:
-    """A `Policy` that fits `env`, or a function, as a pytree."""
-    if isinstance(policy, Policy):
-        check_same_spec(policy.spec, Spec.of(env), "The policy", env.name)
-    elif not callable(policy):
-        raise ConfigError(
-            f"Expected a policy, such as run.policy, but got {type(policy).__name__}."
-        )
-    return jax.tree_util.Partial(policy) if jax.tree_util.all_leaves([policy]) else policy
-
-
-def as_seen_by(policy: Any, env: Env) -> Env:
-    """`env`, without a simulator's action masks if the policy was trained without them."""
-    is_blind = isinstance(policy, Policy) and not policy.spec.has_mask
-    return env._without_masks() if is_blind and isinstance(env, HostEnv) else env
 
 
 def check_is_agent(agent: Any) -> Agent:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.errors import ConfigError
+from jaxrl._utils.errors import ConfigError
 
 
 class Column(NamedTuple):

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import tracing
-from jaxrl._core.errors import ConfigError
+from jaxrl._compile import tracing
 from jaxrl._core.spaces import Space, is_space, map_spaces
 from jaxrl._core.struct import Struct, field
+from jaxrl._utils.errors import ConfigError
 
 # An env with no episode limit may never end under a greedy policy, and a compiled loop cannot be
 # interrupted. An evaluation gives up after so many steps, with no return.

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core import info, masks, tracing
+from jaxrl._compile import tracing
+from jaxrl._core import info, masks
 from jaxrl._core.env import Env
-from jaxrl._core.errors import ConfigError, shallow, warn
 from jaxrl._core.host_env import HostEnv
 from jaxrl._core.spaces import is_space, unprivileged
+from jaxrl._utils.errors import ConfigError, shallow, warn
 
 
 def check(env: Env) -> None:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxrl._core.agent import Mean
 from jaxrl._core.env import Env, cast
-from jaxrl._core.errors import ConfigError
+from jaxrl._utils.errors import ConfigError
 
 Info = dict[str, Any]
 COST = "cost"  # adds up over steps, as a reward does

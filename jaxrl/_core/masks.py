@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.errors import ConfigError
 from jaxrl._core.spaces import Box, Discrete, Space
+from jaxrl._utils.errors import ConfigError
 
 MASK = "action_mask"
 EMPTY = "empty_action_mask"  # the metric: the share of steps at which nothing was allowed

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxrl._core.errors import ConfigError
-from jaxrl._core.resources import free_on
 from jaxrl._core.struct import fields, is_static
+from jaxrl._utils.errors import ConfigError
+from jaxrl._utils.resources import free_on
 
 _SMALL = 2**28  # bytes, which are not worth asking the system about
 _FUSED = 8  # times the memory. The compiler may never store an array that is not so much larger.

@@ -5,10 +5,12 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 
-from jaxrl._core.agent import Agent, Clock
+from jaxrl._core.clock import Clock
 from jaxrl._core.env import Env
-from jaxrl._core.errors import ConfigError
 from jaxrl._core.struct import Struct, fields
+from jaxrl._utils.errors import ConfigError
+
+Agent = Any  # a `jaxrl.Agent`, whose module imports this one
 
 
 class Phases(NamedTuple):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.errors import ConfigError, whole
+from jaxrl._utils.errors import ConfigError, whole
 
 PRIVILEGED = "privileged"
 READING = 2  # the version of the rules by which spaces are read. See `first_reading.py`.

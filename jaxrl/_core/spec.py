@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._core import images, masks
-from jaxrl._core.errors import ConfigError
 from jaxrl._core.spaces import (
     READING,
     Box,
@@ -22,6 +21,7 @@ from jaxrl._core.spaces import (
     map_spaces,
     sizes_of,
 )
+from jaxrl._utils.errors import ConfigError
 
 _FEW = 8  # choices, for each of which a one-hot of its own is quicker than one gather
 

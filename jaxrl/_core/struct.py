@@ -14,8 +14,8 @@ from typing import Any, Self, dataclass_transform
 import jax
 import numpy as np
 
-from jaxrl._core import limits
-from jaxrl._core.errors import ConfigError, shallow, unknown, whole
+from jaxrl._utils import limits
+from jaxrl._utils.errors import ConfigError, shallow, unknown, whole
 
 
 def field(

@@ -10,14 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core import labels
 from jaxrl._core.env import Env
-from jaxrl._core.errors import unknown
 from jaxrl._core.spaces import Box, Space, map_spaces
-from jaxrl._data import episodes, minari, rows, scores, spaces, stored
+from jaxrl._data import episodes, rows, scores, spaces
+from jaxrl._data.formats import minari, stored
 from jaxrl._data.origin import Origin
+from jaxrl._describe import labels
+from jaxrl._utils.errors import unknown
 
-COLUMNS = "obs", "action", "reward", "next_obs", "terminated", "truncated"
 _WRITERS = {"jaxrl": stored.write, "minari": minari.write}
 
 
@@ -98,7 +98,7 @@ class Dataset:
 
     def to_frame(self) -> Any:
         """A pandas frame with a row per transition, and a column for each number, as in `obs_0`."""
-        from jaxrl._data import frames  # which imports pandas
+        from jaxrl._data.formats import frames
 
         return frames.write(self)
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core.errors import ConfigError, unknown, warn, whole
 from jaxrl._data.arrays import rows_differ
+from jaxrl._utils.errors import ConfigError, unknown, warn, whole
 
 ENDINGS = ("terminated", "truncated", "by_length")
 _OTHERWISE = "If that is wrong, pass endings='terminated' or 'truncated' (--endings)."

@@ -11,23 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxrl._core.errors import ConfigError, unknown
 from jaxrl._core.spaces import Box, Space
-from jaxrl._data import (
-    episodes,
-    imitation,
-    keyed,
-    layouts,
-    minari,
-    names,
-    reading,
-    rows,
-    scores,
-    spaces,
-    stored,
-)
+from jaxrl._data import episodes, rows, scores, spaces
 from jaxrl._data.dataset import Dataset, in_spaces
+from jaxrl._data.formats import imitation, keyed, layouts, minari, reading, stored
 from jaxrl._data.origin import NO_MEMORY, Origin, naming_the_file
+from jaxrl._data.tables import names
+from jaxrl._utils.errors import ConfigError, unknown
 
 if TYPE_CHECKING:
     import pandas
@@ -181,7 +171,7 @@ def _read(source: Any, options: reading.Options, origin: Origin) -> Any:
             return _read_file(path, options, origin)
         source = [path]
 
-    from jaxrl._data import frames, shards  # which import pandas
+    from jaxrl._data.formats import frames, shards
 
     if not isinstance(source, list | tuple):
         return frames.read(source, options, origin)
@@ -214,7 +204,8 @@ def _read_file(path: Path, options: reading.Options, origin: Origin) -> Any:
 
 
 def open_table(path: Path, likeness: Any, decimal: str | None, origin: Origin) -> Any:
-    from jaxrl._data import shards, text  # which import pandas
+    from jaxrl._data.formats import shards
+    from jaxrl._data.tables import text
 
     if shards.format_of(path):
         return shards.of_its_tool(shards.table_of(path, origin), origin)

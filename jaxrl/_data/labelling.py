@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core.errors import ConfigError, unknown
 from jaxrl._core.spaces import Box, is_space, like
 from jaxrl._core.spec import encode
 from jaxrl._data import needs, rows
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.dataset import Dataset
+from jaxrl._utils.errors import ConfigError, unknown
 
 _EPSILON, _ITERATIONS = 0.01, 100  # Sinkhorn's
 _LARGEST_PLAN = 10**8  # entries

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core import leaves
-from jaxrl._core.errors import ConfigError
 from jaxrl._data import rows
 from jaxrl._data.arrays import rows_differ
 from jaxrl._data.dataset import Dataset
+from jaxrl._utils import leaves
+from jaxrl._utils.errors import ConfigError
 
 _SAMPLE = 4096  # rows, so that the check costs little for each config of a sweep
 

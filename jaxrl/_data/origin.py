@@ -11,9 +11,9 @@ from typing import Any, Self
 import numpy as np
 
 from jaxrl._core.columns import Column
-from jaxrl._core.errors import ConfigError
-from jaxrl._core.resources import free_on_host
 from jaxrl._data.arrays import rows_per_chunk
+from jaxrl._utils.errors import ConfigError
+from jaxrl._utils.resources import free_on_host
 
 NO_MEMORY = "memory ran out in reading it. Load a smaller part of it."
 

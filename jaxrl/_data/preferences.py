@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core.errors import ConfigError, whole
-from jaxrl._data import files, needs, rows, words
+from jaxrl._data import files, needs, rows
 from jaxrl._data.dataset import _DROPPED, _LEAVES, Dataset
 from jaxrl._data.origin import Origin, naming_the_file
+from jaxrl._data.tables import words
+from jaxrl._utils.errors import ConfigError, whole
 
 _ROLES = "first", "second", "length", "label"
 

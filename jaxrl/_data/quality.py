@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core.errors import whole
 from jaxrl._data import needs, scores
 from jaxrl._data.arrays import rows_per_chunk
 from jaxrl._data.dataset import Dataset
+from jaxrl._utils.errors import whole
 
 
 def quality(

@@ -12,6 +12,8 @@ from jaxrl._data import episodes, spaces
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.origin import Origin
 
+COLUMNS = "obs", "action", "reward", "next_obs", "terminated", "truncated"
+
 FLAGS = ("terminated", "truncated", "done", "last", "cut")
 OTHER_IDS = "other ids"  # in `Rows.columns`: by name, ids that should not change within an episode
 NO_SUCCESSOR = "no successor"  # there too: marks last rows whose next_obs is only a stand-in

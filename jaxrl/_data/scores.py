@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core.errors import ConfigError, warn
+from jaxrl._utils.errors import ConfigError, warn
 
 # The returns of a random policy and of an expert (Fu et al., 2020, arXiv:2004.07219).
 _D4RL = {

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.errors import ConfigError
 from jaxrl._core.spaces import (
     Box,
     Discrete,
@@ -24,6 +23,7 @@ from jaxrl._core.spaces import (
 )
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.origin import Origin
+from jaxrl._utils.errors import ConfigError
 
 _SLACK = 0.1  # of a box's width: an action this far outside is clipped, and one further is refused
 _MOST_CHOICES = 10_000  # whole numbers beyond this are taken for quantities

@@ -9,20 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import checks, masks, spaces, tracing
+from jaxrl._compile import tracing
+from jaxrl._core import checks, masks, spaces
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env, not_finite
 from jaxrl._core.env_check import check_traced
-from jaxrl._core.errors import ConfigError, whole
 from jaxrl._core.host_env import HostEnv
-from jaxrl._core.policy import Policy
-from jaxrl._core.resources import free_on_host
 from jaxrl._core.spaces import Space
 from jaxrl._core.spec import Spec, cast_action, random_actions, to_agent_action, to_env_action
 from jaxrl._core.struct import field
-from jaxrl._data.dataset import COLUMNS, Dataset
+from jaxrl._data.dataset import Dataset
+from jaxrl._data.rows import COLUMNS
 from jaxrl._evaluation import python_env
 from jaxrl._evaluation.evaluate import first_memory, takes_a_key
+from jaxrl._policy.checks import as_seen_by, check_policy
+from jaxrl._policy.policy import Policy
+from jaxrl._utils.errors import ConfigError, whole
+from jaxrl._utils.resources import free_on_host
 from jaxrl.sources import Collector
 
 _ROLES = *COLUMNS, "info"
@@ -50,8 +53,8 @@ def collect(
     if isinstance(policy, str) and policy == "random":
         policy = None
     else:
-        env = checks.as_seen_by(policy, env)
-        policy = checks.check_policy(policy, env)
+        env = as_seen_by(policy, env)
+        policy = check_policy(policy, env)
     behaviour = _Behaviour(
         policy=policy, epsilon=epsilon, space=env.action_space, greedy=greedy, spec=Spec.of(env)
     )

@@ -7,18 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import derivatives, masks, multi_agent, platforms, sums, tracing
+from jaxrl._compile import derivatives, platforms, tracing
 from jaxrl._core import info as infos
-from jaxrl._core.checks import as_seen_by, check_policy, check_seed
+from jaxrl._core import masks, multi_agent, sums
+from jaxrl._core.checks import check_seed
 from jaxrl._core.env import STEPS_WITHOUT_LIMIT, Env, endless, last_reward, reset_batch, step_batch
 from jaxrl._core.env_check import check_traced
-from jaxrl._core.errors import ConfigError, no_value, whole
 from jaxrl._core.host_env import HostEnv
-from jaxrl._core.labels import RETURN
-from jaxrl._core.policy import Policy
 from jaxrl._core.spaces import Space
 from jaxrl._core.spec import cast_action, check_inside, is_outside
+from jaxrl._describe.labels import RETURN
 from jaxrl._evaluation import python_env
+from jaxrl._policy.checks import as_seen_by, check_policy
+from jaxrl._policy.policy import Policy
+from jaxrl._utils.errors import ConfigError, no_value, whole
 
 _BLOCK = 50  # steps between two looks at whether all episodes are over, on an accelerator
 _ACTING = 2**30  # folded into the key of a step, for sampled actions

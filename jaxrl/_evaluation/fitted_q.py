@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxrl._core import tracing
-from jaxrl._core.checks import check_policy, check_seed
+from jaxrl._compile import tracing
+from jaxrl._core.checks import check_seed
 from jaxrl._core.env import NoEnv
-from jaxrl._core.errors import ConfigError, whole
-from jaxrl._core.policy import Policy
 from jaxrl._core.spec import Spec, encode, is_outside, to_agent_action
 from jaxrl._data import needs
 from jaxrl._data.dataset import Dataset, in_spaces
 from jaxrl._evaluation.evaluate import act, takes_a_key
+from jaxrl._policy.checks import check_policy
+from jaxrl._policy.policy import Policy
+from jaxrl._utils.errors import ConfigError, whole
 from jaxrl.parts import batches, critics, networks
 from jaxrl.parts.normalizers import ObsNormalizer
 

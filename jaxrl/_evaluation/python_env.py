@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import masks, tracing
+from jaxrl._compile import tracing
+from jaxrl._core import masks
 from jaxrl._core.env import STEPS_WITHOUT_LIMIT, endless, last_reward
 from jaxrl._core.host_env import REPORTED, HostEnv
-from jaxrl._core.labels import RETURN
-from jaxrl._core.policy import Policy
 from jaxrl._core.spec import cast_action, check_inside, is_outside
+from jaxrl._describe.labels import RETURN
+from jaxrl._policy.policy import Policy
 
 #: From `(memory, a batch of observations)` to `(actions in the env's units, memory)`.
 Act = Callable[[Any, Any], tuple[Any, Any]]

@@ -12,15 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import files, leaves, multi_agent, tracing
-from jaxrl._core.checks import check_policy, check_seed
+from jaxrl._compile import tracing
+from jaxrl._core import multi_agent
+from jaxrl._core.checks import check_seed
 from jaxrl._core.env import Env, last_reward, reset_batch, step_batch
 from jaxrl._core.env_check import check_traced
-from jaxrl._core.errors import ConfigError, whole
-from jaxrl._core.files import PathLike
 from jaxrl._core.host_env import HostEnv
-from jaxrl._core.policy import Policy
 from jaxrl._evaluation.evaluate import act, first_memory
+from jaxrl._policy.checks import check_policy
+from jaxrl._policy.policy import Policy
+from jaxrl._utils import files, leaves
+from jaxrl._utils.errors import ConfigError, whole
+from jaxrl._utils.files import PathLike
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

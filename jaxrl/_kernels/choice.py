@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxrl._core import platforms
-from jaxrl._core.errors import ConfigError, unknown, warn
+from jaxrl._compile import platforms
 from jaxrl._kernels.launch import INTERPRETER, Card
 from jaxrl._kernels.operation import Operation, run_once
+from jaxrl._utils.errors import ConfigError, unknown, warn
 
 SETTINGS = "auto", "xla", "fused"
 _FEWEST_MEMBERS = 64

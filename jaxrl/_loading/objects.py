@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core import leaves
-from jaxrl._core.description import brief, changes, describe, edits
-from jaxrl._core.errors import ConfigError, warn
 from jaxrl._core.spaces import Box, Discrete, MultiDiscrete
+from jaxrl._describe.description import brief, changes, describe, edits
+from jaxrl._utils import leaves
+from jaxrl._utils.errors import ConfigError, warn
 
 
 class Foreign(Exception):
@@ -119,7 +119,9 @@ def _env(name: str, params: dict[str, Any]) -> Any:
 
 def _types() -> dict[str, Any]:
     from jaxrl import agents, tuning
-    from jaxrl.envs import _randomized, _wrappers, probes
+    from jaxrl.envs import probes
+    from jaxrl.envs._wrappers import randomized
+    from jaxrl.envs._wrappers import wrappers as _wrappers
     from jaxrl.parts import networks, recurrent, schedules, transformers
 
     public = [
@@ -139,7 +141,7 @@ def _types() -> dict[str, Any]:
         _wrappers.Hidden,
         _wrappers.FrameStack,
         _wrappers.ActionRepeat,
-        _randomized.Randomized,
+        randomized.Randomized,
     )
     kinds = [*public, *parts, *wrappers, Box, Discrete, MultiDiscrete]
     return {kind.__name__: kind for kind in kinds if isinstance(kind, type)}

@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 
-from jaxrl._core import columns, first_reading, policy_file, spot_checks, tracing
+from jaxrl._compile import tracing
+from jaxrl._core import columns, first_reading
 from jaxrl._core.agent import Agent
-from jaxrl._core.files import PathLike, as_path
-from jaxrl._core.policy import Policy
 from jaxrl._core.spec import Spec
 from jaxrl._loading import objects
+from jaxrl._policy import policy_file, spot_checks
+from jaxrl._policy.policy import Policy
+from jaxrl._utils.files import PathLike, as_path
 
 _FOR_LEARNING = ("optimizer", "learning_rate", "clip", "surrogate", "step_size", "entropy_coef")
 

@@ -7,14 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import first_reading, formats, tracing
+from jaxrl._compile import tracing
+from jaxrl._core import first_reading, formats
 from jaxrl._core.agent import Agent
 from jaxrl._core.checks import EvalEnv
-from jaxrl._core.description import changes, describe
 from jaxrl._core.env import Env
-from jaxrl._core.errors import ConfigError, warn, whole
-from jaxrl._core.files import PathLike, as_path
 from jaxrl._core.host_env import HostEnv
+from jaxrl._describe.description import changes, describe
 from jaxrl._loading import objects, stored_data
 from jaxrl._parallel.devices import devices_for_run, devices_for_sweep
 from jaxrl._parallel.multihost import Hosts
@@ -29,6 +28,8 @@ from jaxrl._training.snapshot import Snapshot
 from jaxrl._training.sweep import result_of
 from jaxrl._tuning import ranges, study
 from jaxrl._tuning.searcher import Searcher
+from jaxrl._utils.errors import ConfigError, warn, whole
+from jaxrl._utils.files import PathLike, as_path
 from jaxrl.parts import schedules
 
 _NO_RATE = 1e-12

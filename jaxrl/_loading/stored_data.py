@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from jaxrl._core import columns, first_reading, formats
-from jaxrl._core.errors import ConfigError
 from jaxrl._data import files
 from jaxrl._data.dataset import Dataset, in_spaces
 from jaxrl._loading import objects
 from jaxrl._loop.problem import DataLeftOut
 from jaxrl._storage import provenance
 from jaxrl._storage.folder import Folder
+from jaxrl._utils.errors import ConfigError
 
 
 def left_out(stored: dict[str, Any]) -> DataLeftOut:

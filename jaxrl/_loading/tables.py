@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core import labels
-from jaxrl._core.errors import ConfigError
-from jaxrl._core.labels import ESTIMATE, RETURN
+from jaxrl._describe import labels
+from jaxrl._describe.labels import ESTIMATE, RETURN
 from jaxrl._loading.objects import naming_damage
 from jaxrl._plots.traces import Trace, Traces, choose
 from jaxrl._storage.folder import Folder
 from jaxrl._tuning import rounds
 from jaxrl._tuning.rounds import Round
+from jaxrl._utils.errors import ConfigError
 
 _KEYS = ["config", "seed", "step"]
 

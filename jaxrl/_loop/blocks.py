@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._compile import draws, scans
 from jaxrl._core.source import Phases
-from jaxrl.parts import _draws, _scans
 
 _USUAL, _LONGEST = 50, 128  # iterations in a block
 _MOST_COPIES = 8  # of an iteration in a block. More would take too long to compile.
@@ -35,8 +35,8 @@ class Block(NamedTuple):
         return len(self.cycle) * self.times
 
     def run(self, step: Step, iteration: jax.Array, carry: Any) -> Any:
-        scan = _draws.exact_scan if self.draws_ahead else _draws.kept_scan
-        return _scans.follow(_scans.pattern(self.cycle, self.length), step, carry, iteration, scan)
+        scan = draws.exact_scan if self.draws_ahead else draws.kept_scan
+        return scans.follow(scans.pattern(self.cycle, self.length), step, carry, iteration, scan)
 
 
 class _Stage(NamedTuple):
@@ -95,7 +95,7 @@ class Blocks:
     @classmethod
     def of(cls, phases: Phases, idle: int, stops: Sequence[int] = ()) -> "Blocks | None":
         """None if the cycle is too intricate. If the `stops` are known, blocks are cut to fit."""
-        if _scans.copies(_scans.pattern(phases.cycle, len(phases.cycle))) > _MOST_COPIES:
+        if scans.copies(scans.pattern(phases.cycle, len(phases.cycle))) > _MOST_COPIES:
             return None
 
         def stage(start: int, end: int, cycle: tuple[Hashable, ...]) -> _Stage:

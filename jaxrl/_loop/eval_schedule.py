@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl._core.errors import ConfigError, warn
 from jaxrl._core.source import Source
+from jaxrl._utils.errors import ConfigError, warn
 
 
 class Stop(NamedTuple):

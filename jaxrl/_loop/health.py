@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import info, leaves, masks
+from jaxrl._core import info, masks
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
 from jaxrl._loop.metrics import Totals
+from jaxrl._utils import leaves
 from jaxrl.parts import replicas
 
 NEVER = np.iinfo(np.int32).max

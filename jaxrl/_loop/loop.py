@@ -8,21 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import derivatives, first_reading, formats, memory, platforms
-from jaxrl._core.agent import Agent, Clock
+from jaxrl._compile import derivatives, platforms
+from jaxrl._core import first_reading, formats, memory
+from jaxrl._core.agent import Agent
+from jaxrl._core.clock import Clock
 from jaxrl._core.env import Env, NoEnv
-from jaxrl._core.errors import no_value
 from jaxrl._core.host_env import HostEnv
-from jaxrl._core.labels import RETURN
-from jaxrl._core.policy import Policy
 from jaxrl._core.source import Source
 from jaxrl._core.struct import Struct, field
+from jaxrl._describe.labels import RETURN
 from jaxrl._evaluation.evaluate import run_episodes
 from jaxrl._loop import warm_start
 from jaxrl._loop.blocks import Block, Blocks
 from jaxrl._loop.metrics import Totals, as_totals
 from jaxrl._loop.problem import Problem
 from jaxrl._loop.warm_start import Weights
+from jaxrl._policy.policy import Policy
+from jaxrl._utils.errors import no_value
 from jaxrl._xla_cpu import layers
 from jaxrl.parts import optimizers
 from jaxrl.parts._fusing import fused_kernels

@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import checks, first_reading, platforms, tracing
+from jaxrl._compile import platforms, rows, tracing
+from jaxrl._core import checks, first_reading
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
-from jaxrl._core.errors import ConfigError, whole
 from jaxrl._core.host_env import HostEnv
-from jaxrl._core.policy import Policy
 from jaxrl._core.struct import Struct, field
 from jaxrl._data.dataset import Dataset
 from jaxrl._loop import loop, metrics, warm_start
@@ -22,7 +21,8 @@ from jaxrl._loop.eval_schedule import EvalSchedule
 from jaxrl._loop.loop import TrainState
 from jaxrl._loop.metrics import Totals
 from jaxrl._loop.problem import Problem
-from jaxrl.parts import _rows
+from jaxrl._policy.policy import Policy
+from jaxrl._utils.errors import ConfigError, whole
 
 
 class TrainResult(Struct):
@@ -222,7 +222,7 @@ def _follow(
     def log(logs: jax.Array, iteration: jax.Array, totals: Totals) -> jax.Array:
         row = jnp.searchsorted(log_ends, iteration, side="right", method="scan_unrolled")
         sums = jax.lax.dynamic_index_in_dim(logs, row) + metrics.stacked(totals)[None]
-        return _rows.write(logs, sums, row)
+        return rows.write(logs, sums, row)
 
     def to_next_evaluation(carry: Any, iterations: Any) -> Any:
         state, logs, best, highest = carry

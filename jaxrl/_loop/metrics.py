@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._core.agent import Mean
-from jaxrl._core.errors import ConfigError, no_value
-from jaxrl._core.labels import RETURN
+from jaxrl._describe.labels import RETURN
+from jaxrl._utils.errors import ConfigError, no_value
 
 Totals = dict[str, jax.Array]  # each is [total, weight]
 

@@ -9,15 +9,15 @@ from jaxrl._core import checks, first_reading, formats, masks
 from jaxrl._core.agent import Agent
 from jaxrl._core.columns import Column
 from jaxrl._core.env import Env, NoEnv
-from jaxrl._core.errors import ConfigError
 from jaxrl._core.host_env import HostEnv
-from jaxrl._core.resources import free_on
 from jaxrl._core.source import Source
 from jaxrl._core.spaces import READING
 from jaxrl._core.spec import Spec
 from jaxrl._core.struct import Struct, field, fields
 from jaxrl._data import needs, scores
 from jaxrl._data.dataset import Dataset
+from jaxrl._utils.errors import ConfigError
+from jaxrl._utils.resources import free_on
 
 
 class DataLeftOut(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import leaves, migrations
 from jaxrl._core.agent import Agent
-from jaxrl._core.errors import ConfigError
+from jaxrl._utils import leaves, migrations
+from jaxrl._utils.errors import ConfigError
 
 Weights = dict[str, Any]  # leaves of an agent's state, by name
 _READINGS = "activation", "distribution", "v_min", "v_max"  # change what weights mean, but no shape

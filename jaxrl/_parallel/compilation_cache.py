@@ -8,8 +8,8 @@ import time
 import zlib
 from pathlib import Path
 
-from jaxrl._core import files
-from jaxrl._core.errors import ConfigError
+from jaxrl._utils import files
+from jaxrl._utils.errors import ConfigError
 
 _ENTRIES, _CHECKED = "*-" + "[0-9a-f]" * 64 + "-cache", ".jaxrl-checked.json"
 _SECONDS = 1  # In a large cache, the older entries wait for the next process.

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl import _xla_cpu
-from jaxrl._core import jaxprs, leaves, memory, platforms, tracing
+from jaxrl._compile import jaxprs, platforms, tracing
+from jaxrl._core import memory
 from jaxrl._kernels import choice
 from jaxrl._kernels.primitive import operations_in
 from jaxrl._loop import health, loop, metrics
@@ -25,6 +26,7 @@ from jaxrl._loop.metrics import Totals
 from jaxrl._loop.problem import Problem
 from jaxrl._loop.warm_start import Weights
 from jaxrl._parallel.population import Population, join, split
+from jaxrl._utils import leaves
 
 _THREADS = "jaxrl-compiler"
 # On CPU, a device's 33rd queued program holds a thread that a replica may need, and XLA aborts.

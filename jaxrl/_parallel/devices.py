@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from jaxrl._core.errors import ConfigError, warn, whole
-from jaxrl._core.resources import cores
 from jaxrl._parallel import setup
+from jaxrl._utils.errors import ConfigError, warn, whole
+from jaxrl._utils.resources import cores
 
 
 def count_devices(devices: Any) -> int:

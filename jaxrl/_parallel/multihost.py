@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core.errors import ConfigError
+from jaxrl._utils.errors import ConfigError
 
 _TEXT_BYTES = 8192  # room for any path
 

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxrl._core import leaves, platforms
-from jaxrl._core.lazy import LazyArray, Shards, Stacked
+from jaxrl._compile import platforms
 from jaxrl._core.struct import Struct, field
 from jaxrl._loop.loop import TrainState
 from jaxrl._loop.problem import Problem
 from jaxrl._parallel import ordering
 from jaxrl._parallel.multihost import Hosts, fetch
+from jaxrl._utils import leaves
+from jaxrl._utils.lazy import LazyArray, Shards, Stacked
 from jaxrl.parts import replicas
 
 _DEVICES, _REPLICAS = replicas._AXES

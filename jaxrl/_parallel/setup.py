@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import platformdirs
 
-from jaxrl._core.errors import unknown, warn
-from jaxrl._core.resources import cores
 from jaxrl._kernels import choice
 from jaxrl._parallel.compilation_cache import prune, remove_damaged
 from jaxrl._parallel.multihost import Hosts
+from jaxrl._utils.errors import unknown, warn
+from jaxrl._utils.resources import cores
 
 PRECISIONS = "default", "high", "highest"
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core.errors import ConfigError
-from jaxrl._core.files import as_path
+from jaxrl._utils.errors import ConfigError
+from jaxrl._utils.files import as_path
 
 
 def panels(count: int, path: Any, ax: Any, size: tuple[float, float] = (3.8, 3.2)) -> list[Any]:

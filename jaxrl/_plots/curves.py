@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxrl import stats
-from jaxrl._core.errors import ConfigError, unknown, whole
 from jaxrl._plots import canvas
 from jaxrl._plots.traces import FEWEST_SEEDS, Trace, Traces, band_name, mean_and_band
+from jaxrl._utils.errors import ConfigError, unknown, whole
 
 _MOST_COLOURS = 10
 _HIGHLIGHTED = 3  # where there are more curves than colours

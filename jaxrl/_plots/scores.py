@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl import stats
-from jaxrl._core.errors import ConfigError, warn
 from jaxrl._plots import canvas
 from jaxrl._plots.traces import Traces, sign
+from jaxrl._utils.errors import ConfigError, warn
 
 # Not "95% interval": with few seeds it holds the true value less often. See docs/statistics.md.
 _BAND = "bootstrap percentiles 2.5 to 97.5"

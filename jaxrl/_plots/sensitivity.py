@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core import labels
-from jaxrl._core.errors import ConfigError, unknown
+from jaxrl._describe import labels
 from jaxrl._plots import canvas
 from jaxrl._plots.traces import Trace, Traces, band_name, last, mean_and_band
+from jaxrl._utils.errors import ConfigError, unknown
 
 
 def by_axis(traces: Traces, path: Any, ax: Any) -> Any:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl._core import labels
-from jaxrl._core.errors import unknown
-from jaxrl._core.labels import RETURN
+from jaxrl._describe import labels
+from jaxrl._describe.labels import RETURN
+from jaxrl._utils.errors import unknown
 
 FEWEST_SEEDS = 5  # for an interval
 

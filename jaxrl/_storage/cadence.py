@@ -6,7 +6,7 @@ import re
 import time
 from typing import Any
 
-from jaxrl._core.errors import ConfigError, whole
+from jaxrl._utils.errors import ConfigError, whole
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600}
 _DEFAULT_SECONDS = 60

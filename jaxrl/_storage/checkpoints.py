@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxrl._core import files
-from jaxrl._core.errors import ConfigError, warn
-from jaxrl._core.quiet import quiet_logs
 from jaxrl._parallel.multihost import ALONE, Hosts
 from jaxrl._storage import checksums
+from jaxrl._utils import files
+from jaxrl._utils.errors import ConfigError, warn
+from jaxrl._utils.quiet import quiet_logs
 
 KEPT = 3
 _ORBAX, _UNFINISHED = "orbax", ".orbax-checkpoint-tmp"

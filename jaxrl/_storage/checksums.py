@@ -5,8 +5,8 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from jaxrl._core import files
 from jaxrl._parallel.multihost import Hosts
+from jaxrl._utils import files
 
 CONTENTS = "contents.json"
 

@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core import files, privacy
-from jaxrl._core.errors import ConfigError, warn
 from jaxrl._core.formats import VERSION
-from jaxrl._core.leaves import Arrays
+from jaxrl._describe import privacy
 from jaxrl._parallel.multihost import ALONE, Hosts
 from jaxrl._storage import checkpoints
 from jaxrl._storage.checkpoints import Checkpoint, Series, check_path
+from jaxrl._utils import files
+from jaxrl._utils.errors import ConfigError, warn
+from jaxrl._utils.leaves import Arrays
 
 
 class Folder:

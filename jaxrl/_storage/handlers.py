@@ -19,10 +19,10 @@ import orbax.checkpoint as ocp
 import tensorstore
 from orbax.checkpoint.path import atomicity
 
-from jaxrl._core.errors import ConfigError
-from jaxrl._core.lazy import LazyArray, Shards
 from jaxrl._parallel.multihost import Hosts
 from jaxrl._storage import checksums
+from jaxrl._utils.errors import ConfigError
+from jaxrl._utils.lazy import LazyArray, Shards
 
 SECONDS = 24 * 3600  # that a save may take. JAX itself notices a process that has died.
 # On replay buffers it takes 0.6 of the CPU time of Orbax's Zstandard, and no more room.

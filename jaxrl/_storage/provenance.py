@@ -11,13 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
-import jaxrl
-from jaxrl._core import leaves
-from jaxrl._core.description import describe
-from jaxrl._core.errors import ConfigError, warn
 from jaxrl._data.dataset import Dataset
 from jaxrl._data.origin import rows_per_chunk
 from jaxrl._data.preferences import Compared
+from jaxrl._describe.description import describe
+from jaxrl._utils import leaves
+from jaxrl._utils.errors import ConfigError, warn
+from jaxrl._utils.version import __version__
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "chex", "distrax", "orbax-checkpoint", "numpy")
 _SIMULATORS = ("gymnax", "brax", "mujoco", "gymnasium", "envpool", "playground")
@@ -27,7 +27,7 @@ _SETTINGS = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitiona
 
 
 def versions() -> dict[str, str]:
-    found = {"python": platform.python_version(), "jaxrl": jaxrl.__version__}
+    found = {"python": platform.python_version(), "jaxrl": __version__}
     for name in _LIBRARIES + _SIMULATORS + _SUITES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)

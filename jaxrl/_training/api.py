@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxrl._core import checks, tracing
+from jaxrl._compile import tracing
+from jaxrl._core import checks
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
-from jaxrl._core.errors import ConfigError
-from jaxrl._core.files import PathLike
 from jaxrl._parallel.devices import count_devices, devices_for_run, devices_for_sweep
 from jaxrl._parallel.multihost import Hosts
 from jaxrl._storage import cadence
@@ -19,6 +18,8 @@ from jaxrl._training.grid import expand, seed_list
 from jaxrl._training.run import Run
 from jaxrl._training.run_experiment import run_experiment
 from jaxrl._training.sweep import Sweep
+from jaxrl._utils.errors import ConfigError
+from jaxrl._utils.files import PathLike
 
 
 def train(

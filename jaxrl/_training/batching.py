@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl._core import leaves
-from jaxrl._core.errors import ConfigError, whole
-from jaxrl._core.resources import free_on, free_on_host
 from jaxrl._parallel.compiled import CompiledLoop
 from jaxrl._parallel.multihost import Hosts
 from jaxrl._training.experiment import Experiment, Member
 from jaxrl._training.snapshot import Snapshot
+from jaxrl._utils import leaves
+from jaxrl._utils.errors import ConfigError, whole
+from jaxrl._utils.resources import free_on, free_on_host
 
 _UNITS = {"MB": 10**6, "GB": 10**9, "MiB": 2**20, "GiB": 2**30}
 _FOR_TRAINING = 0.7  # of free memory. The rest is for the compiler, and for finished batches.

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxrl._core.env import NoEnv
-from jaxrl._core.errors import ConfigError
-from jaxrl._core.labels import RETURN
+from jaxrl._describe.labels import RETURN
 from jaxrl._training.experiment import Experiment, Member
 from jaxrl._training.history import History
 from jaxrl._training.progress import Progress
+from jaxrl._utils.errors import ConfigError
 from jaxrl.loggers import Logger, Report, TensorBoard, WandB
 
 Callback = Callable[[Report], object]

@@ -12,11 +12,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl._core.description import describe
-from jaxrl._core.errors import ConfigError, warn
-from jaxrl._core.files import as_path
-from jaxrl._core.labels import RETURN, metric_column
-from jaxrl._core.privacy import without_secrets
+from jaxrl._describe.description import describe
+from jaxrl._describe.labels import RETURN, metric_column
+from jaxrl._describe.privacy import without_secrets
 from jaxrl._parallel.multihost import ALONE, Hosts
 from jaxrl._storage import provenance
 from jaxrl._storage.checkpoints import KEPT, Checkpoint, Damaged, Saving, Series
@@ -25,6 +23,8 @@ from jaxrl._training import offloading
 from jaxrl._training.experiment import Experiment, Member
 from jaxrl._training.history import History
 from jaxrl._training.snapshot import Snapshot
+from jaxrl._utils.errors import ConfigError, warn
+from jaxrl._utils.files import as_path
 from jaxrl.loggers import TensorBoard
 
 OPTIONS = (

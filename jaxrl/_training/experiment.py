@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl._core import checks, first_reading, formats, labels
+from jaxrl._core import checks, first_reading, formats
 from jaxrl._core.agent import Agent
-from jaxrl._core.description import describe
 from jaxrl._core.env import Env
-from jaxrl._core.errors import ConfigError, whole, within_limit
 from jaxrl._core.spaces import READING
+from jaxrl._describe import labels
+from jaxrl._describe.description import describe
 from jaxrl._loop import warm_start
 from jaxrl._loop.eval_schedule import EvalSchedule
 from jaxrl._loop.problem import Problem, label
@@ -22,6 +22,7 @@ from jaxrl._parallel.compiled import CompiledLoop
 from jaxrl._parallel.population import Population
 from jaxrl._training import grid
 from jaxrl._training.grid import Config
+from jaxrl._utils.errors import ConfigError, whole, within_limit
 
 
 class StoredWeights(NamedTuple):

@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core import checks, formats, limits
+from jaxrl._core import checks, formats
 from jaxrl._core.agent import Agent
-from jaxrl._core.errors import ConfigError, shallow, unknown, whole, within_limit
 from jaxrl._core.spaces import READING
 from jaxrl._core.spec import Spec
 from jaxrl._core.struct import fields
 from jaxrl._loop.problem import Problem
+from jaxrl._utils import limits
+from jaxrl._utils.errors import ConfigError, shallow, unknown, whole, within_limit
 
 Config = dict[str, Any]
 ENV = "env."

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl._core import labels
 from jaxrl._core.host_env import REPORTED
-from jaxrl._core.labels import RETURN
-from jaxrl._core.lazy import Shards, Stacked
-from jaxrl._core.leaves import Arrays
+from jaxrl._describe import labels
+from jaxrl._describe.labels import RETURN
 from jaxrl._loop.eval_schedule import EvalSchedule
+from jaxrl._utils.lazy import Shards, Stacked
+from jaxrl._utils.leaves import Arrays
 
 _BEST = "best/"  # how the stored names of those arrays begin
 _AT_STOP = "@stop/"  # and among them, the names of the whole state of an agent at its stop

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core import leaves
-from jaxrl._core.lazy import LazyArray, Shards
-from jaxrl._core.resources import free_on_host
 from jaxrl._parallel.multihost import ALONE, Hosts
 from jaxrl._parallel.population import Population, by_bits, join, split
 from jaxrl._training.experiment import Experiment
 from jaxrl._training.snapshot import Snapshot
+from jaxrl._utils import leaves
+from jaxrl._utils.lazy import LazyArray, Shards
+from jaxrl._utils.resources import free_on_host
 
 _FOR_BATCHES, _FOR_ONE = 0.2, 0.5  # of free memory, for all the members' states together
 _IN_A_JOB = 2**25  # bytes, on each of several hosts

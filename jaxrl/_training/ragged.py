@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxrl._core.errors import ConfigError
-from jaxrl._core.leaves import Arrays
+from jaxrl._utils.errors import ConfigError
+from jaxrl._utils.leaves import Arrays
 
 
 def table(

@@ -6,20 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core import checks, labels, policy_file
+from jaxrl._core import checks
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
-from jaxrl._core.errors import ConfigError
-from jaxrl._core.files import PathLike
-from jaxrl._core.labels import RETURN
-from jaxrl._core.policy import Policy
+from jaxrl._describe import labels
+from jaxrl._describe.labels import RETURN
 from jaxrl._loop import loop
 from jaxrl._loop.loop import TrainState
 from jaxrl._loop.problem import label, place
 from jaxrl._plots import curves, traces
 from jaxrl._plots.traces import Trace, Traces, last
+from jaxrl._policy import policy_file
+from jaxrl._policy.policy import Policy
 from jaxrl._training.history import Timing
 from jaxrl._training.snapshot import Snapshot
+from jaxrl._utils.errors import ConfigError
+from jaxrl._utils.files import PathLike
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)

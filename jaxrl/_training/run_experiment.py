@@ -5,7 +5,6 @@ import signal
 import time
 from typing import Any
 
-from jaxrl._core.errors import CheckpointError, warn
 from jaxrl._parallel import setup
 from jaxrl._parallel.multihost import Hosts
 from jaxrl._storage.folder import Folder
@@ -17,6 +16,7 @@ from jaxrl._training.signals import Signals
 from jaxrl._training.snapshot import Snapshot
 from jaxrl._training.sweep import result_of
 from jaxrl._training.trainer import Trainer
+from jaxrl._utils.errors import CheckpointError, warn
 
 
 def run_experiment(

@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import leaves, spot_checks
-from jaxrl._core.errors import ConfigError, warn
-from jaxrl._core.lazy import LazyArray, Stacked, on_host
 from jaxrl._loop import loop
 from jaxrl._loop.loop import TrainState
 from jaxrl._parallel.population import join, member_state, split
+from jaxrl._policy import spot_checks
 from jaxrl._training.experiment import Member
 from jaxrl._training.history import History
+from jaxrl._utils import leaves
+from jaxrl._utils.errors import ConfigError, warn
+from jaxrl._utils.lazy import LazyArray, Stacked, on_host
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core import labels, tracing
-from jaxrl._core.description import describe
-from jaxrl._core.errors import ConfigError, unknown
-from jaxrl._core.files import PathLike
+from jaxrl._compile import tracing
 from jaxrl._core.host_env import HostEnv
-from jaxrl._core.labels import ESTIMATE, RETURN
 from jaxrl._core.spec import Spec, fits
 from jaxrl._data.dataset import Dataset
+from jaxrl._describe import labels
+from jaxrl._describe.description import describe
+from jaxrl._describe.labels import ESTIMATE, RETURN
 from jaxrl._evaluation.evaluate import scored
 from jaxrl._evaluation.fitted_q import estimate_return
 from jaxrl._loop.problem import place
@@ -27,6 +26,8 @@ from jaxrl._training.grid import ENV
 from jaxrl._training.history import History, Timing
 from jaxrl._training.run import Run, curve, reported, run_of
 from jaxrl._training.snapshot import Snapshot
+from jaxrl._utils.errors import ConfigError, unknown
+from jaxrl._utils.files import PathLike
 
 _SHOWN = 10  # configs in a summary
 Ranking = str | Callable[[Run], float] | None

@@ -9,12 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl._core import formats, leaves, masks, spot_checks
+from jaxrl._core import formats, masks
 from jaxrl._core.env import NoEnv
-from jaxrl._core.errors import ConfigError, NonFiniteError, warn
 from jaxrl._core.host_env import HostEnv
-from jaxrl._core.lazy import Shards, on_host
-from jaxrl._core.policy import Policy
 from jaxrl._evaluation import python_env
 from jaxrl._evaluation.evaluate import scored
 from jaxrl._loop import health, loop, metrics
@@ -23,6 +20,8 @@ from jaxrl._loop.health import Health
 from jaxrl._parallel.compiled import CompiledLoop
 from jaxrl._parallel.multihost import Hosts
 from jaxrl._parallel.population import member_state
+from jaxrl._policy import spot_checks
+from jaxrl._policy.policy import Policy
 from jaxrl._storage.cadence import Cadence
 from jaxrl._training.callbacks import Reporter
 from jaxrl._training.checkpointing import RunWriter
@@ -30,8 +29,11 @@ from jaxrl._training.experiment import Experiment, Member
 from jaxrl._training.history import History, Timing
 from jaxrl._training.signals import Signals
 from jaxrl._training.snapshot import Snapshot
-from jaxrl.sources._faults import NON_FINITE
-from jaxrl.sources._python_env import serving
+from jaxrl._utils import leaves
+from jaxrl._utils.errors import ConfigError, NonFiniteError, warn
+from jaxrl._utils.lazy import Shards, on_host
+from jaxrl.sources._collecting.faults import NON_FINITE
+from jaxrl.sources._collecting.python_env import serving
 
 _CHUNK_SECONDS = 0.5
 

@@ -3,12 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxrl._core import tracing
+from jaxrl._compile import tracing
 from jaxrl._core.agent import Agent
 from jaxrl._core.checks import EvalEnv
 from jaxrl._core.env import Env
-from jaxrl._core.errors import ConfigError
-from jaxrl._core.files import PathLike
 from jaxrl._parallel.devices import devices_for_sweep
 from jaxrl._storage import cadence
 from jaxrl._training import batching, checkpointing, grid
@@ -21,6 +19,8 @@ from jaxrl._tuning.methods import Method
 from jaxrl._tuning.result import Search
 from jaxrl._tuning.searcher import Searcher
 from jaxrl._tuning.study import Study
+from jaxrl._utils.errors import ConfigError
+from jaxrl._utils.files import PathLike
 
 
 def tune(

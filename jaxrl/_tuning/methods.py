@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl._core.errors import ConfigError, import_extra, unknown
 from jaxrl._core.struct import Struct, field
 from jaxrl._tuning import ranges
 from jaxrl._tuning.ranges import Choice, LogUniform, Point, Ranges
 from jaxrl._tuning.rounds import Round, best_rows
+from jaxrl._utils.errors import ConfigError, import_extra, unknown
 
 
 class SearchProblem(NamedTuple):

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core.errors import ConfigError
 from jaxrl._training.grid import Config, listed
+from jaxrl._utils.errors import ConfigError
 
 Point = dict[str, float]
 

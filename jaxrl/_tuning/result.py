@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 
 from jaxrl import stats
-from jaxrl._core import labels
 from jaxrl._core.agent import Agent
-from jaxrl._core.description import describe
-from jaxrl._core.errors import ConfigError
-from jaxrl._core.files import PathLike
-from jaxrl._core.labels import ESTIMATE, RETURN
+from jaxrl._describe import labels
+from jaxrl._describe.description import describe
+from jaxrl._describe.labels import ESTIMATE, RETURN
 from jaxrl._loop.problem import place
 from jaxrl._plots import sensitivity, traces
 from jaxrl._plots.traces import Traces
@@ -24,6 +22,8 @@ from jaxrl._training.sweep import Sweep
 from jaxrl._tuning import ranges, rounds
 from jaxrl._tuning.rounds import Round
 from jaxrl._tuning.study import Study
+from jaxrl._utils.errors import ConfigError
+from jaxrl._utils.files import PathLike
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core import labels
+from jaxrl._describe import labels
 from jaxrl._plots.traces import Trace, Traces, sign
 from jaxrl._training import ragged
 from jaxrl._tuning.ranges import Point

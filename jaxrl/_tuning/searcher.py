@@ -3,9 +3,8 @@
 import dataclasses
 from typing import Any
 
-from jaxrl._core.description import describe
-from jaxrl._core.errors import ConfigError
-from jaxrl._core.labels import ESTIMATE
+from jaxrl._describe.description import describe
+from jaxrl._describe.labels import ESTIMATE
 from jaxrl._evaluation.fitted_q import check_estimable
 from jaxrl._parallel.multihost import ALONE, Hosts
 from jaxrl._plots import traces
@@ -21,6 +20,7 @@ from jaxrl._training.sweep import Sweep, result_of
 from jaxrl._tuning.result import Search
 from jaxrl._tuning.rounds import Round
 from jaxrl._tuning.study import OPTIONS, Study
+from jaxrl._utils.errors import ConfigError
 
 
 class Searcher:

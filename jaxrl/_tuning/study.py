@@ -6,13 +6,13 @@ from typing import Any
 
 import jax
 
-from jaxrl._core.errors import ConfigError, whole
 from jaxrl._training.experiment import Experiment
 from jaxrl._training.sweep import Ranking, Sweep
 from jaxrl._tuning import ranges, rounds
 from jaxrl._tuning.methods import PBT, Method, SearchProblem
 from jaxrl._tuning.ranges import Ranges
 from jaxrl._tuning.rounds import Round
+from jaxrl._utils.errors import ConfigError, whole
 
 OPTIONS = ("trials", "test_seeds", "metric", "search_seed")
 

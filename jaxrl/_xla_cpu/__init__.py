@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from jaxrl._core.errors import warn
+from jaxrl._utils.errors import warn
 
 SWITCH = "JAXRL_CPU_TUNING"
 _has_warned = False

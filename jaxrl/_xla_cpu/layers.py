@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl import _xla_cpu
-from jaxrl._core import platforms
+from jaxrl._compile import platforms
 
 _FEW = 8  # an axis this short, or shorter, does not fill a vector register
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from jaxrl._core import resources
+from jaxrl._utils import resources
 
 _SPLIT_AMONG_THREADS, _SPLIT_SUMS = "cpu-parallel-task-assigner", "tree_reduction_rewriter"
 _SMALL = 2**16  # numbers in a layer's output. Up to here, waking a thread costs more than it saves.

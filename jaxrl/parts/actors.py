@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxrl._core import masks
 from jaxrl._core.spaces import Box, Discrete, Space
-from jaxrl.parts._categorical import categorical
+from jaxrl.parts._layers.categorical import categorical
 from jaxrl.parts.networks import Network, dense, features_of, flat, per_action, unprivileged
 
 __all__ = [

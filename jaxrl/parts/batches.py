@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core import platforms
-from jaxrl._core.errors import ConfigError
+from jaxrl._compile import platforms
+from jaxrl._utils.errors import ConfigError
 
 __all__ = ["check_minibatches", "epochs", "flatten", "mean_in_pieces", "minibatch_indices", "take"]
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxrl._core.errors import ConfigError, unknown
 from jaxrl._core.spaces import Box
 from jaxrl._core.spec import Spec, encode
 from jaxrl._core.struct import Struct, field
+from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.parts import critics, networks
 from jaxrl.parts.normalizers import Moments
 

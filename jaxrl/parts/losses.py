@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxrl._core.errors import unknown
-from jaxrl.parts import _scans
+from jaxrl._compile import scans
+from jaxrl._utils.errors import unknown
 
 __all__ = [
     "BASELINES",
@@ -68,7 +68,7 @@ def gae(
         advantage = now[0] + now[1] * later
         return advantage, advantage
 
-    return _scans.recurrence(step, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)[1]
+    return scans.recurrence(step, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)[1]
 
 
 def q_lambda(

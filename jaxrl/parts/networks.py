@@ -14,14 +14,15 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core import images, masks, platforms
-from jaxrl._core.errors import ConfigError, unknown, warn
+from jaxrl._compile import platforms
+from jaxrl._core import images, masks
 from jaxrl._core.spaces import Box, is_space, unprivileged
 from jaxrl._core.spec import Spec, encode
+from jaxrl._utils.errors import ConfigError, unknown, warn
 from jaxrl._xla_cpu.layers import convolve, dense_dot
-from jaxrl.parts._nnx import from_nnx
-from jaxrl.parts._renorm import BatchRenorm
-from jaxrl.parts._stateful import Network, Statistics, features_of
+from jaxrl.parts._layers.nnx import from_nnx
+from jaxrl.parts._layers.renorm import BatchRenorm
+from jaxrl.parts._layers.stateful import Network, Statistics, features_of
 
 __all__ = [
     "CNN",

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrl._core.errors import unknown
+from jaxrl._compile import scans
 from jaxrl._core.spaces import Space, map_spaces
 from jaxrl._core.spec import holds_quantities
 from jaxrl._core.struct import Struct, field
-from jaxrl.parts import _scans, replicas
+from jaxrl._utils.errors import unknown
+from jaxrl.parts import replicas
 
 __all__ = ["Moments", "ObsNormalizer", "RewardScaler", "RewardUnit", "standardize"]
 
@@ -134,7 +135,7 @@ class RewardScaler(Struct):
             discounted = gamma * before + now[0]
             return jnp.where(now[1], 0, discounted), discounted
 
-        discounted, history = _scans.recurrence(step, self.discounted, (reward, done))
+        discounted, history = scans.recurrence(step, self.discounted, (reward, done))
         return RewardScaler(moments=self.moments.update(history), discounted=discounted)
 
     def __call__(self, reward: jax.Array) -> jax.Array:

@@ -11,9 +11,10 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from jaxrl._core.errors import ConfigError, unknown
 from jaxrl._kernels import adam, choice
-from jaxrl.parts import _stateful, replicas
+from jaxrl._utils.errors import ConfigError, unknown
+from jaxrl.parts import replicas
+from jaxrl.parts._layers import stateful
 
 __all__ = ["Optimizer", "build", "check", "step"]
 
@@ -60,7 +61,7 @@ def build(
         return chained.update(replicas.mean(grads), *args, **kwargs)
 
     def init(params: Any) -> Any:
-        return chained.init(_stateful.weights_of(params))
+        return chained.init(stateful.weights_of(params))
 
     built = _Built(init, update)
     if optimizer == "adam" and not callable(learning_rate):
@@ -166,14 +167,14 @@ def step(
     >>> print(params)
     [0.5]
     """
-    weights, slopes = _stateful.weights_of((params, grads))
+    weights, slopes = stateful.weights_of((params, grads))
     fused_step = getattr(optimizer, "fused_step", None)
     if fused_step and (stepped := fused_step(weights, slopes, opt_state)):
         weights, opt_state = stepped
     else:
         change, opt_state = optimizer.update(slopes, opt_state, weights)
         weights = optax.apply_updates(weights, change)
-    return _stateful.after_step(weights, grads), opt_state
+    return stateful.after_step(weights, grads), opt_state
 
 
 def check(optimizer: Any, learning_rate: Any, default: Any) -> None:

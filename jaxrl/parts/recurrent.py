@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._core import masks
-from jaxrl._core.errors import ConfigError, unknown
 from jaxrl._core.spaces import Space
+from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.parts import batches
 from jaxrl.parts.actors import PolicyHead, masked
 from jaxrl.parts.critics import QNetwork

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxrl._core import platforms
-from jaxrl._core.agent import Clock
+from jaxrl._compile import platforms
+from jaxrl._core.clock import Clock
 
 __all__ = ["follow"]
 

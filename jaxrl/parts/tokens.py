@@ -20,8 +20,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrl._core import leaves
-from jaxrl._core.errors import ConfigError
+from jaxrl._utils import leaves
+from jaxrl._utils.errors import ConfigError
 
 __all__ = ["LanguageModel", "until_eos"]
 

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.errors import ConfigError
+from jaxrl._utils.errors import ConfigError
 from jaxrl.parts import networks
 
 __all__ = ["Block", "Transformer", "attend"]

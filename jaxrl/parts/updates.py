@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl._core.agent import Clock, Mean
+from jaxrl._core.agent import Mean
+from jaxrl._core.clock import Clock
 from jaxrl.parts import optimizers
-from jaxrl.parts._stateful import gradient
+from jaxrl.parts._layers.stateful import gradient
 
 __all__ = ["Metrics", "apply_gradients", "every", "gradient", "minimize"]
 

@@ -1,7 +1,7 @@
 """Where an agent's batches come from."""
 
-from jaxrl.sources._buffer import ReplayBuffer
-from jaxrl.sources._collector import Collector
+from jaxrl.sources._buffers.buffer import ReplayBuffer
+from jaxrl.sources._collecting.collector import Collector
 from jaxrl.sources._groups import Episodes, Groups
 from jaxrl.sources._mixed import Mixed
 from jaxrl.sources._offline import Offline

@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrl._core.agent import Agent, Clock, joined
+from jaxrl._core.agent import Agent, joined
+from jaxrl._core.clock import Clock
 from jaxrl._core.env import Env
-from jaxrl._core.errors import ConfigError
 from jaxrl._core.host_env import HostEnv
 from jaxrl._core.source import Phases, Source
 from jaxrl._core.struct import Struct, field
+from jaxrl._utils.errors import ConfigError
 from jaxrl.parts import batches
-from jaxrl.sources import _resets
-from jaxrl.sources._collector import Collector, check_online
+from jaxrl.sources._collecting import resets
+from jaxrl.sources._collecting.collector import Collector, check_online
 from jaxrl.sources._rollout import where_rows
 
 _START = "obs", "env_state", "episode_return", "episode_length"  # what a group shares
@@ -106,7 +107,7 @@ class Groups(Source):
             )
 
     def _phases(self, agent: Agent, env: Env) -> Phases:
-        return Phases(cycle=(None,), wait=_resets.is_costly(env))
+        return Phases(cycle=(None,), wait=resets.is_costly(env))
 
     def init(self, agent: Agent, agent_state: Any, env: Env, data: Any, key: jax.Array) -> Any:
         return env.init_carry(key)

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.errors import ConfigError, unknown
 from jaxrl._core.spec import to_agent_action
 from jaxrl._data import needs
 from jaxrl._data.dataset import Dataset
+from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.parts import batches
 
 _NEEDS = {"next_action": "next actions", "return_to_go": "whole episodes, for returns-to-go"}

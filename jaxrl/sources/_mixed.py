@@ -5,13 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.agent import Agent, Clock
+from jaxrl._core.agent import Agent
+from jaxrl._core.clock import Clock
 from jaxrl._core.env import Env
-from jaxrl._core.errors import ConfigError
 from jaxrl._core.struct import field
 from jaxrl._data.dataset import fitted
+from jaxrl._utils.errors import ConfigError
 from jaxrl.sources import _lookahead
-from jaxrl.sources._buffer import ReplayBuffer
+from jaxrl.sources._buffers.buffer import ReplayBuffer
 from jaxrl.sources._offline import batch_of, check_data
 from jaxrl.sources._replay import Replay
 

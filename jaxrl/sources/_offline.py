@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.agent import Agent, Clock, Mean, deciding, policy_delay
+from jaxrl._core.agent import Agent, Mean, policy_delay
+from jaxrl._core.clock import Clock, deciding
 from jaxrl._core.env import Env, NoEnv
-from jaxrl._core.errors import ConfigError
 from jaxrl._core.source import Phases, Source
 from jaxrl._core.spec import to_agent_action
 from jaxrl._core.struct import Struct, field
 from jaxrl._data.arrays import copy_rows
-from jaxrl._data.dataset import COLUMNS, Dataset, fitted
+from jaxrl._data.dataset import Dataset, fitted
+from jaxrl._data.rows import COLUMNS
+from jaxrl._utils.errors import ConfigError
 from jaxrl.parts import batches
 from jaxrl.sources import _lookahead, _sequences
 from jaxrl.sources._rollout import Rollout

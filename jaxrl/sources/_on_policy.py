@@ -4,12 +4,13 @@ from typing import Any
 
 import jax
 
-from jaxrl._core.agent import Agent, Clock, joined
+from jaxrl._core.agent import Agent, joined
+from jaxrl._core.clock import Clock
 from jaxrl._core.env import Env
 from jaxrl._core.source import Phases, Source
 from jaxrl._core.struct import field
-from jaxrl.sources import _resets
-from jaxrl.sources._collector import Collector, check_online, first_memory
+from jaxrl.sources._collecting import resets
+from jaxrl.sources._collecting.collector import Collector, check_online, first_memory
 
 
 class Rollouts(Source):
@@ -33,7 +34,7 @@ class Rollouts(Source):
         check_online(env, data)
 
     def _phases(self, agent: Agent, env: Env) -> Phases:
-        return Phases(cycle=(None,), wait=_resets.is_costly(env))
+        return Phases(cycle=(None,), wait=resets.is_costly(env))
 
     def _actor(self, agent: Agent) -> Agent:
         return agent

@@ -4,15 +4,16 @@ from typing import Any
 
 import jax
 
-from jaxrl._core.agent import Agent, Clock
+from jaxrl._core.agent import Agent
+from jaxrl._core.clock import Clock
 from jaxrl._core.env import Env, reset_batch
-from jaxrl._core.errors import ConfigError
 from jaxrl._core.host_env import HostEnv
 from jaxrl._core.source import Phases, Source
 from jaxrl._core.struct import field
-from jaxrl.sources._collector import check_online
+from jaxrl._utils.errors import ConfigError
+from jaxrl.sources._collecting.collector import check_online
+from jaxrl.sources._collecting.stepping import Planner
 from jaxrl.sources._on_policy import Rollouts
-from jaxrl.sources._stepping import Planner
 
 
 class Planning(Rollouts):

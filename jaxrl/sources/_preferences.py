@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._core.env import Env
-from jaxrl._core.errors import ConfigError
 from jaxrl._core.struct import field
 from jaxrl._data.preferences import Compared
+from jaxrl._utils.errors import ConfigError
 from jaxrl.parts import batches
 from jaxrl.sources._offline import Offline, batch_of
 

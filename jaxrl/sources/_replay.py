@@ -9,20 +9,24 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core import derivatives, info
-from jaxrl._core.agent import Agent, Clock, Mean, deciding, joined, policy_delay
+from jaxrl._compile import derivatives, draws, scans
+from jaxrl._core import info
+from jaxrl._core.agent import Agent, Mean, joined, policy_delay
+from jaxrl._core.clock import Clock, deciding
 from jaxrl._core.env import Env
-from jaxrl._core.errors import ConfigError, unknown
-from jaxrl._core.leaves import size_in_bytes
 from jaxrl._core.source import Phases, Source
 from jaxrl._core.spec import Spec
 from jaxrl._core.struct import Struct, field
-from jaxrl.parts import _draws, _scans
-from jaxrl.sources import _goal_rewards, _hindsight, _resets, _sequences
-from jaxrl.sources._buffer import LARGEST_SIZE, OPTIONAL, ReplayBuffer
-from jaxrl.sources._collector import Collector, check_online, first_memory
+from jaxrl._utils.errors import ConfigError, unknown
+from jaxrl._utils.leaves import size_in_bytes
+from jaxrl.sources import _sequences
+from jaxrl.sources._buffers import goal_rewards
+from jaxrl.sources._buffers import hindsight as _hindsight
+from jaxrl.sources._buffers.buffer import LARGEST_SIZE, OPTIONAL, ReplayBuffer
+from jaxrl.sources._collecting import resets
+from jaxrl.sources._collecting.collector import Collector, check_online, first_memory
+from jaxrl.sources._collecting.python_env import HostCollector
 from jaxrl.sources._exploration import PinkNoise, WarmUp
-from jaxrl.sources._python_env import HostCollector
 
 
 class ReplayState(Struct):
@@ -116,7 +120,7 @@ class Replay(Source):
     def _check_training(self, env: Env) -> None:
         super()._check_training(env)
         if self.hindsight:
-            _goal_rewards.check(env)
+            goal_rewards.check(env)
 
     def check_memory(self, env: Env, available: int) -> None:
         size = min(self.buffer_size, LARGEST_SIZE)
@@ -236,7 +240,7 @@ class Replay(Source):
             return _Phase(False, len(updates), tuple((i + 1) % delay == 0 for i in updates[:delay]))
 
         cycle = tuple(map(phase, range(period)))
-        return Phases(cycle, _Phase(True, 0), are_short=True, wait=_resets.is_costly(env))
+        return Phases(cycle, _Phase(True, 0), are_short=True, wait=resets.is_costly(env))
 
     def _updates_before(self, iteration: jax.Array) -> jax.Array:
         """floor(iterations since warm-up x updates_per_step), in integers. It may wrap."""
@@ -283,8 +287,8 @@ class Replay(Source):
         shapes = update.eval_shape(due, zero, agent_state, buffer.priorities)[2]
         carry = agent_state, buffer.priorities, jax.tree.map(jnp.zeros_like, shapes)
         if phase:
-            pattern = _scans.pattern(phase.due, phase.updates)
-            carry = _scans.follow(pattern, step, carry, zero, _draws.scan)
+            pattern = scans.pattern(phase.due, phase.updates)
+            carry = scans.follow(pattern, step, carry, zero, draws.scan)
         else:
             count = self._updates_before(clock.iteration + 1) - first  # none during warm-up
             turn, most, start = functools.partial(step, None), math.ceil(self._ratio), carry

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core import derivatives, platforms
+from jaxrl._compile import derivatives, platforms
 from jaxrl._core.struct import Struct
 
 _PIECES = 4  # so that these activations take less memory than a usual gradient step

@@ -18,7 +18,7 @@ from workloads import WORKLOADS
 
 import jaxrl
 from jaxrl import _xla_cpu
-from jaxrl._core import tracing
+from jaxrl._compile import tracing
 from jaxrl._loop.problem import Problem
 from jaxrl._parallel.compiled import CompiledLoop
 from jaxrl._parallel.population import Population

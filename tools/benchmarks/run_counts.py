@@ -24,7 +24,7 @@ def with_kernels(kernels: str = "fused", capability: int = 90) -> Iterator[Any]:
 
 def on_the_card(problem: Any, members: int) -> Any:
     """The traced loop of a sweep."""
-    from jaxrl._core import platforms
+    from jaxrl._compile import platforms
     from jaxrl._parallel.compiled import CompiledLoop
     from jaxrl._parallel.population import Population
 
@@ -54,7 +54,7 @@ def of_sweep(work: Workload, kernels: str = "fused") -> dict[str, float]:
 def of_make_train(work: Workload) -> dict[str, float]:
     """A turn of the loop that most of the run is spent in. Like Rejax's, it returns its state."""
     import jaxrl
-    from jaxrl._core import platforms
+    from jaxrl._compile import platforms
     from jaxrl._loop import loop
     from jaxrl._loop.eval_schedule import EvalSchedule
 

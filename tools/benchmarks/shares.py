@@ -12,7 +12,7 @@ import tempfile
 import jax
 
 import jaxrl
-from jaxrl._core.leaves import size_in_bytes
+from jaxrl._utils.leaves import size_in_bytes
 
 SEEDS, BUFFER = (16, 64), 2**20
 

@@ -1,0 +1,1 @@
+"""Agents that learn from fresh rollouts. Most build on `agents/ppo.py`."""

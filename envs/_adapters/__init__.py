@@ -1,0 +1,1 @@
+"""Adapters for the envs of other JAX packages."""

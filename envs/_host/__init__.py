@@ -1,0 +1,1 @@
+"""Envs that step in Python."""

@@ -1,0 +1,93 @@
+"""Gymnasium's costly simulators in other processes, so that a population uses every core."""
+
+import contextlib
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxrl._core.host_env import HostEnv, Simulators
+from jaxrl.envs._host.vector import Joined, VectorSimulators
+
+# These take longer to step than a message does, and another process can build them by name.
+_COSTLY = "gymnasium.envs.mujoco", "gymnasium.envs.box2d", "ale_py"
+
+
+def can_serve(spec: Any) -> bool:
+    if spec is None or not str(spec.entry_point).startswith(_COSTLY) or spec.additional_wrappers:
+        return False
+    return all(isinstance(x, int | float | str | tuple | None) for x in spec.kwargs.values())
+
+
+def pool(env: HostEnv, sample: Any, seeds: list[int], processes: int) -> Simulators:
+    """An env like `sample` for each seed."""
+    shares = [share.tolist() for share in np.array_split(seeds, processes)]
+    with contextlib.ExitStack() as stack:  # All start before any is waited for.
+        workers = [stack.enter_context(contextlib.closing(Worker(sample, len(x)))) for x in shares]
+        joined = Joined(map(WorkerSimulators, workers, [env] * processes, shares))
+        stack.pop_all()
+    return joined
+
+
+class Worker:
+    """Stands for a `SyncVectorEnv` of `count` envs like `sample`."""
+
+    autoreset_mode = "NextStep"
+
+    def __init__(self, sample: Any, count: int) -> None:
+        self.unwrapped, self.num_envs, self.single_action_space = self, count, sample.action_space
+        self.metadata: dict[str, Any] = {}
+        # In a session of its own, so that Ctrl-C reaches only the run, which then saves.
+        self._process: Any = subprocess.Popen(
+            [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        self._send(sys.path)
+        self._send((sample.spec, count))
+        self._is_stepping = False
+
+    def reset(self, **arguments: Any) -> Any:
+        self._send(("reset", arguments))
+        return self._receive()
+
+    def begin_step(self, actions: np.ndarray) -> None:
+        self._send(("step", {"actions": actions}))
+        self._is_stepping = True
+
+    def step(self, actions: np.ndarray) -> Any:
+        if not self._is_stepping:
+            self.begin_step(actions)
+        self._is_stepping = False
+        return self._receive()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError), self._process:
+            self._process.kill()
+
+    def _send(self, message: Any) -> None:
+        with contextlib.suppress(BrokenPipeError):  # which the reply's absence will show
+            pickle.dump(message, self._process.stdin)
+            self._process.stdin.flush()
+
+    def _receive(self) -> Any:
+        try:
+            reply = pickle.load(self._process.stdout)
+        except EOFError:
+            code = self._process.wait()
+            raise RuntimeError(f"A simulator's process has ended, with status {code}.") from None
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+
+class WorkerSimulators(VectorSimulators):
+    def begin_step(self, action: np.ndarray) -> None:
+        self._vector.begin_step(self._fitted(action))
+
+    def _reset_some(self, done: np.ndarray) -> Any:
+        return self._reset_masked(done)

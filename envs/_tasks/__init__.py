@@ -1,0 +1,1 @@
+"""Small tasks, each for one family of methods."""

@@ -1,0 +1,1 @@
+"""Envs that change another."""

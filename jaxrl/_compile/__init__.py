@@ -1,0 +1,1 @@
+"""Tracing, and the forms of loops that each backend compiles well."""

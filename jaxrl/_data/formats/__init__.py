@@ -1,0 +1,1 @@
+"""The formats of data sets, and the layouts that other tools write."""

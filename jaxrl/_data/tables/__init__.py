@@ -1,0 +1,1 @@
+"""Tables of cells: CSV, JSON Lines and Parquet, and the roles of their columns."""

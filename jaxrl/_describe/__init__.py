@@ -1,0 +1,1 @@
+"""Agents, envs and their settings as JSON and as labels."""

@@ -1,0 +1,1 @@
+"""A trained policy: calling it, its file, and its exports."""

@@ -1,0 +1,1 @@
+"""Errors, files and other helpers that know nothing of reinforcement learning."""

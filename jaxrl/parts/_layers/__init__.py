@@ -1,0 +1,1 @@
+"""Layers and distributions behind the public networks."""

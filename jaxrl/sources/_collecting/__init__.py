@@ -1,0 +1,1 @@
+"""Stepping a batch of envs, and gathering their rollouts."""
