@@ -117,7 +117,8 @@ def q_ensemble(agent: Any, spec: Spec) -> critics.Ensemble:
     >>> agents.base.q_ensemble(agents.SAC(num_critics=5), spec).size
     5
     """
-    network, sizes = agent.critic_network, getattr(agent, "critic_sizes", None)
+    network = agent.critic_network
+    sizes = getattr(agent, "critic_sizes", None)
     torso = agent.make_torso(spec, network, agent.layer_norm)
     if sizes is not None:
         if not isinstance(network or agent.network, str):
@@ -137,7 +138,8 @@ def cost_of(agent: Any, batch: Any) -> jax.Array:
     >>> agents.base.cost_of(agent, steps).shape
     (8,)
     """
-    info, name = dict(batch.info), type(agent).__name__
+    info = dict(batch.info)
+    name = type(agent).__name__
     if "cost" not in info:
         raise ConfigError(
             f"{name} needs a cost in the env's info, which has {sorted(info) or 'nothing'}. Give "
@@ -155,7 +157,8 @@ def check_choice(agent: Any, name: str, *choices: Any) -> None:
 
     >>> agents.base.check_choice(agents.TD3(), "noise", "white", "pink")
     """
-    value, default = getattr(agent, name), getattr(type(agent), name)
+    value = getattr(agent, name)
+    default = getattr(type(agent), name)
     if not (isinstance(default, int | float) or callable(default)) and value not in choices:
         raise ConfigError(f"{name}={value!r} must be {' or '.join(map(repr, choices))}.")
 
@@ -172,7 +175,9 @@ def shared(name: str, default: Any, help: str | None = None) -> Any:
     return field(default=default, help=help or text, **options)
 
 
-_FRACTION, _COUNT, _STATIC = {"min": 0, "max": 1}, {"static": True, "min": 1}, {"static": True}
+_FRACTION = {"min": 0, "max": 1}
+_COUNT = {"static": True, "min": 1}
+_STATIC = {"static": True}
 _SHARED: dict[str, tuple[dict[str, Any], str]] = {
     "gamma": (_FRACTION, "Discount factor."),
     "tau": (_FRACTION, "Polyak averaging coefficient of the target networks. 1 is a hard copy."),

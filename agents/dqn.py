@@ -96,7 +96,8 @@ class DQN(GradientAgent):
 
     def values(self, params: Any, state: DQNState, obs: Any) -> Any:
         """Each action's value, for a batch of raw observations."""
-        outputs, mask = self.head_outputs(params, state, obs), state.spec.allowed(obs)
+        outputs = self.head_outputs(params, state, obs)
+        mask = state.spec.allowed(obs)
         return (
             actors.masked(self.mean_of_atoms(outputs), mask)
             if self.distribution in _HEADS
@@ -112,11 +113,13 @@ class DQN(GradientAgent):
 
     def init(self, key: jax.Array, spec: Spec) -> DQNState:
         params = self.init_params(key, spec)
-        opt_state, zero = self.make_optimizer().init(params), jnp.float32(0)
+        opt_state = self.make_optimizer().init(params)
+        zero = jnp.float32(0)
         return DQNState.create(self, spec, params, opt_state, target_params=params, progress=zero)
 
     def act(self, state: DQNState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
-        values, mask = self.values(state.params, state, obs), state.spec.allowed(obs)
+        values = self.values(state.params, state, obs)
+        mask = state.spec.allowed(obs)
         return actors.epsilon_greedy(values, self.epsilon(state.progress), key, mask), memory, ()
 
     def observe(self, state: DQNState, rollout: Rollout, clock: Clock) -> DQNState:
@@ -126,8 +129,8 @@ class DQN(GradientAgent):
     def update(self, state: DQNState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
         optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
         state, metrics = minimize(optimizer, self.loss, state, batch, key=key)
-        target, period = state.target_params, self.target_period
-        target = targets.follow(target, state.params, self.tau, clock, period)
+        target = state.target_params
+        target = targets.follow(target, state.params, self.tau, clock, self.target_period)
         epsilon = self.epsilon(state.progress)
         return state.replace(target_params=target), metrics | {"epsilon": epsilon}
 
@@ -152,7 +155,8 @@ class DQN(GradientAgent):
                 jnp.moveaxis(self.head_outputs(params, state, obs), 2, 0), action
             ).T
 
-        atoms, more = atoms_of(params, batch.obs, batch.action), {}
+        atoms = atoms_of(params, batch.obs, batch.action)
+        more = {}
         if self.distribution == "quantile":
             later = batch.discount[:, None] * atoms_of(state.target_params, batch.next_obs, best)
             delta = 1.0 if self.huber_delta is None else self.huber_delta
@@ -162,5 +166,6 @@ class DQN(GradientAgent):
                 atoms, distributional.hl_gauss(target, self.bin_edges())
             )
             more = {"clipped_targets": ((target < self.v_min) | (target > self.v_max)).mean()}
-        loss, q = (each * batch.weight).mean(), self.mean_of_atoms(atoms)
+        loss = (each * batch.weight).mean()
+        q = self.mean_of_atoms(atoms)
         return loss, more | {"critic_loss": loss, "q_value": q.mean(), "td_error": q - target}

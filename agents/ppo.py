@@ -106,7 +106,8 @@ class PPO(GradientAgent):
         return networks.init(self.model(spec), key, spec)
 
     def init(self, key: jax.Array, spec: Spec) -> PPOState:
-        params, columns = self.init_params(key, spec), self.num_envs * spec.num_agents
+        params = self.init_params(key, spec)
+        columns = self.num_envs * spec.num_agents
         scaler = RewardScaler.init(columns) if self.normalize_reward else None
         opt_state = self.make_optimizer().init(params)
         return PPOState.create(self, spec, params, opt_state, reward_scaler=scaler)
@@ -118,7 +119,8 @@ class PPO(GradientAgent):
 
     def update(self, state: PPOState, batch: Rollout, key: jax.Array, clock: Clock) -> Any:
         def step(state: PPOState, minibatch: Sample) -> tuple[PPOState, Metrics]:
-            now, grad = (clock.progress, state.updates), gradient(self.loss, key, state.updates)
+            now = (clock.progress, state.updates)
+            grad = gradient(self.loss, key, state.updates)
             grads, metrics = grad(state.params, state.spec, minibatch, now)
             optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
             return apply_gradients(optimizer, state, grads), metrics

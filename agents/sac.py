@@ -125,8 +125,10 @@ class SAC(GradientAgent):
                 state = apply_gradients(self.optimizer_of(part, rate), state, grads[part], part)
             return state, more
 
-        keys, rate = jax.random.split(key, 3), self.learning_rate_at(state, clock)
-        keys, last = keys[:2], keys[2]
+        keys = jax.random.split(key, 3)
+        rate = self.learning_rate_at(state, clock)
+        last = keys[2]
+        keys = keys[:2]
         # Both gradients are taken at the weights from before this update.
         grads, metrics = gradient(self.critic_loss, key)(state.params, state, batch, keys)
         state, more = every(clock, self.policy_delay, update_actor, state)
@@ -141,7 +143,8 @@ class SAC(GradientAgent):
         return self.temperature * jnp.exp(state.params["temperature"])
 
     def critic_loss(self, params: Any, state: SACState, batch: Transitions, keys: jax.Array) -> Any:
-        actor, next_obs = state.params["actor"], self.inputs(state, batch.next_obs)
+        actor = state.params["actor"]
+        next_obs = self.inputs(state, batch.next_obs)
         next_value, _ = self.value_with_bonus(state, actor, state.target_params, next_obs, keys)
         obs = self.inputs(state, batch.obs)
         q = self.critic(state.spec).apply(params["critic"], obs, batch.action)
@@ -170,7 +173,9 @@ class SAC(GradientAgent):
 
     def actor_loss(self, params: Any, state: SACState, batch: Transitions, key: jax.Array) -> Any:
         """With the temperature's. Each takes its own part from `params`, the rest from `state`."""
-        spec, fixed, obs = state.spec, state.params, self.inputs(state, batch.obs)
+        spec = state.spec
+        fixed = state.params
+        obs = self.inputs(state, batch.obs)
         value, entropy = self.value_with_bonus(
             state, params["actor"], fixed["critic"], obs, key[None]
         )

@@ -24,12 +24,14 @@ def of_scalars(now: float, step: int, tags: list[str], values: np.ndarray) -> li
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.proto.summary_pb2 import Summary
 
-    found, is_defined = np.empty(len(values), object), ~np.isnan(values)
+    found = np.empty(len(values), object)
+    is_defined = ~np.isnan(values)
     left = np.arange(len(values))
     while len(left):  # Runs with the same tags have the same bytes but for their values.
         columns = np.flatnonzero(is_defined[left[0]])
         is_alike = (is_defined[left] == is_defined[left[0]]).all(axis=1)
-        rows, left = left[is_alike], left[~is_alike]
+        rows = left[is_alike]
+        left = left[~is_alike]
         entries = [Summary.Value(tag=tags[i], simple_value=0) for i in columns]
         event = Event(wall_time=now, step=step, summary=Summary(value=entries))
         data = np.repeat(_as_row(event), len(rows), axis=0)

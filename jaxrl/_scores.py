@@ -64,7 +64,8 @@ def checked(scores: Any, name: str = "scores", pooled: bool = False) -> tuple[np
 
 def paired(scores: Any, baseline: Any) -> tuple[np.ndarray, np.ndarray, Tasks]:
     """Both tables, with their tasks in one order."""
-    (ours, tasks), (theirs, others) = checked(scores), checked(baseline, "baseline")
+    (ours, tasks) = checked(scores)
+    (theirs, others) = checked(baseline, "baseline")
     if ours.shape[-1] != theirs.shape[-1]:
         _columns(others, tasks, "baseline")
         swapped = len(ours) in theirs.shape or len(theirs) in ours.shape

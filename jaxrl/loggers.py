@@ -110,7 +110,9 @@ class TensorBoard(Logger):
             self._held.setdefault(run, []).append(record)
 
     def flush(self) -> None:
-        folder, held, self._held = self._where(), self._held, {}
+        folder = self._where()
+        held = self._held
+        self._held = {}
         for run, records in held.items():
             try:
                 os.makedirs(below := os.path.join(folder, run), exist_ok=True)
@@ -149,7 +151,8 @@ class WandB(Logger):
             self._runs.popitem()[1].finish()
 
     def _start(self, report: Report) -> Any:
-        options, agent = dict(self._options), report.agent
+        options = dict(self._options)
+        agent = report.agent
         settings = {spec.name: getattr(agent, spec.name) for spec in fields(agent)} | report.config
         plain = privacy.shareable(description.describe(settings)["dict"], Path.cwd())
         options["config"] = {

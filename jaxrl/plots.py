@@ -129,7 +129,8 @@ def _pooled(named: Mapping[str, Any], metric: str | None, trials: bool) -> Trace
                         f"{name} has two different runs of seed {seed} in {env}, which are not "
                         "independent. Give them a name each, or train them with other seeds."
                     )
-        values, complete = np.stack(list(rows.values())), all(trace.complete for trace in pool)
+        values = np.stack(list(rows.values()))
+        complete = all(trace.complete for trace in pool)
         pooled.append(pool[0]._replace(source=name, values=values, complete=complete))
     return Traces(str(metric), pooled)
 

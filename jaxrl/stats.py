@@ -27,7 +27,8 @@ __all__ = [
 ]
 
 # With fewer, a 95% interval misses over twice as often as it says: see docs/statistics.md.
-_FEWEST_SEEDS, _FEWEST_RUNS = 5, 10
+_FEWEST_SEEDS = 5
+_FEWEST_RUNS = 10
 _AT_ONCE = 2**22  # resampled scores in memory
 
 
@@ -93,7 +94,8 @@ def performance_profile(scores: Any, thresholds: Any) -> np.ndarray:
     >>> print(stats.performance_profile([1, 2, 3, 4], thresholds=[0, 3]))
     [1.   0.25]
     """
-    runs, levels = _runs(scores), _scores.numbers(thresholds, "thresholds").ravel()
+    runs = _runs(scores)
+    levels = _scores.numbers(thresholds, "thresholds").ravel()
     return np.stack([(runs > each).mean(axis=-1) for each in levels], axis=-1)
 
 
@@ -180,7 +182,8 @@ def interval(
     for table in tables:
         _check_seeds(table)
 
-    values, chunk = [], max(1, _AT_ONCE // sum(table.size for table in tables))
+    values = []
+    chunk = max(1, _AT_ONCE // sum(table.size for table in tables))
     for start in range(0, resamples, chunk):
         drawn = [_resampled(table, min(chunk, resamples - start), random) for table in tables]
         if _is_ours(statistic):

@@ -53,11 +53,10 @@ class GAIL(SAC):
         return self.discriminator(spec).apply(params, obs, action)[0]
 
     def init(self, key: jax.Array, spec: Spec) -> SACState:
-        keys, action = jax.random.split(key), jnp.zeros((1, *spec.action.shape), spec.action.dtype)
-        state, own = (
-            super().init(keys[0], spec),
-            networks.init(self.discriminator(spec), keys[1], spec, action),
-        )
+        keys = jax.random.split(key)
+        action = jnp.zeros((1, *spec.action.shape), spec.action.dtype)
+        state = super().init(keys[0], spec)
+        own = networks.init(self.discriminator(spec), keys[1], spec, action)
         opt_state = state.opt_state | {"discriminator": self.make_optimizer().init(own)}
         return state.replace(params=state.params | {"discriminator": own}, opt_state=opt_state)
 
@@ -65,7 +64,8 @@ class GAIL(SAC):
         return state.replace(obs_normalizer=state.obs_normalizer.update(data.obs))
 
     def update(self, state: SACState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
-        spec, keys = state.spec, jax.random.split(key, 3)
+        spec = state.spec
+        keys = jax.random.split(key, 3)
         pairs = self.inputs(state, batch.obs), networks.encode(spec.action, batch.action)
         # The reward is -log(1 - D), made afresh at each replay.
         reward = jax.nn.softplus(self.logits(state.params["discriminator"], spec, *pairs))
@@ -94,7 +94,9 @@ class GAIL(SAC):
 
         logits = self.logits(params, state.spec, *pairs)
         shown = round(self.offline_share * len(logits))  # Demonstrations come last.
-        own, expert, count = logits[:-shown], logits[-shown:], min(shown, len(logits) - shown)
+        own = logits[:-shown]
+        expert = logits[-shown:]
+        count = min(shown, len(logits) - shown)
         loss = jax.nn.softplus(own).mean() + jax.nn.softplus(-expert).mean()
         shares = jax.random.uniform(key, (count,), jnp.float32)
         slopes = jax.tree.leaves(jax.grad(total, allow_int=True)(jax.tree.map(between, pairs)))

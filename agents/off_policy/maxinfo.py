@@ -51,12 +51,15 @@ class MaxInfo(SAC):
 
     def init(self, key: jax.Array, spec: Spec) -> MaxInfoState:
         sac_key, model_key = jax.random.split(key)
-        state, model = super().init(sac_key, spec), self.model(spec)
+        state = super().init(sac_key, spec)
+        model = self.model(spec)
         action = jnp.zeros((1, *spec.action.shape), spec.action.dtype)
         own = {"model": networks.init(model, model_key, spec, action), "info_coef": jnp.float32(0)}
         opt_state = {name: self.optimizer_of(name, 0.0).init(p) for name, p in own.items()}
         state = state.replace(params=state.params | own, opt_state=state.opt_state | opt_state)
-        actor, outcomes, gains = state.params["actor"], Moments.init((model.atoms,)), Moments.init()
+        actor = state.params["actor"]
+        outcomes = Moments.init((model.atoms,))
+        gains = Moments.init()
         return MaxInfoState(**vars(state), target_actor=actor, outcomes=outcomes, gains=gains)
 
     def gain(self, state: MaxInfoState, actor: Any, obs: Any, key: jax.Array) -> jax.Array:
@@ -82,7 +85,8 @@ class MaxInfo(SAC):
             loss = jnp.square(predicted - state.outcomes.normalize(outcome, _NOISE)[None]).mean()
             return loss, {"model_loss": loss}
 
-        (key, *keys), rate = jax.random.split(key, 3), self.learning_rate_at(state, clock)
+        (key, *keys) = jax.random.split(key, 3)
+        rate = self.learning_rate_at(state, clock)
         obs = self.inputs(state, batch.obs)
         change = _vector(self.inputs(state, batch.next_obs)) - _vector(obs)
         outcome = jnp.concatenate([change, batch.reward[:, None]], axis=1)

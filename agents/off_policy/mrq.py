@@ -110,7 +110,8 @@ class MRQ(GradientAgent):
         return critics.Ensemble(Discrete(1), 2, self.layers(*self.hidden_sizes[-1:]))
 
     def init(self, key: jax.Array, spec: Spec) -> MRQState:
-        keys, z = jax.random.split(key, 3), jnp.zeros((1, self.embedding_size), jnp.float32)
+        keys = jax.random.split(key, 3)
+        z = jnp.zeros((1, self.embedding_size), jnp.float32)
         action = _vector(spec, jnp.zeros((1, *spec.action.shape), spec.action.dtype))
         params = {
             "encoder": networks.init(self.encoder(spec), keys[0], spec, action),
@@ -146,7 +147,8 @@ class MRQ(GradientAgent):
         return _action(spec, self.relaxed(spec, outputs, obs, keys[1]) + noise, obs)
 
     def act(self, state: MRQState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
-        spec, z = state.spec, self.embed(state.fixed["encoder"], state, obs)
+        spec = state.spec
+        z = self.embed(state.fixed["encoder"], state, obs)
         outputs = self.actor(spec).apply(state.params["actor"], z)
         if key is not None:
             return self.noisy(spec, outputs, obs, key, self.exploration_noise, jnp.inf), memory, ()
@@ -160,8 +162,10 @@ class MRQ(GradientAgent):
         return state.replace(obs_normalizer=state.obs_normalizer.update(rollout.obs), **own)
 
     def update(self, state: MRQState, batch: Sequences, key: jax.Array, clock: Clock) -> Any:
-        rate, keys = self.learning_rate_at(state, clock), jax.random.split(key, 3)
-        optimizer, steps = self.make_optimizer(rate), batch.transitions(self.gamma, self.n_step)
+        rate = self.learning_rate_at(state, clock)
+        keys = jax.random.split(key, 3)
+        optimizer = self.make_optimizer(rate)
+        steps = batch.transitions(self.gamma, self.n_step)
         rows = self.embed(state.fixed["encoder"], state, steps.obs), steps
         state, metrics = minimize(optimizer, self.critic_loss, state, *rows, keys[0], part="critic")
         state, more = minimize(optimizer, self.actor_loss, state, *rows, keys[1], part="actor")
@@ -175,13 +179,15 @@ class MRQ(GradientAgent):
         return state.replace(fixed=fixed, target_params=target), metrics | more | last
 
     def model_loss(self, params: Any, state: MRQState, batch: Sequences) -> Any:
-        spec, evenly = state.spec, jnp.linspace(-10, 10, _BINS, dtype=jnp.float32)
+        spec = state.spec
+        evenly = jnp.linspace(-10, 10, _BINS, dtype=jnp.float32)
         rewards = distributional.two_hot(
             batch.reward, jnp.sign(evenly) * jnp.expm1(jnp.abs(evenly))
         )
         next_obs = batches.flatten(jax.tree.map(lambda x: x[: self.horizon], batch.next_obs))
         wanted = jnp.split(self.embed(state.fixed["encoder"], state, next_obs), self.horizon)
-        z, loss = self.embed(params, state, jax.tree.map(lambda x: x[0], batch.obs)), jnp.float32(0)
+        z = self.embed(params, state, jax.tree.map(lambda x: x[0], batch.obs))
+        loss = jnp.float32(0)
         for t in range(self.horizon):
             action = _vector(spec, batch.action[t])
             z, logits, ends = self.encoder(spec).apply(params, z, action, method="model")
@@ -191,10 +197,14 @@ class MRQ(GradientAgent):
         return loss, {"model_loss": loss}
 
     def critic_loss(self, params: Any, state: Any, z: Any, batch: Transitions, key: Any) -> Any:
-        spec, old, scale = state.spec, state.target_params, state.fixed["scale"]
+        spec = state.spec
+        old = state.target_params
+        scale = state.fixed["scale"]
         next_z = self.embed(old["encoder"], state, batch.next_obs)
-        outputs, noise = self.actor(spec).apply(old["actor"], next_z), self.target_noise
-        next_action = self.noisy(spec, outputs, batch.next_obs, key, noise, self.target_noise_clip)
+        outputs = self.actor(spec).apply(old["actor"], next_z)
+        next_action = self.noisy(
+            spec, outputs, batch.next_obs, key, self.target_noise, self.target_noise_clip
+        )
         next_q = self.values(old, spec, next_z, _vector(spec, next_action)).min(axis=0)
         target = (batch.reward + batch.discount * next_q * old["scale"]) / scale
         q = self.values(state.fixed | {"critic": params}, spec, z, _vector(spec, batch.action))

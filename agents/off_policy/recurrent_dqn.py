@@ -46,7 +46,8 @@ class RecurrentDQN(DQN):
         return Replay.of(self, store=("memory", "info"))
 
     def model(self, spec: Spec) -> Any:
-        torso, layer = super().model(spec).torso, recurrent.layer(self.memory)
+        torso = super().model(spec).torso
+        layer = recurrent.layer(self.memory)
         return recurrent.RecurrentQNetwork(spec.action, torso, layer, self.dueling)
 
     def init_memory(self, state: Any, batch_size: int) -> jax.Array:
@@ -63,7 +64,8 @@ class RecurrentDQN(DQN):
 
     def act(self, state: DQNState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
         q, memory = self.unroll(state.params, state, memory, jax.tree.map(lambda x: x[None], obs))
-        epsilon, mask = self.epsilon(state.progress), state.spec.allowed(obs)
+        epsilon = self.epsilon(state.progress)
+        mask = state.spec.allowed(obs)
         return actors.epsilon_greedy(q[0], epsilon, key, mask), memory, ()
 
     def loss(self, params: Any, state: DQNState, batch: Sequences) -> Any:  # type: ignore[override]
@@ -73,11 +75,14 @@ class RecurrentDQN(DQN):
         next_q = self.unroll(state.target_params, state, batch.memory, obs)[0][1:]
         best = (q[1:] if self.double else next_q).argmax(axis=2)
         target = self.n_step_targets(batch, critics.chosen(next_q, best))
-        q, time = critics.chosen(q[:-1], batch.action), jnp.arange(self.sequence_length)[:, None]
+        q = critics.chosen(q[:-1], batch.action)
+        time = jnp.arange(self.sequence_length)[:, None]
         counts = batch.valid & (is_fresh[None] | (time >= self.burn_in))
-        error, share = jnp.where(counts, q - target, 0), counts.mean().clip(min=1 / counts.size)
+        error = jnp.where(counts, q - target, 0)
+        share = counts.mean().clip(min=1 / counts.size)
         loss = losses.td_loss(error, batch.weight, self.huber_delta) / len(error) / share
-        mean_q, worst = jnp.where(counts, q, 0).mean() / share, jnp.abs(error).max(axis=0)
+        mean_q = jnp.where(counts, q, 0).mean() / share
+        worst = jnp.abs(error).max(axis=0)
         return loss, {"critic_loss": loss, "q_value": mean_q, "td_error": worst}
 
     def after_burn_in(
@@ -89,7 +94,8 @@ class RecurrentDQN(DQN):
         early = jax.tree.map(lambda x: x[: self.burn_in], obs)
         first, own = self.unroll(params, state, memory, early)
         fixed = self.unroll(state.params, state, memory, early)[1]
-        memory, late = jnp.where(is_fresh[:, None], own, fixed), slice(self.burn_in, None)
+        memory = jnp.where(is_fresh[:, None], own, fixed)
+        late = slice(self.burn_in, None)
         rest = self.unroll(params, state, memory, jax.tree.map(lambda x: x[late], obs))[0]
         return jnp.concatenate([first, rest])
 

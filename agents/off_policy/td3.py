@@ -112,7 +112,8 @@ class TD3(GradientAgent):
         return state, metrics | more
 
     def critic_loss(self, params: Any, state: TD3State, batch: Transitions, key: jax.Array) -> Any:
-        actor, critic = self.actor(state.spec).apply, self.critic(state.spec).apply
+        actor = self.actor(state.spec).apply
+        critic = self.critic(state.spec).apply
         next_obs = self.inputs(state, batch.next_obs)
         noise = self.target_noise * jax.random.normal(key, batch.action.shape, batch.action.dtype)
         noise = jnp.clip(noise, -self.target_noise_clip, self.target_noise_clip)

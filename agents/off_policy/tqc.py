@@ -40,7 +40,8 @@ class TQC(SAC):
         return super().critic(spec).clone(atoms=self.num_atoms)
 
     def critic_loss(self, params: Any, state: SACState, batch: Transitions, keys: jax.Array) -> Any:
-        critic, next_obs = self.critic(state.spec).apply, self.inputs(state, batch.next_obs)
+        critic = self.critic(state.spec).apply
+        next_obs = self.inputs(state, batch.next_obs)
         policy = self.actor(state.spec).apply(state.params["actor"], next_obs)
         next_action, log_prob = policy.sample_and_log_prob(seed=keys[0])
         atoms = critic(state.target_params, next_obs, next_action)  # (critic, batch, atom)

@@ -94,7 +94,8 @@ class CQL(GradientAgent):
 
     def init(self, key: jax.Array, spec: Spec) -> CQLState:
         actor_key, critic_key = jax.random.split(key)
-        action, zero = jnp.zeros((1, *spec.action.shape), spec.action.dtype), jnp.float32(0)
+        action = jnp.zeros((1, *spec.action.shape), spec.action.dtype)
+        zero = jnp.float32(0)
         has_actor = isinstance(spec.action, Box)
         seen = spec if has_actor else Spec(networks.unprivileged(spec.observation), spec.action)
         params = {"critic": networks.init(self.critic(spec), critic_key, seen, action)}
@@ -116,7 +117,8 @@ class CQL(GradientAgent):
         return obs if "actor" in state.params else networks.unprivileged(obs)  # if the critic acts
 
     def act(self, state: CQLState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
-        spec, obs = state.spec, self.inputs(state, obs)
+        spec = state.spec
+        obs = self.inputs(state, obs)
         if isinstance(spec.action, Discrete):
             q = self.critic(spec).apply(state.params["critic"], obs)
             return actors.epsilon_greedy(q.mean(axis=0), 0.05, key, spec.allowed(obs)), memory, ()
@@ -124,7 +126,8 @@ class CQL(GradientAgent):
         return policy.mode() if key is None else policy.sample(seed=key), memory, ()
 
     def update(self, state: CQLState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
-        params, opt_state = state.params | {"lagrange": state.lagrange}, dict(state.opt_state)
+        params = state.params | {"lagrange": state.lagrange}
+        opt_state = dict(state.opt_state)
         grads, metrics = gradient(self.loss, key)(params, state, batch, key)
         rate = self.learning_rate_at(state, clock)
         for name in list(state.params if self.target_gap is None else params):
@@ -179,13 +182,16 @@ class CQL(GradientAgent):
 
     def value_floor(self, state: CQLState, batch: Transitions) -> jax.Array:
         """Cal-QL's: the data's return-to-go, in the units of Q. A replayed sample has none."""
-        total, count = batch.extras["return_to_go"], batch.extras["discount_sum"]
+        total = batch.extras["return_to_go"]
+        count = batch.extras["discount_sum"]
         total = state.reward_unit(total, self.reward_scale, self.reward_shift * count)
         return jnp.where(count > 0, total, -jnp.inf)
 
     def box_values(self, params: Any, state: CQLState, batch: Transitions, key: jax.Array) -> Any:
         """The first three of those. The penalty's integral over actions is sampled."""
-        keys, count, shape = jax.random.split(key, 4), self.num_actions, batch.action.shape
+        keys = jax.random.split(key, 4)
+        count = self.num_actions
+        shape = batch.action.shape
 
         def draw(obs: Any, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
             policy = self.actor(state.spec).apply(state.params["actor"], obs)
@@ -217,7 +223,8 @@ class CQL(GradientAgent):
         def mean_maximum(weights: Any, rows: tuple[Any, ...]) -> jax.Array:
             return soft_maximum(weights, rows).mean()
 
-        q, copy = q_of(params, batch.obs, batch.action[None])[:, 0], dict(params)
+        q = q_of(params, batch.obs, batch.action[None])[:, 0]
+        copy = dict(params)
         if params.keys() == {"params"} and self.min_gap is None:
             of_all = batches.mean_in_pieces(mean_maximum, copy, rows, 3 * count, False)
             return q, of_all - q.mean(), next_q
@@ -234,7 +241,8 @@ class CQL(GradientAgent):
         value = q.min(axis=0) + self.cloning_weight / (state.least_error + 1e-3) * likelihood
         value = jnp.where(state.updates < self.cloning_steps, likelihood, value)
         temperature = self.temperature * jnp.exp(state.params["temperature"])
-        loss, entropy = (temperature * log_prob - value).mean(), -log_prob.mean()
+        loss = (temperature * log_prob - value).mean()
+        entropy = -log_prob.mean()
         zero = params["temperature"] - state.params["temperature"]  # as in SAC
         return loss + zero * (entropy + math.prod(state.spec.action.shape)), {
             "actor_loss": loss,

@@ -100,7 +100,8 @@ class CRR(GradientAgent):
 
     def value(self, params: Any, state: CRRState, obs: Any, key: jax.Array, count: int) -> Any:
         """The policy's least Q in each state: exact if discrete, else a mean of `count` samples."""
-        spec, policy = state.spec, self.actor(state.spec).apply(state.params["actor"], obs)
+        spec = state.spec
+        policy = self.actor(state.spec).apply(state.params["actor"], obs)
         if isinstance(spec.action, Discrete):
             return (jnp.exp(policy.logits) * self.critic(spec).apply(params, obs).min(0)).sum(1)
         actions = jnp.clip(policy.sample(seed=key, sample_shape=count), -1, 1)
@@ -109,7 +110,8 @@ class CRR(GradientAgent):
         return q.min(axis=0).reshape(count, -1).mean(axis=0)
 
     def update(self, state: CRRState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
-        spec, keys = state.spec, jax.random.split(key, 4)
+        spec = state.spec
+        keys = jax.random.split(key, 4)
         obs, next_obs = self.inputs(state, batch.obs), self.inputs(state, batch.next_obs)
 
         def critic_loss(params: Any, state: CRRState) -> Any:

@@ -98,14 +98,17 @@ class FQL(GradientAgent):
         return jnp.clip(action, -1, 1), memory, ()
 
     def update(self, state: FQLState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
-        actor, critic = self.actor(state.spec).apply, self.critic(state.spec).apply
-        obs, keys = self.inputs(state, batch.obs), jax.random.split(key, 6)
+        actor = self.actor(state.spec).apply
+        critic = self.critic(state.spec).apply
+        obs = self.inputs(state, batch.obs)
+        keys = jax.random.split(key, 6)
 
         def critic_loss(params: Any, state: FQLState) -> Any:
             next_action = self.act(state, (), batch.next_obs, keys[0])[0]
             next_q = critic(state.target_params, self.inputs(state, batch.next_obs), next_action)
             reward = state.reward_unit(batch.reward, self.reward_scale, self.reward_shift)
-            q, target = critic(params, obs, batch.action), reward + batch.discount * next_q.mean(0)
+            q = critic(params, obs, batch.action)
+            target = reward + batch.discount * next_q.mean(0)
             loss = losses.td_loss(q - target[None], batch.weight)
             return loss, {"critic_loss": loss, "q_value": q.mean()}
 
@@ -120,7 +123,8 @@ class FQL(GradientAgent):
             noise = jax.random.normal(keys[2], batch.action.shape, batch.action.dtype)
             velocity = functools.partial(actor, state.params["flow"], obs)
             cloned = jnp.clip(flows.integrate(velocity, noise, self.flow_steps), -1, 1)
-            action, fixed = actor(params, obs, noise), actor(state.params["actor"], obs, noise)
+            action = actor(params, obs, noise)
+            fixed = actor(state.params["actor"], obs, noise)
             size = replicas.mean(jnp.abs(q_of(fixed)).mean()) + 1e-6 if self.normalize_q else 1
             distance = losses.action_error(action, cloned)
             loss = self.distill_weight * distance - q_of(action).mean() / size

@@ -39,7 +39,9 @@ class IPL(IQL):
         return Preferences.of(self)
 
     def critic_loss(self, params: Any, state: Any, batch: Transitions) -> Any:
-        segments, label, size = batch.extras["segments"], batch.extras["label"], len(batch.reward)
+        segments = batch.extras["segments"]
+        label = batch.extras["label"]
+        size = len(batch.reward)
         rows = jax.tree.map(
             lambda x, y: jnp.concatenate([x, y.reshape(-1, *x.shape[1:])]),
             batch.replace(extras=()),

@@ -101,7 +101,8 @@ class IQL(GradientAgent):
         return policy.mode() if key is None else policy.sample(seed=key), memory, ()
 
     def update(self, state: IQLState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
-        spec, value = state.spec, self.value(state.spec).apply
+        spec = state.spec
+        value = self.value(state.spec).apply
         obs = self.inputs(state, batch.obs)
 
         def value_loss(params: Any, state: IQLState) -> Any:
@@ -125,7 +126,8 @@ class IQL(GradientAgent):
         target_q = self.q_values(state.target_params, state, batch).min(axis=0)
         rate = self.learning_rate_at(state, clock)
         cosine = schedules.Cosine(start=1.0, end=1 - self.actor_rate_decay)(clock.progress)
-        optimizer, annealed = self.make_optimizer(rate), self.make_optimizer(rate * cosine)
+        optimizer = self.make_optimizer(rate)
+        annealed = self.make_optimizer(rate * cosine)
         keys = jax.random.split(key, 3)
         # V goes first, and the other two learn from the new V.
         state, of_value = minimize(optimizer, value_loss, state, part="value", key=keys[0])
@@ -146,6 +148,7 @@ class IQL(GradientAgent):
 
     def critic_loss(self, params: Any, state: IQLState, batch: Transitions) -> Any:
         reward = state.reward_unit(batch.reward, self.reward_scale, self.reward_shift)
-        q, target = self.q_values(params, state, batch), self.discounted_next_value(state, batch)
+        q = self.q_values(params, state, batch)
+        target = self.discounted_next_value(state, batch)
         loss = losses.td_loss(q - (reward + target)[None], batch.weight)
         return loss, {"critic_loss": loss, "q_value": q.mean()}

@@ -152,13 +152,16 @@ class RAVL(GradientAgent):
         def step(part: str, loss: Any, state: RAVLState, *args: Any) -> Any:
             return minimize(self.optimizer_of(part, rate), loss, state, *args, part=part, key=key)
 
-        model, rate = self.model(state.spec), self.learning_rate_at(state, clock)
+        model = self.model(state.spec)
+        rate = self.learning_rate_at(state, clock)
         obs, next_obs = self.inputs(state, batch.obs), self.inputs(state, batch.next_obs)
-        outcomes, ended = model.outcomes(obs, batch.reward, next_obs), batch.discount == 0
+        outcomes = model.outcomes(obs, batch.reward, next_obs)
+        ended = batch.discount == 0
         state = state.replace(outcomes=state.outcomes.update(outcomes))
         state, metrics = step("model", model_loss, state)
 
-        keys, size = jax.random.split(key, 3), len(batch.reward)
+        keys = jax.random.split(key, 3)
+        size = len(batch.reward)
         real = round(self.real_ratio * size)
         starts = jax.tree.map(lambda x: x[: max(1, (size - real) // self.horizon)], obs)
         mixed = jax.tree.map(
@@ -184,7 +187,8 @@ class RAVL(GradientAgent):
         return q - self.temperature * jnp.exp(state.params["temperature"]) * log_prob, -log_prob
 
     def critic_loss(self, params: Any, state: RAVLState, batch: Transitions, key: Any) -> Any:
-        critic, actor = self.critic(state.spec), state.params["actor"]
+        critic = self.critic(state.spec)
+        actor = state.params["actor"]
         next_value, _ = self.soft_value(state, actor, state.target_params, batch.next_obs, key)
         reward = state.reward_unit(batch.reward, self.reward_scale, self.reward_shift)
         q = critic.apply(params, batch.obs, batch.action)
@@ -194,7 +198,8 @@ class RAVL(GradientAgent):
             return loss, metrics
 
         def direction(own: Any) -> jax.Array:  # of one critic's gradient in each action
-            one, own = critic.clone(size=1), jax.tree.map(lambda x: x[None], own)
+            one = critic.clone(size=1)
+            own = jax.tree.map(lambda x: x[None], own)
             slope = networks.flat(
                 jax.grad(lambda a: one.apply(own, batch.obs, a).sum())(batch.action)
             )

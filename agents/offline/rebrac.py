@@ -30,7 +30,8 @@ class ReBRAC(TD3BC):
         return Offline.of(self, with_extras=("next_action",))
 
     def critic_loss(self, params: Any, state: Any, batch: Transitions, key: jax.Array) -> Any:
-        actor, critic = self.actor(state.spec).apply, self.critic(state.spec).apply
+        actor = self.actor(state.spec).apply
+        critic = self.critic(state.spec).apply
         next_obs = self.inputs(state, batch.next_obs)
         next_action = self.noisy(actor(state.target_params["actor"], next_obs), key)
         next_q = critic(state.target_params["critic"], next_obs, next_action).min(axis=0)
@@ -45,8 +46,10 @@ class ReBRAC(TD3BC):
         def q_of(action: jax.Array) -> jax.Array:
             return self.critic(state.spec).apply(state.params["critic"], obs, action).min(axis=0)
 
-        obs, actor = self.inputs(state, batch.obs), self.actor(state.spec).apply
-        action, fixed = actor(params, obs), actor(state.params["actor"], obs)
+        obs = self.inputs(state, batch.obs)
+        actor = self.actor(state.spec).apply
+        action = actor(params, obs)
+        fixed = actor(state.params["actor"], obs)
         size = replicas.mean(jnp.abs(q_of(fixed)).mean()) + 1e-6
         distance = _squared_distance(action, batch.action)
         loss = (self.actor_penalty * distance - q_of(action) / size).mean()

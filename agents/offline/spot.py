@@ -49,8 +49,10 @@ class SPOT(TD3BC):
         return encoder, encoder.clone(atoms=size)
 
     def init(self, key: jax.Array, spec: Spec) -> Any:
-        keys, (encoder, decoder) = jax.random.split(key, 3), self.vae(spec)
-        state, latent = super().init(keys[0], spec), jnp.zeros((1, encoder.atoms // 2), jnp.float32)
+        keys = jax.random.split(key, 3)
+        (encoder, decoder) = self.vae(spec)
+        state = super().init(keys[0], spec)
+        latent = jnp.zeros((1, encoder.atoms // 2), jnp.float32)
         action = jnp.zeros((1, *spec.action.shape), spec.action.dtype)
         vae = {
             "encoder": networks.init(encoder, keys[1], spec, action),
@@ -78,7 +80,8 @@ class SPOT(TD3BC):
             loss = self.negative_elbo(params, state.spec, obs, batch.action, keys[0])
             return loss, {"vae_loss": loss}
 
-        keys, rate = jax.random.split(key, 3), self.learning_rate_at(state, clock)
+        keys = jax.random.split(key, 3)
+        rate = self.learning_rate_at(state, clock)
         state, metrics = minimize(self.make_optimizer(rate), vae_loss, state, part="vae", key=key)
         weight = self.density_weight * (1 - self.density_decay * clock.progress)
         batch = batch.replace(extras=(weight, keys[1]))  # for `actor_loss`
@@ -86,11 +89,15 @@ class SPOT(TD3BC):
         return state, metrics | more
 
     def actor_loss(self, params: Any, state: Any, batch: Transitions) -> Any:
-        obs, actor = self.inputs(state, batch.obs), self.actor(state.spec).apply
-        critic, action = self.critic(state.spec).clone(size=1).apply, actor(params, obs)
+        obs = self.inputs(state, batch.obs)
+        actor = self.actor(state.spec).apply
+        critic = self.critic(state.spec).clone(size=1).apply
+        action = actor(params, obs)
         first = jax.tree.map(lambda weights: weights[:1], state.params["critic"])
-        q, fixed = critic(first, obs, action), critic(first, obs, actor(state.params["actor"], obs))
-        size, (weight, key) = replicas.mean(jnp.abs(fixed).mean()) + 1e-6, batch.extras
+        q = critic(first, obs, action)
+        fixed = critic(first, obs, actor(state.params["actor"], obs))
+        size = replicas.mean(jnp.abs(fixed).mean()) + 1e-6
+        (weight, key) = batch.extras
         unlikely = self.negative_elbo(state.params["vae"], state.spec, obs, action, key)
         loss = weight * unlikely - q.mean() / size
         return loss, {"actor_loss": loss, "action_error": losses.action_error(action, batch.action)}

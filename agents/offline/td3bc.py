@@ -102,7 +102,8 @@ class TD3BC(GradientAgent):
         return state, metrics | more
 
     def critic_loss(self, params: Any, state: TD3BCState, batch: Transitions, key: Any) -> Any:
-        actor, critic = self.actor(state.spec).apply, self.critic(state.spec).apply
+        actor = self.actor(state.spec).apply
+        critic = self.critic(state.spec).apply
         next_obs = self.inputs(state, batch.next_obs)
         next_action = self.noisy(actor(state.target_params["actor"], next_obs), key)
         next_q = critic(state.target_params["critic"], next_obs, next_action).min(axis=0)
@@ -112,10 +113,13 @@ class TD3BC(GradientAgent):
         return loss, {"critic_loss": loss, "q_value": q.mean()}
 
     def actor_loss(self, params: Any, state: TD3BCState, batch: Transitions) -> Any:
-        obs, actor = self.inputs(state, batch.obs), self.actor(state.spec).apply
-        critic, action = self.critic(state.spec).clone(size=1).apply, actor(params, obs)
+        obs = self.inputs(state, batch.obs)
+        actor = self.actor(state.spec).apply
+        critic = self.critic(state.spec).clone(size=1).apply
+        action = actor(params, obs)
         first = jax.tree.map(lambda weights: weights[:1], state.params["critic"])
-        q, fixed = critic(first, obs, action), critic(first, obs, actor(state.params["actor"], obs))
+        q = critic(first, obs, action)
+        fixed = critic(first, obs, actor(state.params["actor"], obs))
         size = replicas.mean(jnp.abs(fixed).mean()) + 1e-6
         error = losses.action_error(action, batch.action)
         alpha = self.alpha * state.least_error if self.adaptive_alpha else self.alpha

@@ -64,9 +64,7 @@ class CaT(PPO):
         return super().samples(state, rollout.replace(reward=reward))
 
     def targets(self, rollout: Rollout, value: jax.Array, next_value: jax.Array) -> Any:
-        ends, gamma = (
-            (rollout.terminated, rollout.truncated),
-            self.gamma * (1 - rollout.info["ending"]),
-        )
+        ends = (rollout.terminated, rollout.truncated)
+        gamma = self.gamma * (1 - rollout.info["ending"])
         gae = losses.gae(rollout.reward, value, next_value, *ends, gamma, self.gae_lambda)
         return standardize(gae) if self.normalize_advantage else gae, value + gae

@@ -95,7 +95,8 @@ class GRPO(GradientAgent):
         steps = replicas.mean(counts.sum(dtype=jnp.float32)) / self.num_minibatches
 
         def step(state: AgentState, minibatch: Sample) -> tuple[AgentState, Metrics]:
-            now, grad = (clock.progress, state.updates), gradient(self.loss, key, state.updates)
+            now = (clock.progress, state.updates)
+            grad = gradient(self.loss, key, state.updates)
             grads, metrics = grad(state.params, state.spec, minibatch, steps, now)
             optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
             return apply_gradients(optimizer, state, grads), metrics
@@ -111,7 +112,8 @@ class GRPO(GradientAgent):
         def mean(x: jax.Array) -> jax.Array:
             return jnp.where(sample.counts, x, 0).sum() / steps
 
-        shape, clip = sample.counts.shape, schedules.value(self.clip, *now)
+        shape = sample.counts.shape
+        clip = schedules.value(self.clip, *now)
         obs, action = batches.flatten((sample.obs, sample.action))
         policy = self.policy(params, spec, obs)
         log_ratio = policy.log_prob(action).reshape(shape) - sample.log_prob

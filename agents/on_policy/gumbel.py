@@ -95,7 +95,8 @@ class Gumbel(GradientAgent):
             ), (after, over)
 
         prior, value = self.predict(state.params, state, obs)
-        node, allowed = (env_state, jnp.zeros(len(value), bool)), state.spec.allowed(obs)
+        node = (env_state, jnp.zeros(len(value), bool))
+        allowed = state.spec.allowed(obs)
         root = mctx.RootFnOutput(prior_logits=prior.logits, value=value, embedding=node)
         completed = mctx.qtransform_completed_by_mix_value
         with jax.numpy_rank_promotion("allow"):
@@ -121,10 +122,8 @@ class Gumbel(GradientAgent):
 
         if state.reward_scaler is not None:
             scaler = state.reward_scaler.update(batch.reward, batch.done, self.gamma)
-            state, batch = (
-                state.replace(reward_scaler=scaler),
-                batch.replace(reward=scaler(batch.reward)),
-            )
+            state = state.replace(reward_scaler=scaler)
+            batch = batch.replace(reward=scaler(batch.reward))
         value = batch.values(critic)
         steps = (
             batch.reward,

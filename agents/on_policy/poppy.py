@@ -50,7 +50,8 @@ class Decoder(nn.Module):
 
         size, count, width = cities.shape
         first, last, keys, values, targets = jnp.split(nn.Dense(5 * width)(cities), 5, axis=2)
-        home, shape = first[:, : self.num_starts], (size, self.num_starts, count)
+        home = first[:, : self.num_starts]
+        shape = (size, self.num_starts, count)
         here = jnp.broadcast_to(jnp.eye(*shape[1:], dtype=jnp.float32), shape)
         noise = jnp.zeros(count - 1) if key is None else jax.random.gumbel(key, (count - 1, *shape))
         _, (tour, log_prob) = jax.lax.scan(step, (here, here == 0), noise)
@@ -99,7 +100,8 @@ class Poppy(GradientAgent):
         return Encoder(self.hidden_sizes[0], blocks), Decoder(self.num_heads, starts)
 
     def init(self, key: jax.Array, spec: Spec) -> AgentState:
-        (encoder, decoder), keys = self.modules(spec), jax.random.split(key)
+        (encoder, decoder) = self.modules(spec)
+        keys = jax.random.split(key)
         cities, own = encoder.init_with_output(keys[0], spec.zeros()["coordinates"])
         parent = decoder.init(keys[1], cities, None)
         clones = jax.tree.map(lambda x: jax.lax.broadcast(x, [self.num_decoders]), parent)
@@ -130,7 +132,8 @@ class Poppy(GradientAgent):
             best = tours[winner, rows, lengths[winner, rows].argmin(axis=1)]
             return jnp.where(is_new[:, None], best, memory)
 
-        is_new, rows = ~memory.any(axis=1), jnp.arange(len(memory))
+        is_new = ~memory.any(axis=1)
+        rows = jnp.arange(len(memory))
         tour = jax.lax.cond(is_new.any(), planned, lambda: memory)
         free = jnp.take_along_axis(obs["action_mask"], tour, axis=1)
         return tour[rows, free.argmax(axis=1)], tour, ()

@@ -58,7 +58,8 @@ class PPOLagrangian(PPO):
         return {"policy": super().init_params(keys[0], spec), "cost": cost}
 
     def init(self, key: jax.Array, spec: Spec) -> LagrangianState:
-        usual, columns = super().init(key, spec), self.num_envs * spec.num_agents
+        usual = super().init(key, spec)
+        columns = self.num_envs * spec.num_agents
         return LagrangianState(
             **vars(usual),
             cost_scaler=RewardScaler.init(columns),
@@ -68,7 +69,8 @@ class PPOLagrangian(PPO):
         )
 
     def update(self, state: Any, batch: Rollout, key: jax.Array, clock: Clock) -> Any:
-        cost, done = cost_of(self, batch), batch.done
+        cost = cost_of(self, batch)
+        done = batch.done
         scaler = state.cost_scaler.update(cost, done, self.gamma)
         unit = scaler.moments.std + abs(self.cost_limit)
         # The steps of episodes that end in this rollout, after a row for what they cost before it.

@@ -66,7 +66,8 @@ class PQN(GradientAgent):
         return PQNState.create(self, spec, params, opt_state, progress=jnp.float32(0))
 
     def act(self, state: PQNState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
-        values, mask = self.values(state.params, state, obs), state.spec.allowed(obs)
+        values = self.values(state.params, state, obs)
+        mask = state.spec.allowed(obs)
         action = actors.epsilon_greedy(values, self.epsilon(state.progress), key, mask)
         return action, memory, values.max(axis=1)
 
@@ -78,7 +79,8 @@ class PQN(GradientAgent):
             optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
             return minimize(optimizer, self.loss, state, *minibatch, key=key)
 
-        next_q, ends = batch.next_values(batch.extras, max_q), (batch.terminated, batch.truncated)
+        next_q = batch.next_values(batch.extras, max_q)
+        ends = (batch.terminated, batch.truncated)
         target = losses.q_lambda(batch.reward, next_q, *ends, self.gamma, self.q_lambda)
         rows = batches.flatten((batch.obs, batch.action, target))
         # The statistics move first, so that the network is fitted to the inputs it will act on.

@@ -70,7 +70,8 @@ class RecurrentPPO(PPO):
     def step(self, state: PPOState, memory: jax.Array, obs: Any) -> tuple[Any, ...]:
         """The distribution, the value and the new memory, for a batch of raw observations."""
         obs = networks.encode(state.spec.observation, state.obs_normalizer(obs))
-        obs, start = jax.tree.map(lambda x: x[None], obs), jnp.zeros((1, len(memory)), bool)
+        obs = jax.tree.map(lambda x: x[None], obs)
+        start = jnp.zeros((1, len(memory)), bool)
         return self.model(state.spec).apply(state.params, memory, obs, start)
 
     def act(self, state: PPOState, memory: Any, obs: Any, key: jax.Array | None) -> tuple[Any, ...]:

@@ -83,7 +83,8 @@ class RND(PPO):
         return {"policy": super().init_params(keys[0], spec), "predictor": predictor}
 
     def init(self, key: jax.Array, spec: Spec) -> RNDState:
-        keys, obs = jax.random.split(key), networks.encode(spec.observation, spec.zeros())
+        keys = jax.random.split(key)
+        obs = networks.encode(spec.observation, spec.zeros())
         return RNDState(
             **vars(super().init(keys[0], spec)),
             target_params=networks.init(self.embedder(spec), keys[1], spec),
@@ -98,7 +99,8 @@ class RND(PPO):
         embed = self.embedder(state.spec).apply
         embedding: Any = embed(state.target_params, obs)
         error = jnp.square(embed(state.params["predictor"], obs) - embedding).mean(axis=1)
-        error, never = error.reshape(batch.reward.shape), jnp.zeros_like(batch.done)
+        error = error.reshape(batch.reward.shape)
+        never = jnp.zeros_like(batch.done)
         scaler = state.bonus_scaler.update(error, never, self.intrinsic_gamma)
         state = state.replace(novelty_moments=moments, bonus_scaler=scaler)
         batch = batch.replace(info={"bonus": scaler(error), "obs": obs, "embedding": embedding})
@@ -111,8 +113,11 @@ class RND(PPO):
 
         # The intrinsic return runs on into the next episode. Where that has not yet begun, the
         # mean value of the other starts stands in, if there are any.
-        value, done, never = rollout.values(critic), rollout.done, jnp.zeros_like(rollout.done)
-        last, starts = critic(jax.tree.map(lambda x: x[-1], rollout.next_obs)), done[:-1].sum()
+        value = rollout.values(critic)
+        done = rollout.done
+        never = jnp.zeros_like(rollout.done)
+        last = critic(jax.tree.map(lambda x: x[-1], rollout.next_obs))
+        starts = done[:-1].sum()
         start = jnp.where(done[:-1], value[1:], 0).sum() / jnp.maximum(starts, 1)
         last = jnp.where(done[-1] & (starts > 0), start, last)
         steps = rollout.info["bonus"], value, jnp.concatenate([value[1:], last[None]])

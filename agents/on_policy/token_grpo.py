@@ -104,7 +104,8 @@ class TokenGRPO(GradientAgent):
     def module(self, spec: Any) -> nn.Module:
         if not (isinstance(spec.observation, dict) and "prompt" in spec.observation):
             raise ConfigError("TokenGRPO needs prompts: use tokens/reverse, or envs.from_prompts.")
-        (prompt,), (completion,) = spec.observation["prompt"].shape, spec.action.shape
+        (prompt,) = spec.observation["prompt"].shape
+        (completion,) = spec.action.shape
         context = getattr(self.network, "context_length", prompt + completion)
         if prompt + completion - 1 > context:  # The last token is never an input.
             raise ConfigError(
@@ -130,11 +131,13 @@ class TokenGRPO(GradientAgent):
             params = model.init_adapters(key, self.lora_rank)
         else:
             params = jax.tree.map(jnp.float32, model.params)
-        opt_state, cloning = self.make_optimizer().init(params), jnp.bool_(True)
+        opt_state = self.make_optimizer().init(params)
+        cloning = jnp.bool_(True)
         return TokenGRPOState.create(self, spec, params, opt_state, cloning=cloning)
 
     def act(self, state: TokenGRPOState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
-        model, (length,) = self.model(state.params, state.spec), state.spec.action.shape
+        model = self.model(state.params, state.spec)
+        (length,) = state.spec.action.shape
         drawn = model.generate(
             obs["prompt"], length, key, self.sampling_temperature, self.use_cache
         )
@@ -149,13 +152,15 @@ class TokenGRPO(GradientAgent):
         obs, completion, info = jax.tree.map(
             lambda x: x[:, 0], (batch.obs, batch.action, batch.info)
         )
-        reward, cloning = batch.returns().reshape(-1, self.group_size), jnp.bool_(False)
+        reward = batch.returns().reshape(-1, self.group_size)
+        cloning = jnp.bool_(False)
         if self.cloning_until is not None:
             if "answer" not in info:
                 raise ConfigError("cloning_until needs answers. Give envs.from_prompts some.")
             cloning = state.cloning & (replicas.mean(reward.mean()) < self.cloning_until)
             completion = jnp.where(cloning, info["answer"], completion)
-        state, counts = state.replace(cloning=cloning), until_eos(completion, obs["eos_token"])
+        state = state.replace(cloning=cloning)
+        counts = until_eos(completion, obs["eos_token"])
         lengths = counts.sum(axis=1, keepdims=True, dtype=jnp.float32)
         divisor = {"sequence": lengths, "token": replicas.mean(lengths.mean())}
         weight = counts / divisor.get(self.setting("averaging"), counts.shape[1])
@@ -183,7 +188,8 @@ class TokenGRPO(GradientAgent):
 
         log_prob = self.log_probs(self.model(params, state.spec), sample)
         old = jax.lax.stop_gradient(log_prob) if sample.log_prob is None else sample.log_prob
-        log_ratio, advantage = log_prob - old, sample.advantage[:, None]
+        log_ratio = log_prob - old
+        advantage = sample.advantage[:, None]
         if self.setting("ratio") == "episode":  # the geometric mean of a sequence's ratios
             log_ratio = (log_ratio.sum(axis=1) / sample.counts.sum(axis=1))[:, None]
         ratio = jnp.exp(log_ratio)
@@ -194,6 +200,7 @@ class TokenGRPO(GradientAgent):
             reference = LanguageModel(self.module(state.spec), self.pretrained)
             gap = self.log_probs(reference, sample) - log_prob
             kl = jnp.expm1(gap) - gap
-            gain, metrics["kl"] = gain - self.kl_coef * kl, mean(kl)
+            gain = gain - self.kl_coef * kl
+            metrics["kl"] = mean(kl)
         loss = -(sample.weight * jnp.where(state.cloning, log_prob, gain)).sum(axis=1).mean()
         return loss, metrics | {"actor_loss": loss}

@@ -109,14 +109,16 @@ def preset(agent: str, env: str | Env | None = None, *, hardware: str = "auto") 
     >>> agents.preset("ppo", "playground/Go1Handstand", hardware="accelerator").agent.num_envs
     8192
     """
-    kind, name = _kind(agent), _name_of(env)
+    kind = _kind(agent)
+    name = _name_of(env)
     if hardware not in _HARDWARE:
         raise ConfigError(f"hardware={hardware!r} must be 'cpu', 'accelerator' or 'auto'.")
     values = _entry(_tables_for(kind, name, hardware), name)
     steps = values.pop("steps")
     values.pop({"dpo": "clip", "mdpo": "clip", "mappo": "share_network"}.get(kind, ""), None)
     if "critic_sizes" in values and not hasattr(_AGENTS[kind], "critic_sizes"):
-        sizes, activation = tuple(values.pop("critic_sizes")), values["activation"]
+        sizes = tuple(values.pop("critic_sizes"))
+        activation = values["activation"]
         values["critic_network"] = networks.MLP(sizes, activation)
     return Preset(_AGENTS[kind](**values), steps)
 

@@ -7,7 +7,10 @@ import numpy as np
 
 _WIDTH, _HEIGHT = 400, 260
 _FINE = 2  # pixels drawn per pixel shown, which smooths the edges
-_INK, _BODY, _LIMB, _GOAL = "#444444", "#1f77b4", "#ff7f0e", "#2ca02c"
+_INK = "#444444"
+_BODY = "#1f77b4"
+_LIMB = "#ff7f0e"
+_GOAL = "#2ca02c"
 _CHANNELS = np.array(
     [
         [0x1F77B4, 0xFF7F0E, 0xC7C7C7, 0x2CA02C, 0xD62728],
@@ -23,13 +26,16 @@ class _Canvas:
         from PIL import Image, ImageDraw
 
         self.image = Image.new("RGB", (_WIDTH * _FINE, _HEIGHT * _FINE), "white")
-        self._pen, self._centre, self._width = ImageDraw.Draw(self.image), centre, width
+        self._pen = ImageDraw.Draw(self.image)
+        self._centre = centre
+        self._width = width
 
     def line(self, points: Any, colour: str, pixels: int) -> None:
         self._pen.line(list(map(self._pixel, points)), colour, pixels * _FINE, joint="curve")
 
     def dot(self, point: complex, colour: str, pixels: int) -> None:
-        (x, y), radius = self._pixel(point), pixels * _FINE / 2
+        (x, y) = self._pixel(point)
+        radius = pixels * _FINE / 2
         self._pen.ellipse((x - radius, y - radius, x + radius, y + radius), colour)
 
     def limb(self, start: complex, end: complex, colour: str) -> None:
@@ -43,7 +49,9 @@ class _Canvas:
 
 
 def _cart_pole(state: Any, params: Any) -> _Canvas:
-    edge, length, cart = params.x_threshold, 2 * params.length, complex(state.x)
+    edge = params.x_threshold
+    length = 2 * params.length
+    cart = complex(state.x)
     canvas = _Canvas(0.5j * length, max(2.3 * edge, 2 * length))
     canvas.line([-edge, edge], _INK, 1)
     canvas.line([cart - 0.25, cart + 0.25], _BODY, 20)
@@ -58,7 +66,8 @@ def _pendulum(state: Any, params: Any) -> _Canvas:
 
 
 def _acrobot(state: Any, params: Any) -> _Canvas:
-    canvas, elbow = _Canvas(0, 6.8), -1j * np.exp(1j * state.joint_angle1)
+    canvas = _Canvas(0, 6.8)
+    elbow = -1j * np.exp(1j * state.joint_angle1)
     canvas.line([-3 + 1j, 3 + 1j], _GOAL, 1)
     canvas.limb(0, elbow, _BODY)
     canvas.limb(elbow, elbow + elbow * np.exp(1j * state.joint_angle2), _LIMB)
@@ -69,7 +78,9 @@ def _mountain_car(state: Any, params: Any) -> _Canvas:
     def ground(x: Any) -> Any:
         return x + 0.4j * np.sin(3 * x)
 
-    low, high, flag = params.min_position, params.max_position, ground(params.goal_position)
+    low = params.min_position
+    high = params.max_position
+    flag = ground(params.goal_position)
     canvas = _Canvas((low + high) / 2 + 0.05j, 1.05 * (high - low))
     canvas.line(ground(np.linspace(low, high, 100)), _INK, 2)
     canvas.line([flag, flag + 0.15j], _GOAL, 4)

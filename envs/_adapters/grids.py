@@ -50,7 +50,8 @@ class XMiniGridEnv(SuiteEnv):
 def make_navix(name: str, params: dict[str, Any]) -> Env:
     """`observation_fn` may also be the name of one of Navix's."""
     navix = suite.package("navix")
-    task, views = suite.task_of(name, navix.registry()), navix.observations
+    task = suite.task_of(name, navix.registry())
+    views = navix.observations
 
     def construct(observation_fn: Any = "symbolic", **options: Any) -> Simulator:
         if isinstance(observation_fn, str):
@@ -79,7 +80,8 @@ def make_xminigrid(name: str, params: dict[str, Any]) -> Env:
 
         env, own = xminigrid.make(task, **options)
         obs = jax.eval_shape(lambda key: env.reset(own, key), suite.first_key()).observation
-        space, action = _ids((NUM_TILES, NUM_COLORS), obs), Discrete(env.num_actions(own))
+        space = _ids((NUM_TILES, NUM_COLORS), obs)
+        action = Discrete(env.num_actions(own))
         return Simulator(env, space, action, own.max_steps, own)
 
     return suite.built(XMiniGridEnv, name, construct, params)  # type: ignore[no-any-return]

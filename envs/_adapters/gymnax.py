@@ -114,7 +114,9 @@ class GymnaxEnv(Env):
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some of gymnax's parameters, or `max_episode_steps`, changed."""
-        traced, constants, limit = dict(self.traced), dict(self.constants), self.max_episode_steps
+        traced = dict(self.traced)
+        constants = dict(self.constants)
+        limit = self.max_episode_steps
         for name, value in changes.items():
             if name in (LIMIT, limits.name_in(self.params_type), "max_episode_steps"):
                 if value is None:

@@ -38,7 +38,8 @@ def find(env: Any, params: Any, action: Any) -> Outlasting:
     def trial(key: jax.Array) -> Any:
         with jax.disable_jit():  # so that an array that is passed on is the same object
             state = wrappers.reset(env, key, params)[1]
-            inner, before = [], jax.tree.leaves(state)
+            inner = []
+            before = jax.tree.leaves(state)
 
             def ending(key: jax.Array, state: Any, action: Any, given: Any) -> tuple[Any, ...]:
                 inner.extend(jax.tree.leaves(state))

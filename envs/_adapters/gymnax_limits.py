@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxrl._core.struct import with_attributes
 from jaxrl.envs._adapters import time_limits
 
-LIMIT, NEVER = "max_steps_in_episode", 2**31 - 1
+LIMIT = "max_steps_in_episode"
+NEVER = 2**31 - 1
 _LIMITS = re.compile(
     r"max_?(episode_?)?(time_?)?steps.*|max_time|(time|step|episode)_limit|horizon|"
     r"(max_)?ep(isode)?_(len(gth)?|steps)"

@@ -95,7 +95,8 @@ def _with_both_flags(env: Any, results: Any) -> tuple[Any, ...]:
 
 def _overridden(env: Any, plain: Step, *arguments: Any) -> tuple[Any, ...]:
     """The env's own `step`. A reset within it gives what the step has just given."""
-    stepped, kind = list[Any](), type(env)
+    stepped = list[Any]()
+    kind = type(env)
     ours = _NoReset(env, plain)
 
     def step(_: Any, key: jax.Array, state: Any, action: Any, params: Any = None) -> Any:
@@ -125,7 +126,8 @@ def _overridden(env: Any, plain: Step, *arguments: Any) -> tuple[Any, ...]:
 
 class _NoReset:
     def __init__(self, env: Any, plain: Step) -> None:
-        self._inner, self._plain = env, plain
+        self._inner = env
+        self._plain = plain
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)

@@ -24,11 +24,13 @@ class JumanjiEnv(SuiteEnv):
         return self._observed(timestep), state
 
     def _step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any]:
-        env, sizes = self.unwrapped, self.simulator.params
+        env = self.unwrapped
+        sizes = self.simulator.params
         action = jnp.stack(jnp.unravel_index(action, sizes)) if sizes else action
         action = action.astype(env.action_spec.dtype)
         after, timestep = env.step(state, action)
-        done, limit = timestep.last(), self.simulator.limit
+        done = timestep.last()
+        limit = self.simulator.limit
         terminated = done & (timestep.discount == 0).all()
         if limit is not None:  # Most call it a termination. So they are asked again, without it.
             endless = with_attributes(env, time_limit=suite.NEVER)
@@ -59,10 +61,12 @@ def make(name: str, params: dict[str, Any]) -> Env:
                 whole("num_cities", options.pop("num_cities"), 3)
             )
         env = jumanji.make(task, **options)
-        spaces, spec = _space(env.observation_spec, ""), env.action_spec
+        spaces = _space(env.observation_spec, "")
+        spec = env.action_spec
         if task.startswith("TSP"):  # where -1 says that no city has been chosen yet
             spaces["position"] = Discrete(spaces["position"].n + 1, start=-1)
-        mask, sizes = spaces.get(MASK), None
+        mask = spaces.get(MASK)
+        sizes = None
         if spec.dtype.kind == "f":
             action: Space = Box(spec.minimum, spec.maximum, spec.shape)
         elif spec.shape == ():
@@ -71,7 +75,8 @@ def make(name: str, params: dict[str, Any]) -> Env:
             counts = (np.broadcast_to(spec.maximum, spec.shape) + 1).tolist()
             action = MultiDiscrete(counts if mask is None else [mask.shape[-1]] * len(counts))
             if mask is not None and mask.shape == tuple(counts):  # of the parts together
-                sizes, action = mask.shape, Discrete(math.prod(counts))
+                sizes = mask.shape
+                action = Discrete(math.prod(counts))
                 spaces[MASK] = Box(0, 1, (math.prod(counts),), bool)
         return Simulator(env, spaces, action, getattr(env, "time_limit", None), sizes)
 

@@ -46,7 +46,8 @@ class PgxEnv(SuiteEnv):
     def _step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any]:
         game = self.unwrapped.step(state[0], action, key)
         game, reward = self._others_move(jax.random.fold_in(key, 2**30), game, game.rewards[0])
-        ends, obs = (game.terminated, game.truncated), self._observed(game, 0)
+        ends = (game.terminated, game.truncated)
+        obs = self._observed(game, 0)
         return (obs, (game, jnp.float32(0)), state[1] + reward, *ends), {}
 
     def _others_move(self, key: jax.Array, game: Any, reward: jax.Array) -> tuple[Any, Any]:
@@ -85,12 +86,14 @@ class PgxEnv(SuiteEnv):
 def make(name: str, params: dict[str, Any]) -> Env:
     """`opponent` is "random", a `Policy`, which samples, or a function of an observation."""
     pgx = suite.package("pgx")
-    task, opponent = suite.task_of(name, pgx.available_envs()), params.get("opponent")
+    task = suite.task_of(name, pgx.available_envs())
+    opponent = params.get("opponent")
 
     def construct() -> Simulator:
         env = pgx.make(task)
         game = jax.eval_shape(env.init, suite.first_key())
-        board, count = game.observation, len(game.legal_action_mask)
+        board = game.observation
+        count = len(game.legal_action_mask)
         space = Box(shape=board.shape, dtype=bool if board.dtype == bool else jnp.float32)
         return Simulator(
             env, {"observation": space, MASK: Box(0, 1, (count,), bool)}, Discrete(count)

@@ -61,7 +61,8 @@ class PhysicsEnv(Env):
         truncated = self.max_episode_steps is not None and elapsed + 1 >= self.max_episode_steps
         done = jnp.asarray(after.done) != 0
         if timed_out is not None:
-            done, truncated = done & ~timed_out, truncated | (done & timed_out)
+            truncated = truncated | (done & timed_out)
+            done = done & ~timed_out
         return after.obs, (after, elapsed + 1), as_reward(self.name, after.reward), done, truncated
 
     def _step_with_info(self, key: jax.Array, state: Any, action: Any) -> tuple[Any, Any]:

@@ -21,7 +21,9 @@ PREFIX = "playground/"
 _IMPLS = "jax", "warp"
 # Ours stand in for the first two. The renderer of the others takes one fixed number of envs.
 _NOT_TAKEN = "episode_length", "action_repeat", "vision", "vision_config"
-_DRAWN, _WARP = "_randomized", "_warp"  # what a state's info holds for us
+# What a state's info holds for us.
+_DRAWN = "_randomized"
+_WARP = "_warp"
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
@@ -134,7 +136,8 @@ def make(name: str, params: dict[str, Any], repeats_itself: bool, randomizes: bo
         use_local_devices()
     if (task := name.removeprefix(PREFIX)) not in registry.ALL_ENVS:
         raise unknown("env", name, [PREFIX + each for each in registry.ALL_ENVS])
-    config, own = registry.get_default_config(task), (*PARAMETERS, "max_episode_steps")
+    config = registry.get_default_config(task)
+    own = (*PARAMETERS, "max_episode_steps")
     known = [*own, *(key for key in config if key not in _NOT_TAKEN)]
     for key in params:
         if key.partition(".")[0] not in known:

@@ -43,9 +43,11 @@ def stepped(step: Callable[..., tuple[Any, Any, Any]], state: Any, *others: Any)
     if not paths:
         return step(state, *others), False
     closed, shapes = jax.make_jaxpr(step, return_shape=True)(state, *others)
-    given, values = jax.tree.leaves((state, others)), _Values()
+    given = jax.tree.leaves((state, others))
+    values = _Values()
     results = values.run(closed, given)
-    places, after = _places(state), _places(shapes[1])
+    places = _places(state)
+    after = _places(shapes[1])
     behind = {}
     for path in paths:
         now = jnp.asarray(given[places[path]])
@@ -96,7 +98,8 @@ class _Values:
     def set_back(self, clocks: dict[int, Any]) -> list[Any]:
         """The outputs, if every test of the time had seen these `clocks`."""
         worldly = set(range(self._inputs)) - clocks.keys()
-        earlier, changed = dict(clocks), dict[int, Any]()
+        earlier = dict(clocks)
+        changed = dict[int, Any]()
         for eqn, inputs, outputs in self._operations:
             if changed.keys() & inputs and not eqn.effects:
                 changed |= zip(outputs, self._bind(eqn, inputs, changed), strict=True)

@@ -76,7 +76,8 @@ class GymnasiumEnv(_Adapter):
     def open(self, count: int, seeds: Sequence[int]) -> Simulators:
         from gymnasium.vector import SyncVectorEnv
 
-        make, each = functools.partial(_open, self.name, self._options), seeds_of(count, seeds)
+        make = functools.partial(_open, self.name, self._options)
+        each = seeds_of(count, seeds)
         if (processes := min(len(seeds), resources.cores(), len(each) // _FEWEST)) > 1:
             with make() as sample:
                 if workers.can_serve(sample.spec):
@@ -173,7 +174,8 @@ def make(name: str, options: dict[str, Any]) -> GymnasiumEnv:
 
         sample = SyncVectorEnv([lambda: env])
         # Its `spec` is None if a keyword cannot be copied.
-        limited, own_limit = env.has_wrapper_attr("_max_episode_steps"), atari.limit(env.spec)
+        limited = env.has_wrapper_attr("_max_episode_steps")
+        own_limit = atari.limit(env.spec)
         spaces = spaces_of(env.observation_space, env.action_space, name)
         return GymnasiumEnv(
             recipe=Recipe.of(name, options),

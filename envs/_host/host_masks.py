@@ -12,7 +12,9 @@ from jaxrl._core.masks import MASK
 from jaxrl._core.spaces import Box
 from jaxrl._utils.errors import ConfigError
 
-METHOD, INFO = "action_masks", "info"  # where they come from
+# Where masks come from.
+METHOD = "action_masks"
+INFO = "info"
 
 
 def find(vector: Any, name: str, observation_space: Any, action_space: Any) -> dict[str, Any]:

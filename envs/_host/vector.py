@@ -26,8 +26,11 @@ class VectorSimulators:
     _resetting: np.ndarray  # which envs will spend their next step on that
 
     def __init__(self, vector: Any, env: HostEnv, seed: Any, owned: bool = True) -> None:
-        self._vector, self._env, self._owned = vector, env, owned
-        self._space, self._masks = env._without_masks().observation_space, env.masks_from
+        self._vector = vector
+        self._env = env
+        self._owned = owned
+        self._space = env._without_masks().observation_space
+        self._masks = env.masks_from
         # Vector envs of one kind share their metadata, so their own attribute comes first.
         mode = getattr(vector.unwrapped, "autoreset_mode", vector.metadata.get("autoreset_mode"))
         self._mode = getattr(mode, "value", mode) or "NextStep"
@@ -39,7 +42,8 @@ class VectorSimulators:
             self._begin(None)
             return HostStep.of_a_start(self.obs, self._env.info_keys)
         obs, reward, terminated, truncated, info = self._vector.step(self._fitted(action))
-        real, self._resetting = ~self._resetting, np.zeros(len(action), bool)
+        real = ~self._resetting
+        self._resetting = np.zeros(len(action), bool)
         terminated, truncated = (np.asarray(flag, bool) & real for flag in (terminated, truncated))
         next_obs = self.obs = self._observed(obs, info)
         done = terminated | truncated
@@ -63,7 +67,8 @@ class VectorSimulators:
 
     def _read(self, info: Any, done: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The keys to keep, which are 0 at steps that lack them, and the columns of `REPORTED`."""
-        kept, reported = {}, np.full((len(done), len(REPORTED)), np.nan, np.float32)
+        kept = {}
+        reported = np.full((len(done), len(REPORTED)), np.nan, np.float32)
         for name in self._env.info_keys:
             values, present = self._column(info, (name,), done)
             if (done & ~present).any():
@@ -88,7 +93,8 @@ class VectorSimulators:
 
     def _column(self, info: Any, path: tuple[str, ...], done: np.ndarray) -> tuple[Any, Any]:
         """One number of each env's step, and where it is there."""
-        values, present = np.zeros(len(done), np.float32), np.zeros(len(done), bool)
+        values = np.zeros(len(done), np.float32)
+        present = np.zeros(len(done), bool)
         # Where an env resets in the same step, only a vector wrapper's keys are of that step.
         for way in ([("final_info", *path)] if done.any() else []) + [path]:
             try:
@@ -238,7 +244,8 @@ def _lookup(info: Any, path: tuple[str, ...], count: int) -> tuple[Any, np.ndarr
     for name in path:
         if not isinstance(info, dict) or name not in info:
             return np.zeros(count), np.zeros(count, bool)
-        info, present = info[name], present & info.get(f"_{name}", True)
+        present = present & info.get(f"_{name}", True)
+        info = info[name]
     return info, present
 
 

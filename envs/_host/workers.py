@@ -38,7 +38,9 @@ class Worker:
     autoreset_mode = "NextStep"
 
     def __init__(self, sample: Any, count: int) -> None:
-        self.unwrapped, self.num_envs, self.single_action_space = self, count, sample.action_space
+        self.unwrapped = self
+        self.num_envs = count
+        self.single_action_space = sample.action_space
         self.metadata: dict[str, Any] = {}
         # In a session of its own, so that Ctrl-C reaches only the run, which then saves.
         self._process: Any = subprocess.Popen(

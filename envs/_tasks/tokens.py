@@ -44,13 +44,12 @@ def from_prompts(
     """
     if reward is None and answers is None:
         raise ConfigError("Prompts need a reward function, or answers to match.")
-    vocab_size, length = (
-        whole("vocab_size", vocab_size),
-        whole("completion_length", completion_length),
-    )
+    vocab_size = whole("vocab_size", vocab_size)
+    length = whole("completion_length", completion_length)
     if eos_token is not None and whole("eos_token", eos_token, minimum=0) >= vocab_size:
         raise ConfigError(f"eos_token={eos_token} must be below vocab_size={vocab_size}.")
-    padded, wanted = _padded("prompts", prompts, vocab_size), None
+    padded = _padded("prompts", prompts, vocab_size)
+    wanted = None
     if answers is not None:
         wanted = _padded("answers", answers, vocab_size, length)
         if len(wanted) != len(padded):
@@ -116,7 +115,8 @@ class Prompts(Env):
         return self._observed(row), row
 
     def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any, Any, Any, Any]:
-        obs, counts = self._observed(state), until_eos(action, self.eos_token)
+        obs = self._observed(state)
+        counts = until_eos(action, self.eos_token)
         texts = obs["prompt"], jnp.where(counts & (action != self.eos_token), action, _PAD)
         if self.reward is None:
             reward = (texts[1] == jnp.asarray(self.answers)[state]).all()

@@ -83,7 +83,8 @@ class JumpStart(Wrapper):
         whole = _Guided(env=env, guide=self.guide, steps=self.max_episode_steps)
         keys = jax.random.split(jax.random.fold_in(key, _TRIALS), _TRIALS)
         (_, _, _, length), earned = jax.vmap(whole.lead)(keys)
-        zero, usual = jnp.float32(0), length.mean(dtype=jnp.float32) + 1
+        zero = jnp.float32(0)
+        usual = length.mean(dtype=jnp.float32) + 1
         return Curriculum(earned.mean(), usual, zero + 1, zero, zero, zero, inner)
 
     def with_carry(self, curriculum: Curriculum) -> "_Guided":
@@ -133,7 +134,8 @@ class _Guided(Wrapper):
     def lead(self, key: jax.Array) -> tuple[tuple[Any, ...], jax.Array]:
         """The start as (obs, state, return, steps), and the return with a last step counted in."""
         reset_key, step_key = jax.random.split(key)
-        remembers, limit = isinstance(self.guide, Policy), self.env.max_episode_steps or 0
+        remembers = isinstance(self.guide, Policy)
+        limit = self.env.max_episode_steps or 0
 
         def turn(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             (obs, state, earned, elapsed), memory = carry[:2]
@@ -151,7 +153,8 @@ class _Guided(Wrapper):
         return last[0], last[3]
 
     def _shaped(self, action: Any) -> jax.Array:
-        space, action = self.action_space, jnp.asarray(action)
+        space = self.action_space
+        action = jnp.asarray(action)
         if action.size != jnp.empty(space.shape).size:
             raise ConfigError(
                 f"The guide returned shape {action.shape} for one observation, but {self.name} "

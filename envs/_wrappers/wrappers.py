@@ -245,9 +245,11 @@ class ActionRepeat(Wrapper):
         return None  # A stack within it has frames that the policy never sees.
 
     def _allows(self, obs: Any, action: jax.Array) -> jax.Array:
-        space, mask = self.action_space, jnp.asarray(masks.entry(obs))
+        space = self.action_space
+        mask = jnp.asarray(masks.entry(obs))
         if self.env._agents is None:
-            mask, action = mask[None], jnp.asarray(action)[None]
+            mask = mask[None]
+            action = jnp.asarray(action)[None]
         return masks.permits(space, mask, to_agent_action(space, action)).all()
 
 

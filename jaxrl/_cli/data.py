@@ -89,7 +89,8 @@ def add_info_flags(parser: argparse.ArgumentParser) -> None:
 
 def info(options: argparse.Namespace) -> None:
     """Show a file's format, shapes, episodes, returns and coverage, and what was assumed."""
-    data, ends = read(options), options.reference_scores
+    data = read(options)
+    ends = options.reference_scores
     reference = (
         read(argparse.Namespace(**vars(options) | {"data": options.reference}))
         if options.reference
@@ -130,7 +131,8 @@ def collect(options: argparse.Namespace) -> None:
     if not 0 <= options.epsilon <= 1:
         raise ConfigError(f"--epsilon {options.epsilon} must be in [0, 1].")
     jaxrl.setup()
-    env, policy = envs.make(options.env, **dict(options.env_params)), options.policy
+    env = envs.make(options.env, **dict(options.env_params))
+    policy = options.policy
     if policy != "random":
         agent, steps = agents.preset(policy, options.env)
         report.general_preset(policy, env)

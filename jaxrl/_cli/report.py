@@ -14,7 +14,8 @@ References = tuple[float, float] | None
 
 def general_preset(agent: str, env: Any, hardware: str = "auto") -> None:
     """Say so if the agent has no preset for this env, or this name of one."""
-    name, served = getattr(env, "name", env), agents.preset(agent).agent.action_spaces
+    name = getattr(env, "name", env)
+    served = agents.preset(agent).agent.action_spaces
     if hasattr(env, "action_space") and not isinstance(env.action_space, served):
         return  # The run is about to be refused, and no tuning would help.
     if name is not None and agents.presets._is_general(agent, env, hardware):

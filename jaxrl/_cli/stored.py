@@ -65,7 +65,8 @@ def evaluate(options: argparse.Namespace) -> None:
     params = dict(options.env_params)
     env = None if options.env is None else envs.make(options.env, **params)
     if (alone := _policy_file(options)) is not None:
-        title, policies = str(options.path), {"policy": alone}
+        title = str(options.path)
+        policies = {"policy": alone}
     else:
         runs = _runs(jaxrl.load(options.path, step=options.step), options.metric)
         title = f"{type(runs[0].agent).__name__} after {runs[0].state.steps:,} steps"
@@ -91,7 +92,8 @@ def evaluate(options: argparse.Namespace) -> None:
 def _runs(found: jaxrl.Run | jaxrl.Sweep | Search, metric: str | None) -> list[jaxrl.Run]:
     if isinstance(found, jaxrl.Run):
         return [found]
-    sweep, row = found.test if isinstance(found, Search) else found, 0
+    sweep = found.test if isinstance(found, Search) else found
+    row = 0
     if len(sweep.configs) > 1:
         row = sweep._best(metric)[0]
         print(f"The best config is {row}: {labels.text(sweep._experiment.plain_configs[row])}")

@@ -17,7 +17,8 @@ def through(fast: Callable[[], Result], plain: Callable[[], Result]) -> Result:
     """
     if jax.config.jax_debug_key_reuse:  # type: ignore[attr-defined]
         return fast()  # That check cannot look into a custom rule, and takes it to use every key.
-    (first, shapes), second = jax.make_jaxpr(fast, return_shape=True)(), jax.make_jaxpr(plain)()
+    (first, shapes) = jax.make_jaxpr(fast, return_shape=True)()
+    second = jax.make_jaxpr(plain)()
 
     def run(jaxpr: Any, consts: Any) -> Any:
         return jax.core.eval_jaxpr(jaxpr, consts)

@@ -44,7 +44,8 @@ def exact_scan(step: Step, start: Any, xs: Any) -> tuple[Any, Any]:
     split = _Split(step, start, xs, _fits_a_word)
     if not split.is_a_loop:
         return jax.lax.scan(step, start, xs)
-    drawn, shared = jax.vmap(split.ahead)(xs), split.shared
+    drawn = jax.vmap(split.ahead)(xs)
+    shared = split.shared
     groups = [[i for i, is_so in enumerate(shared) if is_so == each] for each in set(shared)]
     words = [_as_words(x) for x in drawn]
     rows = [jnp.hstack([words[i].reshape(split.length, -1) for i in group]) for group in groups]
@@ -91,15 +92,19 @@ class _Split:
     """A step's equations in three parts: constant, following from its input alone, and the rest."""
 
     def __init__(self, step: Step, start: Any, xs: Any, may_keep: Callable[[Any], bool]) -> None:
-        self.length, self._may_keep = len(jax.tree.leaves(xs)[0]), may_keep
+        self.length = len(jax.tree.leaves(xs)[0])
+        self._may_keep = may_keep
         x = jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype), xs)
         traced, self._shapes = jax.make_jaxpr(step, return_shape=True)(start, x)
         self.is_a_loop = _types(self._shapes[0]) == _types(start)
 
-        self._jaxpr, carried = traced.jaxpr, len(jax.tree.leaves(start))
+        self._jaxpr = traced.jaxpr
+        carried = len(jax.tree.leaves(start))
         self._consts = dict(zip(self._jaxpr.constvars, traced.consts, strict=True))
-        self._carry, self._x = self._jaxpr.invars[:carried], self._jaxpr.invars[carried:]
-        self._of_carry, self._of_x = set(self._carry), set(self._x)
+        self._carry = self._jaxpr.invars[:carried]
+        self._x = self._jaxpr.invars[carried:]
+        self._of_carry = set(self._carry)
+        self._of_x = set(self._x)
         self._of_consts = {v for v, x in self._consts.items() if isinstance(x, jax.core.Tracer)}
         self._constant: list[core.JaxprEqn] = []
         self._ahead: list[core.JaxprEqn] = []
@@ -160,13 +165,15 @@ class _Split:
     def _run(
         self, equations: list[core.JaxprEqn], given: dict[core.Var, Any], outputs: list[Any]
     ) -> Any:
-        given, needed = self._consts | given, _needed(self._constant + equations, outputs)
+        given = self._consts | given
+        needed = _needed(self._constant + equations, outputs)
         part = self._jaxpr.replace(constvars=[], invars=list(given), outvars=outputs, eqns=needed)
         return jax.core.eval_jaxpr(part, [], *given.values())
 
 
 def _needed(equations: list[core.JaxprEqn], outputs: list[Any]) -> list[core.JaxprEqn]:
-    read, kept = {var for var in outputs if isinstance(var, core.Var)}, []
+    read = {var for var in outputs if isinstance(var, core.Var)}
+    kept = []
     for each in reversed(equations):
         if each.effects or _any(each.outvars, read):
             read.update(var for var in each.invars if isinstance(var, core.Var))

@@ -24,7 +24,8 @@ def pack(tree: Any, num_envs: int) -> tuple[Packed, Callable[[Packed], Any]]:
     ends = list(itertools.accumulate(each.shape[1] for each in columns))
 
     def unpack(packed: Packed) -> Any:
-        leaves, parts = list(packed.large), jnp.split(packed.row, ends[:-1], axis=-1)
+        leaves = list(packed.large)
+        parts = jnp.split(packed.row, ends[:-1], axis=-1)
         for (i, like), part in zip(types.items(), parts, strict=True):
             leaves[i] = _from_floats(part, like.dtype).reshape(part.shape[:-2] + like.shape)
         return jax.tree.unflatten(structure, leaves)

@@ -53,7 +53,8 @@ class Cache:
     """The programs or traces used last."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._lock = size, threading.Lock()
+        self._size = size
+        self._lock = threading.Lock()
         self._programs: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
         with contextlib.suppress(AttributeError):  # It only lets `jax.clear_caches` reach this one.
             jex.backend.register_backend_cache(self, "jaxrl")

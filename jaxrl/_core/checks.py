@@ -68,7 +68,8 @@ def checked_spec(agent: Agent, env: Env, reading: int) -> tuple[Env, Spec]:
 def _check_agent(agent: Agent, action_space: Space) -> None:
     agent.check(action_space)
     for spec in fields(type(agent)):
-        name, value = spec.name, getattr(agent, spec.name)
+        name = spec.name
+        value = getattr(agent, spec.name)
         is_number = isinstance(spec.default, float) or set(type_names(spec)) == {"float", "None"}
         if is_number and isinstance(value, np.ndarray | jax.Array) and value.ndim:
             raise ConfigError(

@@ -28,7 +28,8 @@ class Clock(NamedTuple):
 
     def every(self, period: int) -> jax.Array:
         """True at each `period`-th update. A `cond` on it stays a branch across a population."""
-        count, decided = self.iteration if self.update is None else self.update, _decided.get()
+        count = self.iteration if self.update is None else self.update
+        decided = _decided.get()
         if decided and decided[0] is count and isinstance(period, int) and decided[1] == period:
             return decided[2]
         return count % period == period - 1

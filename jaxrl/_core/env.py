@@ -142,9 +142,11 @@ class Env(Struct):
             return None
         with tracing.current():
             obs = jax.eval_shape(_first_obs, self, jax.eval_shape(jax.random.key, 0))
-        shape, space = jax.tree.leaves(obs)[0].shape, self.observation_space
+        shape = jax.tree.leaves(obs)[0].shape
         return (
-            shape[0] if len(shape) == len(jax.tree.leaves(space, is_space)[0].shape) + 1 else None
+            shape[0]
+            if len(shape) == len(jax.tree.leaves(self.observation_space, is_space)[0].shape) + 1
+            else None
         )
 
     @property

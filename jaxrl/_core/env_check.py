@@ -54,9 +54,11 @@ def _agents_axis(env: Env) -> tuple[int, ...]:
 
 
 def _check_scalar(env: Env, name: str, value: Any, agents: tuple[int, ...]) -> None:
-    wanted, advice = (), "be a scalar of shape (). Index or squeeze it."
+    wanted: tuple[int, ...] = ()
+    advice = "be a scalar of shape (). Index or squeeze it."
     if agents and name == "reward":
-        wanted, advice = agents, f"have shape {agents}, with an entry for each agent."  # type: ignore[assignment]
+        wanted = agents
+        advice = f"have shape {agents}, with an entry for each agent."
     elif agents:
         advice = "be a scalar of shape (), since all the agents' episodes end together."
     elif env.num_agents is not None:

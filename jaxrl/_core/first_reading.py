@@ -45,7 +45,8 @@ def spec_of(env: Any) -> Spec:
         is_plain = space.dtype.kind == "f" and not images.is_image(space)
         return marked(space) if isinstance(space, Box) and not is_plain else space
 
-    spec, action = Spec.of(env), env.action_space
+    spec = Spec.of(env)
+    action = env.action_space
     differs = isinstance(action, Box) and (
         action.dtype != spec.action.dtype
         or (
@@ -54,9 +55,11 @@ def spec_of(env: Any) -> Spec:
         )
     )
     chosen = marked(spec.action, action.dtype) if differs else spec.action
-    spaces, reading = spec.observation, READING
+    spaces = spec.observation
+    reading = READING
     if spec.has_mask:  # which was an entry like any other
-        spaces, reading = masks.with_entry(spaces, observed(masks.entry(env.observation_space))), 1
+        spaces = masks.with_entry(spaces, observed(masks.entry(env.observation_space)))
+        reading = 1
     return Spec(map_spaces(as_read, spaces), chosen, spec.num_agents, reading)
 
 
@@ -99,7 +102,8 @@ class _Marked:
     """Stands for an env while a source is traced."""
 
     def __init__(self, env: Any) -> None:
-        self._env, self.action_space = env, marked(env.action_space)
+        self._env = env
+        self.action_space = marked(env.action_space)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)

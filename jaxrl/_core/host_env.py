@@ -74,7 +74,8 @@ class HostStep(NamedTuple):
     @classmethod
     def of_a_start(cls, obs: Any, info_keys: Sequence[str]) -> "HostStep":
         no = np.zeros(len(jax.tree.leaves(obs)[0]), bool)
-        zeros, none = no.astype(np.float32), np.full((len(no), len(REPORTED)), np.nan, np.float32)
+        zeros = no.astype(np.float32)
+        none = np.full((len(no), len(REPORTED)), np.nan, np.float32)
         return cls(no, zeros, obs, no, no, obs, dict.fromkeys(info_keys, zeros), none)
 
 

@@ -23,7 +23,8 @@ def is_image(space: Space) -> bool:
 
 def scaled(space: Box, x: jax.Array) -> jax.Array:
     """As float32. An image's bounds become 0 and 1, and those of uint8 are 0 and 255 at most."""
-    is_bytes, x = x.dtype == np.uint8, x.astype(jnp.float32)
+    is_bytes = x.dtype == np.uint8
+    x = x.astype(jnp.float32)
     if space._reading == 1 or not is_image(space) or space.dtype == bool:
         return x / 255 if is_bytes and len(space.shape) > 1 else x
     low, high = space.low, space.high

@@ -51,7 +51,8 @@ def fits(observation_space: Any, action_space: Space) -> bool:
 
 
 def check(env: Any) -> None:
-    mask, space = entry(env.observation_space), env.action_space
+    mask = entry(env.observation_space)
+    space = env.action_space
     if mask is not None and shapes(space) and not fits(env.observation_space, space):
         raise ConfigError(
             f"{env.name} has an {MASK} of shape {getattr(mask, 'shape', mask)}, but for {space} it "

@@ -76,7 +76,8 @@ def _tuples(name: str, values: Any, minimum: int) -> Any:
 
 
 def _check_choices(space: Discrete | MultiDiscrete, sizes: Any) -> None:
-    start, dtype = np.asarray(space.start), np.dtype(space.dtype)
+    start = np.asarray(space.start)
+    dtype = np.dtype(space.dtype)
     if start.shape not in ((), space.shape) or start.dtype.kind not in "iu":
         raise ConfigError(f"start={space.start!r} must be whole numbers of shape {space.shape}.")
     limits = np.iinfo(dtype if dtype.kind in "iu" and dtype.itemsize < 4 else _INT)
@@ -148,7 +149,8 @@ class Box:
     @classmethod
     def tree_unflatten(cls, constants: tuple[Any, Any], bounds: tuple[Any, Any]) -> "Box":
         box = object.__new__(cls)
-        (box.low, box.high), (box.shape, box.dtype) = bounds, constants
+        (box.low, box.high) = bounds
+        (box.shape, box.dtype) = constants
         return box
 
     def __eq__(self, other: object) -> bool:
@@ -224,7 +226,9 @@ def narrow(dtype: Any) -> np.dtype[Any]:
 
 def outside_box(low: Any, high: Any, shape: Sequence[int], dtype: Any, acts: bool = False) -> Box:
     """Gymnasium's or Minari's box in 32 bits. If it `acts`, no value of it lies outside theirs."""
-    low, high, dtype = np.asarray(low, np.float64), np.asarray(high, np.float64), narrow(dtype)
+    low = np.asarray(low, np.float64)
+    high = np.asarray(high, np.float64)
+    dtype = narrow(dtype)
     if dtype.kind in "iu" and not acts:
         fits = np.all((np.iinfo(dtype).min <= low) & (high <= np.iinfo(dtype).max))
         dtype = dtype if fits else np.dtype(np.float32)

@@ -49,7 +49,8 @@ class Spec:
         if any(images.is_image(s) and _is_traced(s) for s in jax.tree.leaves(spaces, is_space)):
             with jax.ensure_compile_time_eval():  # Under `jit`, even `jnp.zeros` is a tracer.
                 spaces = env.observation_space
-        spaces, action = map_spaces(observed, spaces), _chosen_from(env.action_space)
+        spaces = map_spaces(observed, spaces)
+        action = _chosen_from(env.action_space)
         if masks.fits(spaces, action):
             spaces = masks.with_entry(spaces, Box(shape=masks.entry(spaces).shape, dtype=bool))
         return cls(spaces, action, getattr(env, "_agents", None) or 1)
@@ -162,7 +163,8 @@ def encode(observation_space: Any, obs: Any) -> Any:
         parts = [leaf(Discrete(n), x[..., i]) for i, n in enumerate(np.ravel(space.sizes))]
         return jnp.concatenate(parts, axis=-1)
 
-    encoded, mask = map_spaces(leaf, observation_space, obs), masks.entry(observation_space)
+    encoded = map_spaces(leaf, observation_space, obs)
+    mask = masks.entry(observation_space)
     if isinstance(mask, Box) and mask.dtype == bool and mask._reading > 1:
         return masks.with_entry(encoded, masks.entry(obs).astype(bool))
     return encoded

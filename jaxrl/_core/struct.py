@@ -160,7 +160,8 @@ def _register(cls: type) -> None:
 
 def _checked(spec: dataclasses.Field[Any], value: Any) -> Any:
     """`value` in its normal form, so that equal settings share one compiled program."""
-    name, kinds = spec.name, type_names(spec)
+    name = spec.name
+    kinds = type_names(spec)
     if isinstance(value, jax.core.Tracer):
         if is_static(spec):
             raise ConfigError(

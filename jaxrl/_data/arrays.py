@@ -26,7 +26,8 @@ def copy_rows(values: np.ndarray, dtype: Any, index: np.ndarray | None = None) -
 
 def rows_differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Which rows differ by more than saving them as text or in float32 explains."""
-    differ, rows = np.zeros(len(first), bool), rows_per_chunk(first)
+    differ = np.zeros(len(first), bool)
+    rows = rows_per_chunk(first)
     for start in range(0, len(first), rows):
         part = slice(start, start + rows)
         same = np.isclose(first[part], second[part], rtol=1e-5, atol=1e-6)

@@ -112,8 +112,10 @@ class Dataset:
         return labels.table(*self._summary()) if isinstance(self.reward, np.ndarray) else None
 
     def _summary(self) -> tuple[str, list[tuple[str, str]]]:
-        returns, ends = self.episode_returns, np.flatnonzero(self._last)
-        lengths, failures = np.diff(ends, prepend=-1), self.terminated[ends].sum()
+        returns = self.episode_returns
+        ends = np.flatnonzero(self._last)
+        lengths = np.diff(ends, prepend=-1)
+        failures = self.terminated[ends].sum()
         lines = {
             "Format": self._origin.format,
             "Transitions": f"{len(self):,}",
@@ -144,7 +146,8 @@ def fitted(data: Dataset, env: Any) -> Dataset:
         values = spaces.arranged(space, getattr(data, role))
         if role == "action":
             if space is not data.action_space:
-                values, changes["_normalized"] = _for_env(data, env), False
+                values = _for_env(data, env)
+                changes["_normalized"] = False
             space = changes["action_space"] = spaces.for_actions(space, values)
         spaces.check_fit(space, values, role, data._origin, env.name)
         changes[role] = spaces.cast(space, values)

@@ -49,7 +49,8 @@ def find(
         flags.get(role, nowhere) for role in ("terminated", "truncated", "done", "last")
     )
     cut = flags.get("cut", nowhere)
-    last, notes = truncated | done | marked | cut, []
+    last = truncated | done | marked | cut
+    notes = []
 
     resets = rules.terminals_reset
     if resets is None and _runs_on(terminated, last, obs):

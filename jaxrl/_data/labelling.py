@@ -13,7 +13,8 @@ from jaxrl._data.arrays import copy_rows
 from jaxrl._data.dataset import Dataset
 from jaxrl._utils.errors import ConfigError, unknown
 
-_EPSILON, _ITERATIONS = 0.01, 100  # Sinkhorn's
+_EPSILON = 0.01  # Sinkhorn's
+_ITERATIONS = 100  # Sinkhorn's
 _LARGEST_PLAN = 10**8  # entries
 
 
@@ -66,7 +67,8 @@ def _otr(data: Dataset, expert: Dataset) -> np.ndarray:
         obs /= np.maximum(np.linalg.norm(obs, axis=1, keepdims=True), 1e-12)
         return np.split(obs, needs.starts(each)[1:])
 
-    own, shown = episodes(data, "data"), episodes(expert, "expert")
+    own = episodes(data, "data")
+    shown = episodes(expert, "expert")
     if (longest := max(map(len, own))) * max(map(len, shown)) > _LARGEST_PLAN:
         raise ConfigError(
             f"Episodes of {longest:,} and {max(map(len, shown)):,} steps are too long for OTR to "
@@ -79,7 +81,8 @@ def _otr(data: Dataset, expert: Dataset) -> np.ndarray:
 def _aligned(episode: np.ndarray, expert: np.ndarray) -> np.ndarray:
     """The rewards of one episode. Both have rows of length 1, so that a product is a cosine."""
     cost = 1 - episode @ expert.T
-    kernel, share = np.exp(-cost / _EPSILON), np.ones(len(episode))
+    kernel = np.exp(-cost / _EPSILON)
+    share = np.ones(len(episode))
     for _ in range(_ITERATIONS):
         demand = len(episode) / len(expert) / (share @ kernel)
         share = 1 / (kernel @ demand)

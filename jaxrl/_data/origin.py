@@ -65,7 +65,8 @@ class Origin:
         if self.episodes is not None:
             starts, names = self.episodes
             episode = int(np.searchsorted(starts, row, side="right")) - 1
-            key, row = f"{key} of {names[episode]}", row - starts[episode]
+            key = f"{key} of {names[episode]}"
+            row = row - starts[episode]
         return self.error(f"{key}, row {row}, {problem}")
 
     def require(
@@ -85,7 +86,8 @@ class Origin:
 
     def require_memory(self, size: float, verb: str = "declares") -> None:
         """Raise unless a file with `size` bytes of arrays can be loaded."""
-        needed, free = 2 * size, free_on_host()  # as read, and as a data set
+        needed = 2 * size  # as read, and as a data set
+        free = free_on_host()
         if needed > free:
             raise self.error(
                 f"it {verb} {size / 2**30:,.1f} GiB of data, and loading takes twice that, but "

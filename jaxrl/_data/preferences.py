@@ -52,7 +52,9 @@ def with_preferences(
             the first always is.
     """
     needs.require_dataset(data)
-    length, first, second = whole("length", length), np.asarray(first), np.asarray(second)
+    length = whole("length", length)
+    first = np.asarray(first)
+    second = np.asarray(second)
     label = np.ones(first.shape) if label is None else np.asarray(label)
     if not (first.ndim == 1 and first.size and first.shape == second.shape == label.shape):
         raise ConfigError(
@@ -109,7 +111,8 @@ def with_table(data: Dataset, file: str, decimal: str | None) -> Dataset:
     origin.require("label", label, lambda x: (x >= 0) & (x <= 1), "is not from 0 to 1.")
 
     places = np.arange(len(data)) if data._origin.rows is None else data._origin.rows
-    order, ends = np.argsort(places), np.flatnonzero(data._last)
+    order = np.argsort(places)
+    ends = np.flatnonzero(data._last)
 
     def kept(place: np.ndarray) -> np.ndarray:
         return order[np.searchsorted(places, place, sorter=order).clip(max=len(data) - 1)]

@@ -33,8 +33,10 @@ def quality(
     if reference is not None:
         needs.require_dataset(reference, "reference")
         needs.require_alike(data, reference, "reference")
-    bins, ranges = whole("bins", bins), data if reference is None else reference
-    pairs, tq = _unique_pairs(data, ranges, bins), None
+    bins = whole("bins", bins)
+    ranges = data if reference is None else reference
+    pairs = _unique_pairs(data, ranges, bins)
+    tq = None
     ends = data.reference_scores if reference_scores is None else reference_scores
     if ends is not None:
         tq = float(scores.normalized_score(data.episode_returns.mean(dtype=float), ends)) / 100
@@ -44,10 +46,12 @@ def quality(
 
 def _unique_pairs(data: Dataset, ranges: Dataset, bins: int) -> int:
     """Counted by a 64-bit hash of each row, which needs no second copy of the data."""
-    hashes, rng = np.zeros(len(data), np.uint64), np.random.default_rng(0)
+    hashes = np.zeros(len(data), np.uint64)
+    rng = np.random.default_rng(0)
     leaves = (jax.tree.leaves((each.obs, each.action)) for each in (data, ranges))
     for x, known in zip(*leaves, strict=True):
-        x, known = x.reshape(len(x), -1), known.reshape(len(known), -1)
+        x = x.reshape(len(x), -1)
+        known = known.reshape(len(known), -1)
         factors = rng.integers(2**64, size=x.shape[1], dtype=np.uint64) | np.uint64(1)
         low, high = known.min(axis=0).astype(float), known.max(axis=0).astype(float)
         for start in range(0, len(x), rows := rows_per_chunk(x)):

@@ -147,7 +147,8 @@ def check_fit(spaces: Any, values: Any, role: str, origin: Origin, whose: str) -
 
 def _check_values(space: Space, x: np.ndarray, role: str, origin: Origin, whose: str) -> None:
     if not isinstance(space, Box):
-        first, start = np.asarray(space.start), space.start
+        first = np.asarray(space.start)
+        start = space.start
         end = first + sizes_of(space)
         problem = f"is outside {space}, as {whose} has it. Choices are whole numbers from {start}."
         origin.require(role, x, lambda x: _whole(x) & (x >= first) & (x < end), problem)

@@ -26,7 +26,8 @@ from jax.extend import core
 
 from jaxrl._utils import leaves
 
-_COUNT, _VECTOR = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((64,), np.float32)
+_COUNT = jax.ShapeDtypeStruct((), np.int32)
+_VECTOR = jax.ShapeDtypeStruct((64,), np.float32)
 _NUMBER = jax.ShapeDtypeStruct((), np.float32)
 # For a schedule or a function of the learning rate, an activation or a guide, and a loss.
 _TRIALS = (_COUNT,), (_VECTOR,), (_VECTOR, _VECTOR), (_VECTOR, _VECTOR, _NUMBER)
@@ -153,8 +154,10 @@ class _Reader:
             self._object(node, names)
 
     def _function(self, function: types.FunctionType) -> None:
-        code, package = function.__code__, _package_of(function)
-        held, names = captured(function), _mentioned(code)
+        code = function.__code__
+        package = _package_of(function)
+        held = captured(function)
+        names = _mentioned(code)
         if package in _LIBRARIES:
             self.versions[package] = _version(package)
         if _is_library(package):

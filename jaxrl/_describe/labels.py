@@ -35,7 +35,8 @@ def plain(configs: Sequence[Any], base: Mapping[str, Any] | None = None) -> list
             values.setdefault(rivals(row, name), {})[repr(node)] = node
     names = {axis: _told_apart(nodes) for axis, nodes in values.items()}
 
-    result, seen = [], collections.Counter[str]()
+    result = []
+    seen = collections.Counter[str]()
     alike = collections.Counter(map(repr, rows))
     for row in rows:
         result.append({name: names[rivals(row, name)][repr(x)] for name, x in row.items()})

@@ -49,7 +49,8 @@ def collect(
     """
     tracing.afresh()
     check_traced(env)
-    steps, key = whole("steps", steps), jax.random.key(checks.check_seed(seed))
+    steps = whole("steps", steps)
+    key = jax.random.key(checks.check_seed(seed))
     if isinstance(policy, str) and policy == "random":
         policy = None
     else:
@@ -139,7 +140,8 @@ def _compiled(
 ) -> Iterator[dict[str, Any]]:
     """Each env's steps up to the first ending past its share, which favours no short episodes."""
     columns = lanes * behaviour.spec.num_agents
-    share, ends = -(-steps // columns), np.zeros(columns, int)
+    share = -(-steps // columns)
+    ends = np.zeros(columns, int)
     chunks: list[dict[str, Any]] = []
     collector = _start(env, behaviour, jax.random.fold_in(key, 0), lanes=lanes)
     while not ends.all():

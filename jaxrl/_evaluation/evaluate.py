@@ -24,7 +24,9 @@ from jaxrl._utils.errors import ConfigError, no_value, whole
 
 _BLOCK = 50  # steps between two looks at whether all episodes are over, on an accelerator
 _ACTING = 2**30  # folded into the key of a step, for sampled actions
-_ENDLESS, _OUTSIDE = "endless", "outside"  # like an empty mask, these leave an episode no return
+# Like an empty mask, these leave an episode no return.
+_ENDLESS = "endless"
+_OUTSIDE = "outside"
 
 
 def evaluate(
@@ -145,7 +147,8 @@ def run_episodes(
     one that does not end, in an env with no limit, unless it is to be `cut_at` some length.
     """
     reset_key, step_key = jax.random.split(key)
-    limit, agents = env.max_episode_steps or cut_at or STEPS_WITHOUT_LIMIT, env._agents
+    limit = env.max_episode_steps or cut_at or STEPS_WITHOUT_LIMIT
+    agents = env._agents
     names = infos.scalars(infos.shapes(env), 0) if info else []
     has_mask = masks.fits(env.observation_space, env.action_space)
     faults = [masks.EMPTY] * has_mask + [_ENDLESS] * (not (env.max_episode_steps or cut_at))
@@ -159,7 +162,8 @@ def run_episodes(
         obs, state, reward, terminated, truncated = step_batch(
             env, jax.random.split(key, episodes), now.state, action, now.elapsed
         )
-        done, reward = terminated | truncated, multi_agent.team_reward(agents, reward)
+        done = terminated | truncated
+        reward = multi_agent.team_reward(agents, reward)
         told = infos.of_batch(env, now.state, action, state) if names else {}
         added = {RETURN: last_reward(reward, obs, done), "length": 1}
         added |= {f"total_{name}": infos.addend(told, name) for name in names}
@@ -169,7 +173,8 @@ def run_episodes(
         if _OUTSIDE in faults:
             added[_OUTSIDE] = is_outside(env.action_space, action)
         added[_ENDLESS] = ~done & (now.elapsed + 1 == limit)
-        new, errors = {}, dict(now.errors)
+        new = {}
+        errors = dict(now.errors)
         for name in filter(now.found.__contains__, added):
             new[name], errors[name] = sums.add(now.found[name], errors[name], added[name])
         new |= {f"final_{name}": told[name] for name in names}

@@ -22,7 +22,9 @@ from jaxrl._utils.errors import ConfigError, whole
 from jaxrl.parts import batches, critics, networks
 from jaxrl.parts.normalizers import ObsNormalizer
 
-_BATCH, _RATE, _TAU = 256, 2e-3, 0.1
+_BATCH = 256
+_RATE = 2e-3
+_TAU = 0.1
 _ROWS = 4096  # that a policy acts on at once, and the most starts that are averaged
 
 
@@ -55,7 +57,8 @@ def estimate_return(
     always_ends = np.all(data.terminated[data._last])
     if not isinstance(gamma, numbers.Real) or not (0 <= gamma < 1 or (gamma == 1 and always_ends)):
         raise ConfigError(f"gamma={gamma!r} must be in [0, 1), or 1 if every episode terminates.")
-    sizes, steps = tuple(whole("hidden_sizes", n) for n in hidden_sizes), whole("steps", steps)
+    sizes = tuple(whole("hidden_sizes", n) for n in hidden_sizes)
+    steps = whole("steps", steps)
     keys = jax.random.split(jax.random.key(check_seed(seed)), 3)
     if not isinstance(policy, Policy):
         policy = check_policy(policy, NoEnv.like(data))

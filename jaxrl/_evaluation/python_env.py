@@ -46,7 +46,8 @@ def steps(
     env: HostEnv, act: Act, memory: Any, count: int, *seeds: int, cut_at: int | None = None
 ) -> Iterator[Step]:
     """`count` episodes for each seed, in lockstep. In an env with no limit they may be `cut_at`."""
-    limit, running = env.max_episode_steps or cut_at, np.ones(count * len(seeds), bool)
+    limit = env.max_episode_steps or cut_at
+    running = np.ones(count * len(seeds), bool)
     has_mask = masks.fits(env.observation_space, env.action_space)
     with contextlib.closing(env.open(count, seeds)) as simulators:
         for elapsed in range(1, (limit or STEPS_WITHOUT_LIMIT) + 1):
@@ -89,9 +90,11 @@ def run_episodes(
         actions = [policy(jax.tree.map(lambda x, i=i: x[i], obs), *keys()) for i in rows]
         return np.stack([cast_action(env.action_space, np.asarray(a)) for a in actions]), memory
 
-    parts, width = [], env.width or SIDE_BY_SIDE
+    parts = []
+    width = env.width or SIDE_BY_SIDE
     for start in range(0, episodes, width):
-        count, seed = env.width or min(width, episodes - start), seed_from(key, start)
+        count = env.width or min(width, episodes - start)
+        seed = seed_from(key, start)
         memory = policy.init_memory(count) if isinstance(policy, Policy) else ()
         parts.append(_summary(steps(env, act, memory, count, seed, cut_at=cut_at)))
     found = {name: np.concatenate([part[name] for part in parts])[:episodes] for name in parts[0]}
@@ -110,14 +113,16 @@ def mean_returns(
     together = 1 if env.width else _POOL // min(episodes, SIDE_BY_SIDE)
     means = []
     for first in range(0, len(policies), together):
-        some, own = policies[first : first + together], keys[first : first + together]
+        some = policies[first : first + together]
+        own = keys[first : first + together]
         if len(some) == 1:
             found = run_episodes(some[0], env, own[0], episodes, cut_at=cut_at)
             means.append(float(found[RETURN].mean()))
             continue
         returns = []
         for start in range(0, episodes, SIDE_BY_SIDE):
-            count, seeds = min(SIDE_BY_SIDE, episodes - start), [seed_from(k, start) for k in own]
+            count = min(SIDE_BY_SIDE, episodes - start)
+            seeds = [seed_from(k, start) for k in own]
             stacked, memory = _stacked(some, count=count)
             act = functools.partial(_step_each, stacked)
             played = steps(env, act, memory, count, *seeds, cut_at=cut_at)

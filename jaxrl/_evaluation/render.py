@@ -66,8 +66,11 @@ def render(
     suffix = suffix_for(env)
     if path is not None:
         _checked_path(path, suffix)
-    key, limit = jax.random.key(check_seed(seed)), whole("max_steps", max_steps)
-    moments, pictures, total = [], [], 0.0
+    key = jax.random.key(check_seed(seed))
+    limit = whole("max_steps", max_steps)
+    moments = []
+    pictures = []
+    total = 0.0
     for obs, state, reward in _episode(check_policy(policy, env), env, key, limit):
         total += reward
         moments.append((obs, state))

@@ -59,7 +59,9 @@ class Adam(Operation):
         in_moments: list[int] = []
         counts = []
         for i, size in enumerate(sizes):
-            array, total, first = self.packed[:i].count(False), size, 0
+            array = self.packed[:i].count(False)
+            total = size
+            first = 0
             if self.packed[i]:
                 array = self.packed.count(False)
                 total = sum(itertools.compress(sizes, self.packed))

@@ -197,7 +197,8 @@ class Backward(Forward):
         return self._launch(backward, programs, reads, writes, **flags)
 
     def results(self, written: list[Any], x: Any, *_: Any) -> list[Any]:
-        dx, sums = written[: self.of_inputs], written[self.of_inputs :]
+        dx = written[: self.of_inputs]
+        sums = written[self.of_inputs :]
         by_member = (each.reshape(len(x), -1, *each.shape[1:]) for each in sums)
         return [*dx, *(each.sum(axis=1) for each in by_member)]
 
@@ -267,7 +268,8 @@ def _count(operation: Backward) -> int:
 
 
 def _tangent(*given: Any, operation: Backward, card: Card) -> list[Any]:
-    arrays, moved = given[: _count(operation)], given[_count(operation) :]
+    arrays = given[: _count(operation)]
+    moved = given[_count(operation) :]
     tangents = [jnp.zeros_like(x) for x in arrays]
     for place, tangent in zip(operation.wanted(*range(len(arrays))), moved, strict=True):
         tangents[place] = tangent
@@ -276,7 +278,8 @@ def _tangent(*given: Any, operation: Backward, card: Card) -> list[Any]:
 
 
 def _transpose(cotangents: Any, *given: Any, operation: Backward, card: Card) -> list[Any]:
-    arrays, moved = given[: _count(operation)], given[_count(operation) :]
+    arrays = given[: _count(operation)]
+    moved = given[_count(operation) :]
     if isinstance(cotangents[0], ad.Zero):
         return [None] * len(given)
     grads = _backward_p.bind(*arrays, *cotangents, operation=operation, card=card)

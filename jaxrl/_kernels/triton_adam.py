@@ -35,7 +35,9 @@ def step(
     """
     member = tl.program_id(0).to(tl.int64)
     scalars = SCALARS + 4 * member
-    rate, first, second = tl.load(scalars), 1 / tl.load(scalars + 2), 1 / tl.load(scalars + 3)
+    rate = tl.load(scalars)
+    first = 1 / tl.load(scalars + 2)
+    second = 1 / tl.load(scalars + 3)
     grads = ()
     for i in tl.static_range(len(SIZES)):
         inside = tl.arange(0, BLOCKS[i]) < SIZES[i]
@@ -45,7 +47,8 @@ def step(
         squares = 0.0
         for i in tl.static_range(len(SIZES)):
             squares += tl.sum(grads[i] * grads[i], 0)
-        norm, largest = tl.sqrt(squares), tl.load(scalars + 1)
+        norm = tl.sqrt(squares)
+        largest = tl.load(scalars + 1)
         scale = tl.where(norm <= largest, 1.0, largest / norm)
     for i in tl.static_range(len(SIZES)):
         inside = tl.arange(0, BLOCKS[i]) < SIZES[i]

@@ -72,7 +72,8 @@ def _hidden(z, LAYER, member, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr):
     """From a layer's matmul to its output, its slope, and LayerNorm's result and 1 / std."""
     columns = tl.arange(0, z.shape[1])
     z += _load_row(LAYER[1], member, columns, WIDTH)
-    normalized, inverse_std = z, z
+    normalized = z
+    inverse_std = z
     if len(LAYER) == 4:
         centred = tl.where(columns[None, :] < WIDTH, z - tl.sum(z, 1)[:, None] / WIDTH, 0.0)
         inverse_std = tl.rsqrt(tl.sum(centred * centred, 1)[:, None] / WIDTH + 1e-6)
@@ -98,12 +99,14 @@ def _torso(
     """What `_hidden` gives for each layer, on the first `count` rows at `x`."""
     z = tl.zeros((TILE, BLOCKS[1]), tl.float32)
     for first in range(0, WIDTHS[0], BLOCKS[0]):
-        inputs, units = first + tl.arange(0, BLOCKS[0]), tl.arange(0, BLOCKS[1])
+        inputs = first + tl.arange(0, BLOCKS[0])
+        units = tl.arange(0, BLOCKS[1])
         kernel = _load_kernel(LAYERS[0][0], member, inputs, units, WIDTHS[0], WIDTHS[1])
         z = tl.dot(_load(x, tl.arange(0, TILE), inputs, count, WIDTHS[0]), kernel, z, PRECISION)
     found = (_hidden(z, LAYERS[0], member, WIDTHS[1], ACTIVATION),)
     for i in tl.static_range(1, len(LAYERS) - 1):
-        inputs, units = tl.arange(0, BLOCKS[i]), tl.arange(0, BLOCKS[i + 1])
+        inputs = tl.arange(0, BLOCKS[i])
+        units = tl.arange(0, BLOCKS[i + 1])
         kernel = _load_kernel(LAYERS[i][0], member, inputs, units, WIDTHS[i], WIDTHS[i + 1])
         z = tl.dot(found[i - 1][0], kernel, None, PRECISION)
         found += (_hidden(z, LAYERS[i], member, WIDTHS[i + 1], ACTIVATION),)
@@ -129,11 +132,13 @@ def forward(
     tiles = (rows + TILE - 1) // TILE
     member = (tl.program_id(0) // tiles).to(tl.int64)
     start = tl.program_id(0) % tiles * TILE
-    row, count = member * rows + start, rows - start
+    row = member * rows + start
+    count = rows - start
     x = X + row * WIDTHS[0]
     h = _torso(x, count, LAYERS, member, WIDTHS, BLOCKS, TILE, ACTIVATION, PRECISION)[HEAD - 1][0]
     for first in range(0, OUTPUTS, BLOCKS[HEAD + 1]):
-        units, outputs = tl.arange(0, BLOCKS[HEAD]), first + tl.arange(0, BLOCKS[HEAD + 1])
+        units = tl.arange(0, BLOCKS[HEAD])
+        outputs = first + tl.arange(0, BLOCKS[HEAD + 1])
         kernel = _load_kernel(LAYERS[HEAD][0], member, units, outputs, WIDTHS[HEAD], OUTPUTS)
         y = tl.dot(h, kernel, None, PRECISION) + _load_row(
             LAYERS[HEAD][1], member, outputs, OUTPUTS
@@ -208,7 +213,8 @@ def backward(
     # Addresses that were hoisted out of this loop would fill the registers.
     for start in tl.range(begin, tl.minimum(begin + share, rows), TILE, disable_licm=True):
         turn = program, tl.minimum(start - begin, 1)
-        row, count = member * rows + start, rows - start
+        row = member * rows + start
+        count = rows - start
         x = X + row * INPUTS
         hidden = _torso(x, count, LAYERS, member, WIDTHS, BLOCKS, TILE, ACTIVATION, PRECISION)
         tl.debug_barrier()  # or the compiler keeps each kernel that it has loaded, for the way back
@@ -229,7 +235,8 @@ def backward(
 
         for i in tl.static_range(HEAD - 1, 0, -1):
             g = _through(g, hidden[i], LAYERS[i], SUMS[i], member, turn, WIDTHS[i + 1], OF_WEIGHTS)
-            before, units = tl.arange(0, BLOCKS[i]), tl.arange(0, BLOCKS[i + 1])
+            before = tl.arange(0, BLOCKS[i])
+            units = tl.arange(0, BLOCKS[i + 1])
             if OF_WEIGHTS:
                 h = hidden[i - 1][0]
                 _add_outer(SUMS[i], turn, before, units, WIDTHS[i], WIDTHS[i + 1], h, g, PRECISION)

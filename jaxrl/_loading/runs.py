@@ -123,8 +123,10 @@ def resume(
         devices: The most to use. A data-parallel run keeps its number of replicas on any.
     """
     tracing.afresh()
-    opened, callbacks = Folder(as_path("folder", folder)), as_callbacks(callback)
-    every, record = cadence.checked(checkpoint_every), opened.read()
+    opened = Folder(as_path("folder", folder))
+    callbacks = as_callbacks(callback)
+    every = cadence.checked(checkpoint_every)
+    record = opened.read()
     with objects.naming_damage(opened.record_file):
         is_search = record["kind"] == "search"
         if record["kind"] == "round" or (is_search and (steps, stop_at, keep) != (None,) * 3):
@@ -158,7 +160,8 @@ def resume(
                 experiment = dataclasses.replace(experiment, later_steps=later_steps)
             if stop_at is not None:
                 experiment = dataclasses.replace(experiment, stop_at=stop_at)
-            keep, hosts = cadence.checked_keep(keep), Hosts.of(chosen)
+            keep = cadence.checked_keep(keep)
+            hosts = Hosts.of(chosen)
             writer = RunWriter(opened, experiment, hosts, every, record, keep, tensorboard)
             if steps is not None:
                 _check_budget(experiment, writer)
@@ -250,10 +253,11 @@ def _may_be_spent(member: Member) -> bool:
 
 
 def _check_rates(snapshot: Snapshot) -> None:
-    state, done = snapshot.state, int(snapshot.state.clock.iteration)
-    updates = jnp.int32(np.max(getattr(state.agent, "updates", 0)))
+    done = int(snapshot.state.clock.iteration)
+    updates = jnp.int32(np.max(getattr(snapshot.state.agent, "updates", 0)))
     for member in filter(_may_be_spent, snapshot.members):
-        rate, schedule = getattr(member.problem.agent, "learning_rate"), member.schedule  # noqa: B009
+        rate = getattr(member.problem.agent, "learning_rate")  # noqa: B009
+        schedule = member.schedule
         goes_on = done < schedule.stops[-1].iteration
         if goes_on and done and schedules.value(rate, done / schedule.horizon, updates) <= _NO_RATE:
             raise ConfigError(

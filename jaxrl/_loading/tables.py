@@ -19,7 +19,8 @@ _KEYS = ["config", "seed", "step"]
 
 def traces(path: Path, metric: str | None, trials: bool) -> Traces:
     folder = Folder(path)
-    record, name = folder.read(), path.absolute().name
+    record = folder.read()
+    name = path.absolute().name
     with naming_damage(folder.record_file):
         if record["kind"] != "search":
             return _of_table(folder, record, name, metric)
@@ -55,13 +56,15 @@ def _of_table(folder: Folder, record: dict[str, Any], name: str, metric: str | N
         all_failed = table.loc[row].notna().any(axis=1).groupby("step").sum() == 0
         by_step = by_step.loc[:, by_step.notna().any() | all_failed]
         config = configs[int(row)]
-        steps, env = by_step.columns.to_numpy(np.int64), config.get("env") or _place(record)
+        steps = by_step.columns.to_numpy(np.int64)
+        env = config.get("env") or _place(record)
         complete = steps.max(initial=0) == record["ends"][int(row)]
         if record.get("stop_at") is not None:
             reached = table.loc[row, RETURN].groupby("seed").max() >= np.float32(record["stop_at"])
             by_step.update(by_step.loc[reached.index[reached]].ffill(axis=1))
             complete |= reached.all()
-        curves, seeds = by_step.to_numpy(np.float32), tuple(record["seeds"])
+        curves = by_step.to_numpy(np.float32)
+        seeds = tuple(record["seeds"])
         items.append(Trace(name, env, config, steps, curves, complete, seeds))
     return Traces(quantity, items)
 

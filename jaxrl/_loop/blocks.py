@@ -18,7 +18,8 @@ import numpy as np
 from jaxrl._compile import draws, scans
 from jaxrl._core.source import Phases
 
-_USUAL, _LONGEST = 50, 128  # iterations in a block
+_USUAL = 50  # iterations in a block
+_LONGEST = 128
 _MOST_COPIES = 8  # of an iteration in a block. More would take too long to compile.
 _NEVER = 2**31 - 1
 
@@ -59,7 +60,8 @@ class _Stage(NamedTuple):
 
     def advance(self, step: Step, iteration: jax.Array, end: jax.Array, carry: Any) -> Any:
         """`split`, for traced numbers. `iteration` is not before this stage, unless `end` is."""
-        end, period = jnp.minimum(end, self.end), len(self.singles)
+        end = jnp.minimum(end, self.end)
+        period = len(self.singles)
         kinds = list(dict.fromkeys(self.singles))
 
         def single(iteration: jax.Array, carry: Any) -> Any:

@@ -43,7 +43,8 @@ class EvalSchedule:
                 f"steps={budgets[-1]} ends within the warm-up of {source.idle_iterations * size} "
                 "steps, so nothing will be learned. Use more steps, or lower warmup_steps."
             )
-        evals, logs = _evenly(num_evals, ends), _evenly(num_logs, ends)
+        evals = _evenly(num_evals, ends)
+        logs = _evenly(num_logs, ends)
         evals |= {0} if eval_at_start else set()
         stops = (Stop(i, i in logs, i in evals) for i in sorted(evals | logs) if i <= ends[-1])
         return cls(size, max(ends), tuple(stops), stop_at)
@@ -87,7 +88,8 @@ def _iterations(steps: int, size: int) -> int:
 
 def _evenly(count: int, ends: list[int]) -> set[int]:
     """Evenly over the first budget, and over what each longer one adds at that one's spacing."""
-    places, reached = set(ends), 0
+    places = set(ends)
+    reached = 0
     for end in ends:
         parts = min(count, end)
         places |= {i for part in range(parts) if (i := end * (part + 1) // parts) > reached}

@@ -83,7 +83,8 @@ def abstract_state(metric_names: Iterable[str], problem: Problem) -> TrainState:
 
 
 def _around(problem: Problem, agent_state: Any, key: jax.Array, horizon: Any) -> TrainState:
-    agent, source_key = _learner(problem), jax.random.fold_in(key, _SOURCE)
+    agent = _learner(problem)
+    source_key = jax.random.fold_in(key, _SOURCE)
     return TrainState(
         agent=agent_state,
         source=_source(problem).init(agent, agent_state, problem.env, problem.data, source_key),
@@ -108,7 +109,8 @@ def _iterate(
     clock: Clock,
 ) -> tuple[Any, Any, Totals]:
     key = jax.random.fold_in(jax.random.fold_in(key, _TRAIN), clock.iteration)
-    agent, source = _learner(problem), _source(problem)
+    agent = _learner(problem)
+    source = _source(problem)
     source = source if phase is None else source._in_phase(phase)
     env = first_reading.acting(problem.env, problem.spec)
     epsilon = formats.rules(problem.begun_in).adam_epsilon
@@ -159,12 +161,15 @@ def advance(
         *states, totals = _iterate(phase, problem, carry[0], carry[1], state.key, clock)
         return *states, record(carry[2], iteration, totals)
 
-    start, carry = state.clock.iteration, (state.agent, state.source, records)
+    start = state.clock.iteration
+    carry = (state.agent, state.source, records)
     if isinstance(iterations, Block):
-        end, carry = start + iterations.length, iterations.run(step, start, carry)
+        end = start + iterations.length
+        carry = iterations.run(step, start, carry)
     else:
         end = start + jnp.maximum(jnp.asarray(iterations, jnp.int32), 0)
-        first, turn = carry, functools.partial(step, None)
+        first = carry
+        turn = functools.partial(step, None)
 
         def fast() -> Any:
             if blocks is None:
@@ -191,7 +196,8 @@ def evaluate(problem: Problem, state: TrainState, episodes: int) -> jax.Array:
     def mean_return(env: Env) -> jax.Array:
         if isinstance(env, HostEnv | NoEnv):
             return jnp.float32(no_value())
-        key, cut_at = evaluation_key(state), formats.rules(problem.begun_in).evaluation_limit
+        key = evaluation_key(state)
+        cut_at = formats.rules(problem.begun_in).evaluation_limit
         found = run_episodes(policy(problem, state), env, key, episodes, cut_at=cut_at)
         return found[RETURN].mean()
 

@@ -69,9 +69,14 @@ class TrainFunction:
         problem, schedule = self._prepare(agent, data, first_reading.reading_of_run(init))
         problem.check_training()
         problem.check_memory(jax.local_devices()[:1])
-        weights, episodes = warm_start.weights_of(init, agent), self._eval_episodes
+        weights = warm_start.weights_of(init, agent)
         return _train(
-            problem, key, weights, schedule=schedule, episodes=episodes, version=self._version
+            problem,
+            key,
+            weights,
+            schedule=schedule,
+            episodes=self._eval_episodes,
+            version=self._version,
         )
 
     def init(self, agent: Agent, key: jax.Array, data: Any = None, init: Any = None) -> TrainState:

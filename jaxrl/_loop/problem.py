@@ -57,10 +57,8 @@ class Problem(Struct):
         source = checks.check_is_agent(agent).source()
         if not isinstance(data, DataLeftOut):
             source.check(env, data)
-        names, others = (
-            tuple(eval_env) if isinstance(eval_env, Mapping) else (),
-            checks.eval_envs(eval_env),
-        )
+        names = tuple(eval_env) if isinstance(eval_env, Mapping) else ()
+        others = checks.eval_envs(eval_env)
         others = [first_reading.env_of(each) if reading == 1 else each for each in others]
         eval_env = others.pop(0) if others else None
         if env is None and eval_env is None and not hasattr(data, "action_space"):

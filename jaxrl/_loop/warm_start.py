@@ -35,7 +35,8 @@ def apply(agent: Agent, state: Any, weights: Weights) -> Any:
     """A fresh state of `agent` with `weights` put in."""
     # What the earlier agent had no such field for starts afresh.
     fields = [x for x in _fields(agent, state) if x in agent.weights or leaves.under(weights, [x])]
-    needed, given = _of(state, fields), leaves.under(weights, fields)
+    needed = _of(state, fields)
+    given = leaves.under(weights, fields)
     if not needed:
         raise ConfigError(
             f"init has nothing to set: the state of {type(agent).__name__} has none of its "

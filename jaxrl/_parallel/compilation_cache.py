@@ -11,7 +11,8 @@ from pathlib import Path
 from jaxrl._utils import files
 from jaxrl._utils.errors import ConfigError
 
-_ENTRIES, _CHECKED = "*-" + "[0-9a-f]" * 64 + "-cache", ".jaxrl-checked.json"
+_ENTRIES = "*-" + "[0-9a-f]" * 64 + "-cache"
+_CHECKED = ".jaxrl-checked.json"
 _SECONDS = 1  # In a large cache, the older entries wait for the next process.
 MOST_BYTES = 2**31
 _ZSTD = b"\x28\xb5\x2f\xfd"
@@ -29,7 +30,8 @@ def remove_damaged(folder: Path) -> None:
     # The cache may be read-only, or another process may be removing the same entry.
     with contextlib.suppress(OSError, ConfigError):
         found = {path: path.stat() for path in folder.glob(_ENTRIES)}
-        whole, end = set(), time.monotonic() + _SECONDS
+        whole = set()
+        end = time.monotonic() + _SECONDS
         for path in sorted(found, key=lambda path: -found[path].st_mtime):
             stamp = f"{path.name} {found[path].st_size} {found[path].st_mtime_ns}"
             if stamp not in checked and time.monotonic() > end:

@@ -46,7 +46,8 @@ class CompiledLoop:
         self, population: Population, horizon: int, weights: Weights | None, episodes: int
     ) -> None:
         """Traces, which raises what is wrong with a problem."""
-        self.population, self._episodes = population.on_devices(), episodes
+        self.population = population.on_devices()
+        self._episodes = episodes
         _, self._start = population.put(None, (np.int32(horizon), jax.device_get(weights)))
         self._chunks: dict[tuple[int, bool], Any] = {}
         self._queued: collections.deque[jax.Array] = collections.deque()  # a result of each
@@ -58,7 +59,8 @@ class CompiledLoop:
         self._replicas = problem.replicas
         self._shapes = join(*population.put(*split(self._traced_init.out_info)))
         self.metric_names = list(self._shapes.totals)
-        self.size, self.state_bytes = np.size(population.seeds), leaves.size_in_bytes(self._shapes)
+        self.size = np.size(population.seeds)
+        self.state_bytes = leaves.size_in_bytes(self._shapes)
         # Each device has a copy of the data, and of the env's arrays.
         self.shared_bytes = leaves.size_in_bytes(population.replicated) * len(population.devices)
 
@@ -101,7 +103,8 @@ class CompiledLoop:
 
     def check_fits(self, is_compiled: bool = False) -> None:
         """Raise a `ConfigError` if one member cannot fit: by its trace, or as the compiler says."""
-        agent, options = self._agent, {"eval_episodes": self._episodes}
+        agent = self._agent
+        options = {"eval_episodes": self._episodes}
         training = next(self.traced_advances())[1].jaxpr.jaxpr
         if not is_compiled:
             memory.check_program(agent, training, self.size, **options)
@@ -121,7 +124,8 @@ class CompiledLoop:
 
         kinds = self._blocks.kinds if self._blocks else [None]
         self._advances = {block: eagerly(_advance, block) for block in kinds}
-        self._init, self._evaluate = eagerly(_init), eagerly(_evaluate, self._episodes)
+        self._init = eagerly(_init)
+        self._evaluate = eagerly(_evaluate, self._episodes)
 
     def compile(self) -> None:
         self._executables: list[Any] = []
@@ -150,7 +154,8 @@ class CompiledLoop:
             return tracing.on_trees(experiment.result(), traced)
 
         try:
-            advances, options = {}, None
+            advances = {}
+            options = None
             for block, traced in self.traced_advances():
                 options = options or _xla_cpu.compiler_options(
                     traced, here, self.size // len(devices)
@@ -161,7 +166,8 @@ class CompiledLoop:
             init = start(next(others), None, self.population, self._start)
             evaluate = start(next(others), options, self.population, self._shapes)
             self._advances = {block: finish(*each) for block, each in advances.items()}
-            self._init, self._evaluate = finish(*init), finish(*evaluate)
+            self._init = finish(*init)
+            self._evaluate = finish(*evaluate)
         finally:
             pool.shutdown(wait=False)  # Ctrl-C is not to wait for the compiler
 
@@ -196,7 +202,8 @@ class CompiledLoop:
 
         Of a lazy array, each process reads its own rows.
         """
-        arrays, wanted = self.population.padded(arrays), leaves.named(self._shapes)
+        arrays = self.population.padded(arrays)
+        wanted = leaves.named(self._shapes)
         # Sums of metrics do not bear on learning, so an agent may have gained or lost some.
         sums = {n: np.zeros(x.shape, x.dtype) for n, x in leaves.under(wanted, ["totals"]).items()}
         stale = leaves.under(arrays, ["totals"]).keys() - sums.keys()
@@ -266,7 +273,8 @@ def _advance(
         return records[0] + metrics.stacked(totals), health.note(records[1], totals, iteration + 1)
 
     def member(problem: Problem, own: tuple[TrainState, Health], shared: Any) -> Any:
-        (state, found), (clock, (count, new_log)) = own, shared
+        (state, found) = own
+        (clock, (count, new_log)) = shared
         names = health.watched(state.totals)
         sums = jnp.where(new_log, 0, metrics.stacked(state.totals))
         records = sums, jnp.full(len(names), health.NEVER, jnp.int32)

@@ -13,7 +13,8 @@ from jaxrl._utils.resources import cores
 def count_devices(devices: Any) -> int:
     """The option `devices` as a number."""
     setup.reclaim_sigterm()  # Every way to train begins here.
-    available, processes = jax.device_count(), jax.process_count()
+    available = jax.device_count()
+    processes = jax.process_count()
     if isinstance(devices, str) and devices == "all":
         return available
     number = whole("devices", devices)
@@ -34,7 +35,8 @@ def devices_for_sweep(devices: Any, members: int) -> list[Any]:
 
 def devices_for_run(replicas: int, devices: Any = "all") -> list[Any]:
     """As many as share the replicas equally."""
-    most, processes = count_devices(devices), jax.process_count()
+    most = count_devices(devices)
+    processes = jax.process_count()
     fits = [n for n in range(1, most + 1) if replicas % n == 0 and n % processes == 0]
     if replicas > 1 and most > 1 and not fits:
         raise ConfigError(f"{replicas} replicas cannot be shared equally by {processes} processes.")

@@ -40,7 +40,8 @@ class Population(Struct):
     @classmethod
     def single(cls, problem: Problem, seed: int) -> "Population":
         values, structure = jax.tree.flatten(problem)
-        batched, replicated = [None] * len(values), [_strong(leaf) for leaf in values]
+        batched = [None] * len(values)
+        replicated = [_strong(leaf) for leaf in values]
         return cls(
             seeds=np.uint32(seed),
             replica=None,
@@ -70,7 +71,8 @@ class Population(Struct):
             devices = devices[: -(-size // share)]
         order = np.minimum(np.arange(share * len(devices)), len(problems) - 1)
         agent_leaves = len(jax.tree.leaves(problems[0].agent))
-        batched, replicated = [], []
+        batched = []
+        replicated = []
         for i, column in enumerate(zip(*map(jax.tree.leaves, [*problems, *peers]), strict=True)):
             # Hyperparameters always get the axis, so that every grid of one size is one program.
             # Frozen weights, an env's arrays and the data are shared, unless they differ.
@@ -138,7 +140,8 @@ class Population(Struct):
     @property
     def rows(self) -> dict[Any, range]:
         """The members or replicas on each of this process's devices, without those that fill up."""
-        share, me = np.size(self.seeds) // len(self.devices), jax.process_index()
+        share = np.size(self.seeds) // len(self.devices)
+        me = jax.process_index()
         return {
             device: range(i * share, min((i + 1) * share, int(self.count)))
             for i, device in enumerate(self.devices)
@@ -150,8 +153,10 @@ class Population(Struct):
 
         On CPU it is a view unless `copy`, and would pin a buffer that the next chunk is to reuse.
         """
-        count, share = count or int(self.count), np.size(self.seeds) // len(self.devices)
-        is_placed, pieces = isinstance(array, jax.Array) and self.mesh is not None, {}
+        count = count or int(self.count)
+        share = np.size(self.seeds) // len(self.devices)
+        is_placed = isinstance(array, jax.Array) and self.mesh is not None
+        pieces = {}
         placed = {each.device: each.data for each in array.addressable_shards} if is_placed else {}
         for each in placed.values():
             each.copy_to_host_async()

@@ -17,15 +17,18 @@ _HIGHLIGHTED = 3  # where there are more curves than colours
 def draw(traces: Traces, path: Any, ax: Any, smooth: int = 1, statistic: Any = "mean") -> Any:
     from matplotlib import ticker
 
-    statistic, smooth = getattr(statistic, "__name__", statistic), whole("smooth", smooth)
+    statistic = getattr(statistic, "__name__", statistic)
+    smooth = whole("smooth", smooth)
     if statistic not in (known := ("mean", "iqm")):
         raise unknown("statistic", statistic, known)
     summary = mean_and_band if statistic == "mean" else _iqm_and_band
     traces = traces._replace(
         items=[t._replace(values=_smoothed(t.values, smooth)) for t in traces.items]
     )
-    envs, names = traces.by_env(), dict(zip(map(id, traces.items), traces.names(), strict=True))
-    axes, colours = canvas.panels(len(envs), path, ax), list(dict.fromkeys(names.values()))
+    envs = traces.by_env()
+    names = dict(zip(map(id, traces.items), traces.names(), strict=True))
+    axes = canvas.panels(len(envs), path, ax)
+    colours = list(dict.fromkeys(names.values()))
     crowded = len(colours) > _MOST_COLOURS
     for panel, (env, items) in zip(axes, envs.items(), strict=True):
         shown = traces.ranked(items)[:_HIGHLIGHTED] if crowded else items

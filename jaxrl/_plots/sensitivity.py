@@ -11,7 +11,8 @@ from jaxrl._utils.errors import ConfigError, unknown
 
 
 def by_axis(traces: Traces, path: Any, ax: Any) -> Any:
-    names, envs = _varied(traces, 1), traces.by_env()
+    names = _varied(traces, 1)
+    envs = traces.by_env()
     cells = [(env, name) for env in envs for name in names if _values(envs[env], name)]
     axes = canvas.panels(len(cells), path, ax)
     for panel, (env, name) in zip(axes, cells, strict=True):
@@ -29,7 +30,8 @@ def by_axis(traces: Traces, path: Any, ax: Any) -> Any:
 def _against(panel: Any, name: str, items: list[Trace], traces: Traces, alone: bool) -> str:
     """Draws one panel, and says what it shows."""
     values = _values(items, name)
-    place, sound = _places(panel, values), [trace for trace in items if not trace.lost]
+    place = _places(panel, values)
+    sound = [trace for trace in items if not trace.lost]
 
     def dots(some: list[Trace], label: str, **style: Any) -> None:
         if some:
@@ -57,7 +59,8 @@ def _against(panel: Any, name: str, items: list[Trace], traces: Traces, alone: b
 
 
 def heatmap(traces: Traces, x: str | None, y: str | None, path: Any, ax: Any) -> Any:
-    names, envs = _varied(traces, 2), traces.by_env()
+    names = _varied(traces, 2)
+    envs = traces.by_env()
     for name in x, y:
         if name is not None and name not in names:
             raise unknown("axis", name, names)
@@ -68,7 +71,8 @@ def heatmap(traces: Traces, x: str | None, y: str | None, path: Any, ax: Any) ->
         raise ConfigError(f"No env was swept over both {x} and {y}.")
     axes = canvas.panels(len(envs), path, ax, size=(4.8, 3.8))
     for panel, (env, items) in zip(axes, envs.items(), strict=True):
-        columns, rows = _values(items, x), _values(items, y)
+        columns = _values(items, x)
+        rows = _values(items, y)
         table = np.full((len(rows), len(columns)), np.nan)
         for trace in reversed(traces.ranked([t for t in items if {x, y} <= t.config.keys()])):
             table[rows.index(trace.config[y]), columns.index(trace.config[x])] = trace.finals.mean()

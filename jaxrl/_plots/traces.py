@@ -93,7 +93,8 @@ def mean_and_band(values: np.ndarray) -> np.ndarray:
     finite = values[np.isfinite(values)].astype(float)
     if len(finite) == 0:
         return np.full(3, np.nan)
-    count, mean = len(finite), finite.mean()
+    count = len(finite)
+    mean = finite.mean()
     if count < FEWEST_SEEDS:
         return np.array([np.clip(mean, finite.min(), finite.max()), finite.min(), finite.max()])
     # With so few, Student's interval is truer than a bootstrap. It may pass the seeds' range,

@@ -48,7 +48,8 @@ class _Program:
     """
 
     def __init__(self, policy: Any) -> None:
-        self.policy, spaces = policy, policy.spec.observation
+        self.policy = policy
+        spaces = policy.spec.observation
         structure = jax.tree.structure(spaces, is_space)
         shapes = policy.frame_shapes or [x.shape for x in jax.tree.leaves(spaces, is_space)]
         pairs = zip(shapes, jax.tree.leaves(spaces, is_space), strict=True)
@@ -71,7 +72,8 @@ class _Program:
             return self.policy(obs)
         if not self.has_start:
             return self._step(memory, obs)
-        started, older = memory["started"], jax.tree.leaves(memory.get("frames"))
+        started = memory["started"]
+        older = jax.tree.leaves(memory.get("frames"))
         stacks: list[jax.Array] = []
 
         def pushed(space: Any, frame: jax.Array) -> jax.Array:
@@ -98,9 +100,12 @@ class _Program:
 
     def check(self, run: Callable[[dict[str, Any]], Any], target: str) -> None:
         """Raise a `ConfigError` unless `run`, from batches of `inputs`, acts as the policy does."""
-        count, policy = spot_checks.COUNT, self.policy
+        count = spot_checks.COUNT
+        policy = self.policy
         inputs = jax.tree.map(lambda x: np.zeros((count, *x.shape), x.dtype), self.inputs)
-        memory, wanted, got = policy.init_memory(count), [], []
+        memory = policy.init_memory(count)
+        wanted = []
+        got = []
         stack = None
         for step in range(spot_checks.STEPS + 1):
             drawn = spot_checks.observations(self.spaces, step)

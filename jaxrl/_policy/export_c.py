@@ -138,7 +138,8 @@ class _Writer:
 
     def allocate(self, node: Node) -> str:
         """A buffer that nothing will read again, or else a new one."""
-        kind, busy = (node.size, node.dtype), self.names.values()
+        kind = (node.size, node.dtype)
+        busy = self.names.values()
         free = (name for name, its in self.buffers.items() if its == kind and name not in busy)
         self.names[node] = name = next(free, f"v{len(self.buffers)}")
         self.buffers[name] = kind
@@ -153,7 +154,8 @@ class _Writer:
         return f"c{len(self.constants) - 1}[{index}]"
 
     def written(self, node: Node, out: str) -> Iterator[str]:
-        op, inputs = node.op, node.inputs
+        op = node.op
+        inputs = node.inputs
         if op == "conv":
             raise Inexpressible("a convolution")
         if op == "concatenate":
@@ -177,7 +179,8 @@ class _Writer:
         elif op in REDUCTIONS:
             yield from self.reduction(node, out)
         else:
-            operands, formula = list(map(self.at, inputs)), _FORMULAS[op]
+            operands = list(map(self.at, inputs))
+            formula = _FORMULAS[op]
             if op in ("max", "min") and node.dtype == FLOAT:  # As in JAX, a NaN is passed on.
                 formula = "{1} != {1} || " + formula
             value = formula.format(*operands, type=_type(node.dtype))
@@ -187,14 +190,18 @@ class _Writer:
         def entry(column: str) -> str:
             return self.at(node.inputs[0], f"i * {count} + {column}")
 
-        count, result = node.inputs[0].size // node.size, f"{out}[i]"
+        count = node.inputs[0].size // node.size
+        result = f"{out}[i]"
         beats = ">" if node.op.endswith("max") else "<"
         if node.op == "reduce_sum":
-            first, step = "0", f"{result} += {entry('k')};"
+            first = "0"
+            step = f"{result} += {entry('k')};"
         elif node.op.startswith("arg"):
-            first, step = "0", f"if ({entry('k')} {beats} {entry(result)}) {result} = k;"
+            first = "0"
+            step = f"if ({entry('k')} {beats} {entry(result)}) {result} = k;"
         else:
-            first, step = entry("0"), f"if ({entry('k')} {beats} {result}) {result} = {entry('k')};"
+            first = entry("0")
+            step = f"if ({entry('k')} {beats} {result}) {result} = {entry('k')};"
         yield _loop(node.size, f"{result} = {first};")
         yield _loop(node.size, _loop(count, step, "k"))
 

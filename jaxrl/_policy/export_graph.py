@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 REDUCTIONS = "reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin"
-FLOAT, INT = np.dtype("float32"), np.dtype("int32")  # Booleans are the integers 0 and 1.
+FLOAT = np.dtype("float32")
+INT = np.dtype("int32")  # Booleans are the integers 0 and 1.
 
 
 class Inexpressible(Exception):
@@ -53,7 +54,8 @@ def flat(x: Any) -> Any:
 
 
 def take(x: Any, index: Any, **params: Any) -> Any:
-    x, index = flat(x), np.ravel(index)
+    x = flat(x)
+    index = np.ravel(index)
     if np.array_equal(index, np.arange(x.size)):
         return x
     if not isinstance(x, Node):
@@ -90,7 +92,8 @@ def elementwise(op: str, *args: Any, dtype: Any = None) -> Any:
 
     kind = type_of([x for x in args if hasattr(x, "dtype")][-1])
     inputs = [flat(x) if hasattr(x, "dtype") else np.array([x], kind) for x in args]
-    size, inputs = max(x.size for x in inputs), list(map(least, inputs))
+    size = max(x.size for x in inputs)
+    inputs = list(map(least, inputs))
     dtype = dtype or (INT if op in ("eq", "lt", "le") else kind)
     node = Node(op, inputs, max(x.size for x in inputs), dtype)
     return node if node.size == size else take(node, np.zeros(size, int))

@@ -8,7 +8,8 @@ import numpy as np
 from jaxrl._policy.export_graph import INT, REDUCTIONS, Graph, Node
 from jaxrl._utils.errors import import_extra
 
-_OPSET, _IR_VERSION = 18, 8
+_OPSET = 18
+_IR_VERSION = 8
 _NAMES = {"logistic": "Sigmoid", "argmax": "ArgMax", "argmin": "ArgMin"}
 _COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual"}
 
@@ -20,7 +21,8 @@ def serialized(graph: Graph) -> bytes:
 class _Writer:
     def __init__(self, graph: Graph) -> None:
         self.onnx = import_extra("onnx", "onnx", "Export to ONNX")
-        self.graph, self.fresh = graph, (f"v{i}" for i in itertools.count())
+        self.graph = graph
+        self.fresh = (f"v{i}" for i in itertools.count())
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
         self.names: dict[Node, str] = {}
@@ -30,7 +32,8 @@ class _Writer:
             kind = helper.np_dtype_to_tensor_dtype(port.dtype)
             return helper.make_tensor_value_info(port.name, kind, ["batch", *port.shape])
 
-        helper, graph = self.onnx.helper, self.graph
+        helper = self.onnx.helper
+        graph = self.graph
         for port in graph.inputs:
             x = self.reshaped(port.name, port.value.size)
             self.names[port.value] = self.cast(x, port.value.dtype, port.dtype)
@@ -79,7 +82,9 @@ class _Writer:
         return self.add("Expand", x, self.add("Concat", size, [x.size], axis=0))
 
     def written(self, node: Node) -> str:
-        op, inputs, params = node.op, node.inputs, node.params
+        op = node.op
+        inputs = node.inputs
+        params = node.params
         name = _NAMES.get(op, op.title().replace("_", ""))
         if not any(isinstance(x, Node) for x in inputs):
             inputs = list(map(self.batched, inputs))
@@ -113,7 +118,8 @@ class _Writer:
         return self.add(name, *inputs)
 
     def matmul(self, node: Node) -> str:
-        (x, y), (batch, rows, terms, columns) = node.inputs, node.params["sizes"]
+        (x, y) = node.inputs
+        (batch, rows, terms, columns) = node.params["sizes"]
         if batch == rows == 1 and not isinstance(y, Node):  # a plain layer
             return self.add("MatMul", x, y.reshape(terms, columns))
         x, y = self.reshaped(x, batch, rows, terms), self.reshaped(y, batch, terms, columns)

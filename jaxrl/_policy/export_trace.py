@@ -76,7 +76,8 @@ def _run(closed: Any, args: Sequence[Any], float_types: set[str]) -> list[Any]:
     given = *getattr(closed, "consts", ()), *args
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
     for eqn in jaxpr.eqns:
-        name, args = eqn.primitive.name, list(map(read, eqn.invars))
+        name = eqn.primitive.name
+        args = list(map(read, eqn.invars))
         if name in _CALLS:
             results = _run(eqn.params[_CALLS[name]], args, float_types)
         elif name == "cond" and not isinstance(args[0], Node):
@@ -130,7 +131,9 @@ _MOVES |= {"pad": 2, "dynamic_update_slice": 2, "concatenate": 10**9, "stack": 1
 
 
 def _apply(eqn: Any, args: list[Any]) -> list[Any]:
-    name, params, out = eqn.primitive.name, eqn.params, eqn.outvars[0].aval
+    name = eqn.primitive.name
+    params = eqn.params
+    out = eqn.outvars[0].aval
     avals = [var.aval for var in eqn.invars]
     if name in _MOVES and not any(isinstance(x, Node) for x in args[_MOVES[name] :]):
         return _move(eqn, args[: _MOVES[name]], args[_MOVES[name] :])
@@ -177,7 +180,8 @@ def _converted(x: Node, source: np.dtype, out: Any) -> Any:
 
 
 def _move(eqn: Any, moved: list[Any], rest: list[Any]) -> list[Any]:
-    starts, shapes = np.cumsum([0, *(x.size for x in moved)]), [v.aval.shape for v in eqn.invars]
+    starts = np.cumsum([0, *(x.size for x in moved)])
+    shapes = [v.aval.shape for v in eqn.invars]
     places = [
         np.arange(starts[i], starts[i + 1], dtype=INT).reshape(shapes[i]) for i in range(len(moved))
     ]
@@ -196,9 +200,11 @@ def _complex(eqn: Any, args: list[Any]) -> list[Any]:
             return x
         return _Complex(np.real(x), np.imag(x)) if np.iscomplexobj(x) else _Complex(x, x)
 
-    name, split = eqn.primitive.name, list(map(parts, args))
+    name = eqn.primitive.name
+    split = list(map(parts, args))
     if name == "complex":
-        full, pairs = eqn.outvars[0].aval.shape, zip(args, eqn.invars, strict=True)
+        full = eqn.outvars[0].aval.shape
+        pairs = zip(args, eqn.invars, strict=True)
         return [_Complex(*(broadcast(x, var.aval.shape, full) for x, var in pairs))]
     if name in ("real", "imag"):
         return [getattr(args[0], name)]
@@ -216,7 +222,8 @@ def _complex(eqn: Any, args: list[Any]) -> list[Any]:
 
 def _matmul(eqn: Any, x: Any, y: Any) -> Node:
     """Of operands shaped (batch, rows, terms) and (batch, terms, columns)."""
-    (summed, paired), shapes = eqn.params["dimension_numbers"], [v.aval.shape for v in eqn.invars]
+    (summed, paired) = eqn.params["dimension_numbers"]
+    shapes = [v.aval.shape for v in eqn.invars]
     if {type_of(x), type_of(y)} != {FLOAT}:
         raise Inexpressible("a matmul of integers")
     free = [[i for i in range(len(shapes[n])) if i not in (*summed[n], *paired[n])] for n in (0, 1)]
@@ -229,7 +236,9 @@ def _matmul(eqn: Any, x: Any, y: Any) -> Node:
 
 def _reduce(eqn: Any, x: Node) -> Node:
     """Over each row of a matrix."""
-    axes, shape, out = eqn.params["axes"], eqn.invars[0].aval.shape, eqn.outvars[0].aval
+    axes = eqn.params["axes"]
+    shape = eqn.invars[0].aval.shape
+    out = eqn.outvars[0].aval
     x = transposed(x, shape, [*(i for i in range(len(shape)) if i not in axes), *axes])
     op = {"reduce_or": "reduce_max", "reduce_and": "reduce_min"}.get(eqn.primitive.name)
     if op and out.dtype != bool:
@@ -238,7 +247,8 @@ def _reduce(eqn: Any, x: Node) -> Node:
 
 
 def _pool(eqn: Any, x: Node) -> Node:
-    params, op = eqn.params, eqn.primitive.name.replace("_window", "")
+    params = eqn.params
+    op = eqn.primitive.name.replace("_window", "")
     if {*params["base_dilation"], *params["window_dilation"]} != {1} or x.dtype != FLOAT:
         raise Inexpressible("pooling that is dilated, or of integers")
     index = np.arange(x.size).reshape(eqn.invars[0].aval.shape)
@@ -251,7 +261,8 @@ def _pool(eqn: Any, x: Node) -> Node:
 
 def _lookup(eqn: Any, table: Any, ids: Node) -> Node:
     """A gather at indices that vary, as in an embedding. They are clipped to the table."""
-    axes, (source, given) = eqn.params["dimension_numbers"], (v.aval for v in eqn.invars)
+    axes = eqn.params["dimension_numbers"]
+    (source, given) = (v.aval for v in eqn.invars)
     places = np.arange(source.size, dtype=INT).reshape(source.shape)
     (index,) = _bind(eqn, [places, np.zeros(given.shape, INT)], fill_value=-1)
     rows = np.arange(0, given.size, given.shape[-1]).reshape(given.shape[:-1])
@@ -267,10 +278,12 @@ def _lookup(eqn: Any, table: Any, ids: Node) -> Node:
 
 def _convolution(eqn: Any, x: Node, kernel: Any) -> Node:
     """With channels first."""
-    params, axes = eqn.params, eqn.params["dimension_numbers"]
+    params = eqn.params
+    axes = eqn.params["dimension_numbers"]
     if isinstance(kernel, Node) or {*params["lhs_dilation"], params["batch_group_count"]} != {1}:
         raise Inexpressible("a convolution that is transposed, or whose kernel varies")
-    shape, out = eqn.invars[0].aval.shape, eqn.outvars[0].aval
+    shape = eqn.invars[0].aval.shape
+    out = eqn.outvars[0].aval
     own: dict[str, Any] = {"shape": [shape[i] for i in axes.lhs_spec]}
     own["kernel"] = np.asarray(kernel).astype(FLOAT).transpose(axes.rhs_spec)
     node = Node("conv", [transposed(x, shape, axes.lhs_spec)], out.size, FLOAT, params | own)

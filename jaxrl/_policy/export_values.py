@@ -39,7 +39,8 @@ def run(graph: Graph, inputs: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _value(node: Node, count: int, *inputs: Any) -> Any:
-    op, params = node.op, node.params
+    op = node.op
+    params = node.params
     if op == "take":
         return inputs[0][:, params["index"]]
     if op == "lookup":

@@ -25,7 +25,8 @@ _HEADER = "description"
 def write(policy: Any, path: Path) -> None:
     if path.is_file() and path.stat().st_size and not _is_policy(path):
         raise files.not_ours(path, "policy")
-    arrays, used = leaves.plain(policy.state), _used_to_act(policy)
+    arrays = leaves.plain(policy.state)
+    used = _used_to_act(policy)
     header = {
         "format": "jaxrl.policy",
         "version": VERSION,
@@ -68,7 +69,8 @@ def read(path: Path) -> tuple[dict[str, Any], leaves.Arrays]:
 
 def with_unused(policy: Any, arrays: leaves.Arrays, source: str) -> Any:
     """`policy`, whose state may be only shapes, with `arrays`. The rest are zero."""
-    shapes, used = policy.state, _used_to_act(policy)
+    shapes = policy.state
+    used = _used_to_act(policy)
     zeros = jax.tree.map(lambda x: jax.numpy.zeros(x.shape, x.dtype), shapes)
     unused = {name: zero for name, zero in leaves.plain(zeros).items() if name not in used}
     return policy.replace(state=jax.device_put(leaves.fill(shapes, unused | arrays, source)))
@@ -76,7 +78,8 @@ def with_unused(policy: Any, arrays: leaves.Arrays, source: str) -> Any:
 
 def _used_to_act(policy: Any) -> set[str]:
     def act(state: Any) -> Any:
-        now, obs = policy.replace(state=state), policy.spec.zeros()
+        now = policy.replace(state=state)
+        obs = policy.spec.zeros()
         return [now.step(now.init_memory(), obs, key) for key in (None, jax.random.key(0))]
 
     program = jax.make_jaxpr(act)(policy.state).jaxpr

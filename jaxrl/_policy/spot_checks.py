@@ -15,7 +15,8 @@ from jaxrl._core.spaces import Box, Space, is_space, sizes_of
 from jaxrl._describe.description import describe, has_own
 from jaxrl._utils.errors import ConfigError
 
-COUNT, STEPS = 32, 2  # A second step shows what a memory does.
+COUNT = 32
+STEPS = 2  # A second step shows what a memory does.
 
 
 def observations(spaces: Any, step: int, count: int = COUNT) -> Any:
@@ -39,7 +40,8 @@ def observations(spaces: Any, step: int, count: int = COUNT) -> Any:
 
 def actions(policy: Any) -> np.ndarray:
     """Shaped (row, entry), in full precision whatever the device."""
-    memory, found = policy.init_memory(COUNT), []
+    memory = policy.init_memory(COUNT)
+    found = []
     with jax.default_matmul_precision("highest"):
         for step in range(STEPS):
             action, memory = policy.step(memory, observations(policy.spec.observation, step))

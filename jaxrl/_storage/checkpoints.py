@@ -17,8 +17,10 @@ from jaxrl._utils.errors import ConfigError, warn
 from jaxrl._utils.quiet import quiet_logs
 
 KEPT = 3
-_ORBAX, _UNFINISHED = "orbax", ".orbax-checkpoint-tmp"
-_PARTIAL, _DISCARDED = ".partial", ".discarded"
+_ORBAX = "orbax"
+_UNFINISHED = ".orbax-checkpoint-tmp"
+_PARTIAL = ".partial"
+_DISCARDED = ".discarded"
 _REFUSALS = OSError, ValueError, RuntimeError, ExceptionGroup  # as TensorStore reports a write
 
 
@@ -48,8 +50,11 @@ class Saving:
     def __init__(
         self, path: Path, checkpoint: Checkpoint, hosts: Hosts = ALONE, keep: int | None = None
     ) -> None:
-        self._path, self._hosts, self._manager = path.resolve(), hosts, None
-        self._fault, self._quiet = "", contextlib.ExitStack()
+        self._path = path.resolve()
+        self._hosts = hosts
+        self._manager = None
+        self._fault = ""
+        self._quiet = contextlib.ExitStack()
         if hosts.is_primary:
             _remove_leftovers(self._path)
         # Orbax would remove what is there before it had written anything.
@@ -92,7 +97,9 @@ class Saving:
 
         from jaxrl._storage import handlers
 
-        hosts, written, arrays = self._hosts, self._written, handlers.Arrays(self._hosts)
+        hosts = self._hosts
+        written = self._written
+        arrays = handlers.Arrays(self._hosts)
         names = list(checkpoint.arrays)
 
         def seal() -> None:
@@ -193,7 +200,8 @@ class Series:
     """The last few checkpoints of one program, each in a folder named by its step."""
 
     def __init__(self, path: Path, hosts: Hosts = ALONE) -> None:
-        self.path, self._hosts = path, hosts
+        self.path = path
+        self._hosts = hosts
 
     def steps(self) -> list[int]:
         names = os.listdir(self.path) if self.path.is_dir() else []

@@ -115,7 +115,8 @@ class Folder:
 
         What fails here shows at the write that comes next.
         """
-        before, is_restored = self.path, False
+        before = self.path
+        is_restored = False
         with contextlib.suppress(OSError, ConfigError):
             if self._outer is not None:
                 self._outer.follow()
@@ -137,7 +138,8 @@ class Folder:
         return False
 
     def _find(self) -> None:
-        name, before = self.name, self.path
+        name = self.name
+        before = self.path
         # Linux keeps track of an open file. Elsewhere a move looks like a deletion.
         moved = Path(os.path.realpath(f"/proc/self/fd/{self._lock}")).parent
         with contextlib.suppress(ConfigError):

@@ -27,13 +27,15 @@ from jaxrl._utils.lazy import LazyArray, Shards
 SECONDS = 24 * 3600  # that a save may take. JAX itself notices a process that has died.
 # On replay buffers it takes 0.6 of the CPU time of Orbax's Zstandard, and no more room.
 _COMPRESSOR = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1}
-_CHUNK_BYTES, _LAZY_BYTES = 2**23, 2**18
+_CHUNK_BYTES = 2**23
+_LAZY_BYTES = 2**18
 
 
 class Stored(LazyArray):
     def __init__(self, store: Any, path: Path) -> None:
         super().__init__(store.shape, store.dtype.numpy_dtype)
-        self._store, self._path = store, path
+        self._store = store
+        self._path = path
         self._written = self._time_of_writing()
 
     def rows(self, start: int, stop: int) -> np.ndarray:
@@ -80,7 +82,8 @@ class Arrays(ocp.type_handlers.NumpyHandler):
 
     async def _write_all(self, values: Any, infos: Any) -> None:
         """Every process comes to the barrier, even one whose disk has refused."""
-        root, hosts = Path(infos[0].parent_dir), self._hosts
+        root = Path(infos[0].parent_dir)
+        hosts = self._hosts
         receipts = [root / f"written-{index}.json" for index in range(hosts.count)]
         try:
             # Else the first error would abandon the other writes, and each print a traceback.
@@ -100,13 +103,15 @@ class Arrays(ocp.type_handlers.NumpyHandler):
             receipt.unlink()
 
     async def _write(self, value: Any, info: Any) -> None:
-        is_primary, packed = self._hosts.is_primary, info.is_ocdbt_checkpoint
+        is_primary = self._hosts.is_primary
+        packed = info.is_ocdbt_checkpoint
         parts: list[tuple[Any, np.ndarray]]
         if isinstance(value, Shards):
             shape = min(value.share, len(value)), *value.shape[1:]
             parts = [(slice(first, first + len(x)), x) for first, x in value.pieces.items()]
         else:
-            shape, parts = value.shape, [(slice(None) if value.ndim else (), value)] * is_primary
+            shape = value.shape
+            parts = [(slice(None) if value.ndim else (), value)] * is_primary
         spec = ocp.type_handlers.get_json_tspec_write(
             info, packed, value.shape, shape, value.dtype, jax.process_index() if packed else None
         )

@@ -57,7 +57,8 @@ def naming_changed_packages(record: dict[str, Any]) -> Iterator[None]:
 
 def matmul_precision_of(record: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
     """Around resuming `record`, which keeps its precision unless this process has chosen one."""
-    settings, now = record["starts"][-1].get("settings", {}), getattr(jax.config, _PRECISION)
+    settings = record["starts"][-1].get("settings", {})
+    now = getattr(jax.config, _PRECISION)
     before = settings.get(_PRECISION, now)
     if now not in (None, before or "default"):
         warn(f"The run had the matmul precision {before or 'default'!r}, and goes on with {now!r}.")

@@ -168,7 +168,8 @@ def _writer(
     experiment: Experiment, out: Any, every: Any, keep: Any, tensorboard: Any, devices: list[Any]
 ) -> RunWriter | None:
     if (folder := new_folder(out, every, devices)) is not None:
-        every, keep = cadence.checked(every), cadence.checked_keep(keep)
+        every = cadence.checked(every)
+        keep = cadence.checked_keep(keep)
         return RunWriter(folder, experiment, Hosts.of(devices), every, None, keep, tensorboard)
     if keep is not None:
         raise ConfigError(f"keep={keep!r} needs a folder to save in. Pass out.")

@@ -135,9 +135,11 @@ def _room(
     experiment: Experiment, loop: CompiledLoop, needed: int, budget: Budget, saves: bool
 ) -> float:
     """How many times the `needed` bytes of a batch fit beside the data, which each device holds."""
-    devices, shared = loop.population.devices, loop.shared_bytes
+    devices = loop.population.devices
+    shared = loop.shared_bytes
     copy = loop.state_bytes if saves else 0  # on the host, while a checkpoint is written
-    hosts, on_cpu = Hosts.of(devices).count, devices[0].platform == "cpu"
+    hosts = Hosts.of(devices).count
+    on_cpu = devices[0].platform == "cpu"
     rooms = [budget.host * hosts / copy] if copy else []
     needed += copy if on_cpu else 0
     rooms.append((budget.device * (hosts if on_cpu else len(devices)) - shared) / needed)

@@ -33,7 +33,8 @@ class Reporter:
     def __init__(
         self, experiment: Experiment, callbacks: Sequence[Callback], progress: bool | None
     ) -> None:
-        self._experiment, self._callbacks = experiment, callbacks
+        self._experiment = experiment
+        self._callbacks = callbacks
         self._next_flush = time.monotonic() + _FLUSH_SECONDS
         self._loggers = [each for each in callbacks if isinstance(each, Logger)]
         self._names = [experiment.name_of(member) for member in experiment.members]
@@ -76,7 +77,8 @@ class Reporter:
             logger.close()
 
     def _report(self, member: Member, step: int, metrics: dict[str, float]) -> Report:
-        experiment, problem = self._experiment, member.problem
+        experiment = self._experiment
+        problem = member.problem
         config = dict(experiment.configs[member.config]) if experiment.configs else {}
         name = self._names[member.number]
         return Report(name, config, member.seed, step, metrics, problem.agent, problem.simulator)

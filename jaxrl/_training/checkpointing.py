@@ -42,7 +42,9 @@ OPTIONS = (
     "begun_in",
 )
 OBJECTS = ("agent", "env", "eval_env", "configs")
-_HISTORY, _STATE = "history/", "state/"  # how the names of a checkpoint's arrays begin
+# How the names of a checkpoint's arrays begin.
+_HISTORY = "history/"
+_STATE = "state/"
 
 
 def new_folder(out: Any, every: Any, devices: list[Any]) -> Folder | None:
@@ -100,7 +102,8 @@ def read_snapshots(
     folder: Folder, experiment: Experiment, step: int | None = None, hosts: Hosts = ALONE
 ) -> dict[int, Snapshot]:
     """Of all the batches that have begun, by the number of each one's first member."""
-    room, snapshots = offloading.host_budget(experiment), {}
+    room = offloading.host_budget(experiment)
+    snapshots = {}
     for first in folder.first_members() if experiment.is_sweep else [0]:
         if (snapshot := read_snapshot(folder, experiment, first, step, hosts)) is not None:
             snapshots[first] = offloading.after_reading(experiment, snapshot, room, hosts)
@@ -148,13 +151,16 @@ class RunWriter:
         keep: int | str | None = None,
         tensorboard: bool | None = None,
     ) -> None:
-        self.folder, self.every, self._hosts = folder, every, hosts
+        self.folder = folder
+        self.every = every
+        self._hosts = hosts
         self._tensorboard = wants_events(tensorboard, earlier)
         self._pending: _Pending | None = None
         self._changes = 0  # the folder's, when that began
         self._saved: tuple[int, int] | None = None  # the first member and the step, if it went well
         self._keep = keep or (earlier or {}).get("keep")
-        self._experiment, self._earlier = experiment, earlier
+        self._experiment = experiment
+        self._earlier = earlier
         self._histories: dict[int, tuple[list[Member], History]] = {}
         self._record: dict[str, Any] = {}
         self.has_failed = False  # at the last checkpoint
@@ -238,7 +244,8 @@ class RunWriter:
         self.folder.follow()
         again = self.folder.changes != self._changes
         if self._hosts.is_primary:
-            steps, is_full = series.steps(), re.search("No space|[Qq]uota", fault)
+            steps = series.steps()
+            is_full = re.search("No space|[Qq]uota", fault)
             if series.path.resolve() != self._series(first, ALONE).path.resolve():
                 series.discard(step)  # from what has taken the folder's place
             elif is_full and self._most is not None and len(steps) >= max(self._most, 2):
@@ -247,7 +254,8 @@ class RunWriter:
         if self._hosts.all_max(again)[0]:
             self._pending = self._start(first, step, checkpoint)
             fault = self._pending.saving.fault()
-        self._pending, self._saved = None, None if fault else (first.number, step)
+        self._pending = None
+        self._saved = None if fault else (first.number, step)
         self.has_failed = bool(fault)
         if fault and is_last:
             self.losses.append(
@@ -318,7 +326,8 @@ class RunWriter:
 
     def _lines(self, columns: list[str]) -> Iterator[str]:
         for members, history in self._histories.values():
-            heads, by_step = [f"{member.config},{member.seed}," for member in members], []
+            heads = [f"{member.config},{member.seed}," for member in members]
+            by_step = []
             for step in sorted(history.logs.keys() | history.returns.keys()):
                 names, values = history.at(step)
                 places = {metric_column(name): i for i, name in enumerate(names)}

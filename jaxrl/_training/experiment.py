@@ -144,7 +144,8 @@ class Experiment:
 
     def trace(self, members: list[Member], devices: list[Any], size: int) -> CompiledLoop:
         """The loop of these members of one group, padded to `size`."""
-        problems, seeds = [each.problem for each in members], [each.seed for each in members]
+        problems = [each.problem for each in members]
+        seeds = [each.seed for each in members]
         if self.is_sweep:
             group = next(group for group in self.groups if any(m is members[0] for m in group))
             peers = [member.problem for member in group if member.seed == self.seeds[0]]

@@ -104,7 +104,8 @@ def problems(
 
 def _agent(base: Any, config: Config) -> Agent:
     agent = checks.check_is_agent(config.get("agent", base))
-    names, changes = [spec.name for spec in fields(agent)], {}
+    names = [spec.name for spec in fields(agent)]
+    changes = {}
     for name, value in config.items():
         if name in names and name not in _WHOLE:
             changes[name] = value

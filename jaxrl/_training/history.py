@@ -81,7 +81,8 @@ class History:
     def evaluated(self, step: int, returns: np.ndarray) -> None:
         """`returns` are shaped (member, env)."""
         by_env = self._masked(np.array(returns, np.float32).T)
-        self.returns[step], self.by_env[step] = by_env[0], by_env[: len(self.envs)]
+        self.returns[step] = by_env[0]
+        self.by_env[step] = by_env[: len(self.envs)]
 
     def improved(self, step: int) -> list[int]:
         """The members whose evaluation at `step` is their best yet."""
@@ -215,7 +216,8 @@ class History:
     def continued(self, schedule: EvalSchedule, names: list[str]) -> "History":
         """Without what only an interruption added, and with the metrics `names` before its own."""
         names = list(dict.fromkeys([*names, *self.names]))
-        logs, evaluations = set(schedule.log_steps), set(schedule.eval_steps)
+        logs = set(schedule.log_steps)
+        evaluations = set(schedule.eval_steps)
         return dataclasses.replace(
             self,
             names=names,

@@ -17,9 +17,12 @@ from jaxrl._utils import leaves
 from jaxrl._utils.lazy import LazyArray, Shards
 from jaxrl._utils.resources import free_on_host
 
-_FOR_BATCHES, _FOR_ONE = 0.2, 0.5  # of free memory, for all the members' states together
+# Shares of free memory, for all the members' states together.
+_FOR_BATCHES = 0.2
+_FOR_ONE = 0.5
 _IN_A_JOB = 2**25  # bytes, on each of several hosts
-_LEAST_FILE, _PIECE = 2**16, 2**22  # bytes
+_LEAST_FILE = 2**16  # bytes
+_PIECE = 2**22  # bytes
 
 
 def host_budget(experiment: Experiment) -> float:
@@ -44,7 +47,8 @@ def after_reading(
         keep = (lambda x: _OnDisk(x, _pieces_in_turn(x))) if on_disk else np.asarray
         return jax.tree.map(lambda x: keep(x) if isinstance(x, LazyArray) else x, tree)
 
-    state, history = snapshot.state, snapshot.history
+    state = snapshot.state
+    history = snapshot.history
     fits = leaves.size_in_bytes((state, history.best)) <= room
     weights = state.replace(source=None), history.best
     rest, history.best = read(weights, on_disk=leaves.size_in_bytes(weights) > room)
@@ -63,10 +67,12 @@ def after_training(
 
     Envs and buffers that have no room are read from the checkpoint, if there is one.
     """
-    hosts, history = Hosts.of(population.devices), snapshot.history
+    hosts = Hosts.of(population.devices)
+    history = snapshot.history
     if len(snapshot.members) == len(experiment.members) and not hosts.several:
         return snapshot
-    room, (own, clock) = budget * len(snapshot.members), split(snapshot.state)
+    room = budget * len(snapshot.members)
+    (own, clock) = split(snapshot.state)
     room = min(room, _share_in_a_job(experiment, snapshot)) if hosts.several else room
 
     def exceeds(tree: Any, limit: float) -> bool:

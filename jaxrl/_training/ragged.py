@@ -20,7 +20,8 @@ def table(
     ]
     steps = np.zeros((len(furthest), max(map(len, furthest))), np.int64)
     for row, own in zip(steps, furthest, strict=True):
-        row[:], row[: len(own)] = own.max(initial=0), own
+        row[:] = own.max(initial=0)
+        row[: len(own)] = own
     shape = len(steps), seeds, steps.shape[1]
     names = {name: None for _, curves in members for name in curves}
     values = {name: np.full(shape, np.nan, np.float32) for name in names}

@@ -133,8 +133,10 @@ class Run:
 
 
 def run_of(snapshot: Snapshot, index: int, timing: Timing) -> Run:
-    member, state = snapshot.members[index], snapshot.state_of(index)
-    history, problem = snapshot.history, member.problem
+    member = snapshot.members[index]
+    state = snapshot.state_of(index)
+    history = snapshot.history
+    problem = member.problem
     own = history.curves(index)
     by_name = dict(zip(problem.eval_names, problem.evaluation_envs, strict=False))
     return Run(

@@ -28,11 +28,14 @@ def run_experiment(
     signals: Signals | None = None,
 ) -> Any:
     """Train what is left of it, and return a `Run` or a `Sweep`."""
-    hosts, signals = Hosts.of(devices), signals or Signals()
+    hosts = Hosts.of(devices)
+    signals = signals or Signals()
     setup.check_cache_is_shared(hosts)
-    budget, room = batching.Budget.of(devices), offloading.host_budget(experiment)
+    budget = batching.Budget.of(devices)
+    room = offloading.host_budget(experiment)
     if not hosts.is_primary:
-        callbacks, progress = [], False
+        callbacks = []
+        progress = False
     elif writer is not None:
         callbacks = [*writer.loggers(), *callbacks]
     reporter = Reporter(experiment, callbacks, progress)
@@ -56,7 +59,8 @@ def run_experiment(
             hosts.on_primary(lambda: writer.begin(devices, snapshots, bool(groups), kernels))
         left = batching.batches(experiment, groups, snapshots, devices, budget, writer is not None)
         for members, size in left:
-            first, compiled = members[0].number, experiment.trace(members, devices, size)
+            first = members[0].number
+            compiled = experiment.trace(members, devices, size)
             compiled.compile()
             compiled.check_fits(is_compiled=True)
             start = _start(experiment, members, snapshots.get(first))
@@ -65,7 +69,8 @@ def run_experiment(
                 trainer = Trainer(experiment, members, compiled, start, writer, reporter, signals)
                 del start  # so that no state stays in memory past its use
                 snapshots.pop(first, None)
-                snapshot, saved = trainer.run(compile_s), writer.last_saved if writer else None
+                snapshot = trainer.run(compile_s)
+                saved = writer.last_saved if writer else None
                 if not hosts.all_max(not signals.will_exit)[0]:
                     break  # No process will use the result, and a scheduler allows little time.
                 snapshots[first] = offloading.after_training(

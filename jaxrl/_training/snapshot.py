@@ -94,6 +94,7 @@ class Snapshot:
 
 def _filled(one: TrainState, arrays: leaves.Arrays, source: str) -> Any:
     """A state of as many members as `arrays` hold, each shaped like `one`."""
-    axis, (own, clock) = arrays["key"].shape[:-1], split(one)
+    axis = arrays["key"].shape[:-1]
+    (own, clock) = split(one)
     own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(axis + x.shape, x.dtype), own)
     return leaves.fill(join(own, clock), arrays, source)

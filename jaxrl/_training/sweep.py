@@ -183,10 +183,12 @@ class Sweep:
         Unless one return ranks them, they are the first: a low loss is no high return.
         """
         name, _, values = curve(self, None, self._has_returns)
-        finals, rows = np.ma.masked_invalid(last(values)), []
+        finals = np.ma.masked_invalid(last(values))
+        rows = []
         order = ragged.ranked(finals) if self._returns_compare else np.arange(len(finals))
         for row in order[:_SHOWN]:
-            own, failures = finals[row].compressed(), self.failed[row].sum()
+            own = finals[row].compressed()
+            failures = self.failed[row].sum()
             rows.append(
                 (
                     float(own.mean()) if len(own) else np.nan,
@@ -199,12 +201,11 @@ class Sweep:
 
     def _traces(self, metric: str | None, trials: bool = False) -> Traces:
         name, steps, values = curve(self, metric, self._has_returns)
-        items, complete = [], self._complete
+        items = []
+        complete = self._complete
         for row, config in enumerate(self._experiment.plain_configs):
-            problem, end = (
-                self._experiment.members[row * len(self.seeds)].problem,
-                ragged.length(steps[row], values[row]),
-            )
+            problem = self._experiment.members[row * len(self.seeds)].problem
+            end = ragged.length(steps[row], values[row])
             source = "" if "agent" in config else type(problem.agent).__name__
             env = config.get("env") or place(problem.simulator)
             points = steps[row, :end], values[row, :, :end]
@@ -246,7 +247,8 @@ class Sweep:
 
     @functools.cached_property
     def _returns_in_one_env(self) -> np.ndarray:
-        env, episodes = self._experiment.env, self._experiment.eval_episodes
+        env = self._experiment.env
+        episodes = self._experiment.eval_episodes
         specs = [group[0].problem.spec for group in self._experiment.groups]
         if env is None or not all(fits(spec, Spec.of(env)) for spec in specs):
             raise ConfigError(
@@ -279,7 +281,8 @@ def result_of(experiment: Experiment, snapshots: list[Snapshot]) -> Run | Sweep:
         return run_of(snapshots[0], 0, timing)
     places = {m.number: (each, i) for each in snapshots for i, m in enumerate(each.members)}
     found = {number: each.history.curves(i) for number, (each, i) in places.items()}
-    nothing, seeds = History(1, []).curves(0), len(experiment.seeds)
+    nothing = History(1, []).curves(0)
+    seeds = len(experiment.seeds)
     members = [found.get(member.number, nothing) for member in experiment.members]
     evaluations = [reported(each, logs=False) for each in members]
     ended = _ended(places, len(members))

@@ -60,16 +60,21 @@ class Trainer:
         reporter: Reporter,
         signals: Signals,
     ) -> None:
-        self._experiment, self._members, self._compiled = experiment, members, compiled
-        self._writer, self._reporter, self._signals = writer, reporter, signals
-        self._population, self._schedule = compiled.population, members[0].schedule
-        self._problem, self._hosts = members[0].problem, Hosts.of(self._population.devices)
-        self._since, names = time.perf_counter(), compiled.metric_names
+        self._experiment = experiment
+        self._members = members
+        self._compiled = compiled
+        self._writer = writer
+        self._reporter = reporter
+        self._signals = signals
+        self._population = compiled.population
+        self._schedule = members[0].schedule
+        self._problem = members[0].problem
+        self._hosts = Hosts.of(self._population.devices)
+        self._since = time.perf_counter()
+        names = compiled.metric_names
         if start is None:
-            self._state, self._history = (
-                compiled.init(),
-                History(len(members), names, envs=self._problem.eval_names),
-            )
+            self._state = compiled.init()
+            self._history = History(len(members), names, envs=self._problem.eval_names)
         else:
             horizon = {"clock/horizon": np.int32(self._schedule.horizon)}  # later, if extended
             self._state = compiled.restore(leaves.plain(start.state, on_host) | horizon)
@@ -77,11 +82,13 @@ class Trainer:
             self._history.best = {n: self._own_rows(x) for n, x in self._history.best.items()}
         self._done = 0 if start is None else int(start.state.clock.iteration)
         self._stops = [stop for stop in self._schedule.stops if stop.iteration >= self._done]
-        self._is_saved, self._is_at_log = start is not None, False
+        self._is_saved = start is not None
+        self._is_at_log = False
         self._no_losses = health.of_info(self._problem.env, names)
         self._has_own_code = writer is not None and spot_checks.is_own(self._problem.agent)
         self._idle = self._problem.source.idle_iterations
-        self._chunk, self._pace = 1, 1.0  # iterations, and iterations a second
+        self._chunk = 1  # iterations
+        self._pace = 1.0  # iterations a second
         self._error: BaseException | None = None  # a callback's, held back until the run is saved
         # Only the first of several hosts has the callbacks, and all must cut their chunks alike.
         self._waits_at_logs = reporter.may_interrupt or self._hosts.several
@@ -101,7 +108,9 @@ class Trainer:
 
     def run(self, compile_s: float) -> Snapshot:
         """Train to the end of the schedule, or until asked to stop."""
-        problem, history, signals = self._problem, self._history, self._signals
+        problem = self._problem
+        history = self._history
+        signals = self._signals
         history.timing = history.timing._plus(Timing(compile_s=compile_s))
         self._reporter.progress.skip(self._steps * len(self._members))
         self._reporter.progress.start_training()
@@ -135,8 +144,10 @@ class Trainer:
 
         Its segments, from log to log, are all queued, so the devices work while the host reports.
         """
-        began, segments = time.perf_counter(), list[_Segment]()
-        done, new_log = self._done, self._is_at_log
+        began = time.perf_counter()
+        segments = list[_Segment]()
+        done = self._done
+        new_log = self._is_at_log
         end = int(min(done + self._chunk, self._cadence.next_stop(done)))
         end = min(end, self._idle) if done < self._idle else end
         for stop in self._stops:
@@ -144,7 +155,8 @@ class Trainer:
             if segments and done + count < stop.iteration:
                 break  # The next chunk can take this segment whole.
             self._state, found, sums = self._compiled.advance(self._state, count, new_log, done)
-            done, new_log = done + count, stop.log
+            done = done + count
+            new_log = stop.log
             segments.append(_Segment(count, stop if done == stop.iteration else None, found, sums))
             if done == end or stop.evaluate or self._waits_at_logs:
                 break
@@ -181,9 +193,10 @@ class Trainer:
             self._chunk = 1
 
     def _finish(self, segment: _Segment) -> None:
-        by_member, size = self._population.by_member, self._schedule.steps_per_iteration
+        size = self._schedule.steps_per_iteration
         found = jax.tree.map(
-            lambda x: by_member(x, np.max if x.dtype == bool else np.min), segment.health
+            lambda x: self._population.by_member(x, np.max if x.dtype == bool else np.min),
+            segment.health,
         )
         self._done += segment.iterations
         self._is_saved = self._is_at_log = False
@@ -206,7 +219,8 @@ class Trainer:
         return ", after the env gave an observation with NaN or infinity in it"
 
     def _fail(self, index: int, text: str) -> None:
-        writer, member = self._writer, self._members[index]
+        writer = self._writer
+        member = self._members[index]
         if self._experiment.is_sweep:
             self._history.failures[index] = text
             if index not in self._history.stops:
@@ -274,7 +288,8 @@ class Trainer:
 
     def _policies(self) -> Callable[[int], Policy]:
         """From a member's index to its policy as it is now, until the state is donated."""
-        state, members = self._state.replace(source=(), totals={}), self._members
+        state = self._state.replace(source=(), totals={})
+        members = self._members
         is_elsewhere = self._hosts.several and self._experiment.is_sweep
 
         def policy(index: int) -> Policy:
@@ -290,7 +305,9 @@ class Trainer:
 
     def _record(self, stop: Stop, sums: jax.Array | None = None) -> bool:
         """Log and evaluate, unless a resumed run has. Returns whether there is news."""
-        history, step, by_member = self._history, self._steps, self._population.by_member
+        history = self._history
+        step = self._steps
+        by_member = self._population.by_member
         log = stop.log and step not in history.logs
         evaluate = stop.evaluate and step not in history.returns
         if log:
@@ -312,10 +329,8 @@ class Trainer:
     def _explain(self, has_no_return: np.ndarray, column: int) -> None:
         """Play such a member's episodes again, for the error that says why."""
         for i in [i for i in self._live if has_no_return[i] and i not in self._history.stops][:1]:
-            state, problem = (
-                member_state(self._state.replace(source=()), i),
-                self._members[i].problem,
-            )
+            state = member_state(self._state.replace(source=()), i)
+            problem = self._members[i].problem
             with self._holding_errors():
                 scored(
                     loop.policy(problem, state),
@@ -367,20 +382,24 @@ class Trainer:
         return live[0], spot_checks.recorded(loop.policy(self._members[live[0]].problem, state))
 
     def _count_time(self, kind: str = "train_s") -> None:
-        before, self._since = self._since, time.perf_counter()
+        before = self._since
+        self._since = time.perf_counter()
         self._history.timing = self._history.timing._plus(Timing(**{kind: self._since - before}))
 
     def _evaluate_in_python(self, env: HostEnv) -> np.ndarray:
         """Each process plays the members that it holds."""
-        state, count = self._state.replace(source=()), len(self._members)  # without a buffer
+        state = self._state.replace(source=())  # without a buffer
+        count = len(self._members)
         live = self._live
         states = [member_state(state, i) for i in live]
         policies = [
             loop.policy(self._members[i].problem, x) for i, x in zip(live, states, strict=True)
         ]
-        keys, returns = list(map(loop.evaluation_key, states)), np.full(count, np.nan, np.float32)
+        keys = list(map(loop.evaluation_key, states))
+        returns = np.full(count, np.nan, np.float32)
         if live:
-            episodes, env = self._experiment.eval_episodes, self._problem.for_scoring(env)
+            episodes = self._experiment.eval_episodes
+            env = self._problem.for_scoring(env)
             cut_at = formats.rules(self._problem.begun_in).evaluation_limit
             with self._holding_errors():
                 returns[live] = python_env.mean_returns(policies, env, keys, episodes, cut_at)

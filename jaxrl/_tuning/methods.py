@@ -76,7 +76,8 @@ class Halving(Method):
         if rounds:
             last = rounds[-1]
             rows = best_rows(last)[: math.ceil(len(last.points) / self.factor)]
-            trials, points = [last.trials[i] for i in rows], [last.points[i] for i in rows]
+            trials = [last.trials[i] for i in rows]
+            points = [last.points[i] for i in rows]
             return Round(trials, points, [*last.budgets, end], rows, last.width)
         # On CPU a wide batch is no faster per member, so every round uses the last one's program.
         finalists = math.ceil(problem.trials / self.factor ** (self.rounds - 1))
@@ -122,12 +123,12 @@ class PBT(Method):
         if not rounds:
             points = _sobol(problem, {**problem.space, **(self.start or {})})
             return _first(points, [problem.steps, end], problem.trials * problem.seeds)
-        last, random = rounds[-1], problem.random(rounds)
-        order, count = (
-            best_rows(last),
-            min(math.ceil(self.fraction * problem.trials), problem.trials // 2),
-        )
-        parents, points = list(range(problem.trials)), list(last.points)
+        last = rounds[-1]
+        random = problem.random(rounds)
+        order = best_rows(last)
+        count = min(math.ceil(self.fraction * problem.trials), problem.trials // 2)
+        parents = list(range(problem.trials))
+        points = list(last.points)
         for loser in order[problem.trials - count :]:
             parents[loser] = int(random.choice(order[:count]))
             copied = last.points[parents[loser]]

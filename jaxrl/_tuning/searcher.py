@@ -34,9 +34,13 @@ class Searcher:
         earlier: Any = None,
         tensorboard: bool | None = None,
     ) -> None:
-        self._tensorboard, self._hosts = checkpointing.wants_events(tensorboard, earlier), ALONE
-        self._study, self._folder, self._every = study, folder, every
-        self._record, self._is_new = dict(earlier or {}), earlier is None
+        self._tensorboard = checkpointing.wants_events(tensorboard, earlier)
+        self._hosts = ALONE
+        self._study = study
+        self._folder = folder
+        self._every = every
+        self._record = dict(earlier or {})
+        self._is_new = earlier is None
         self._rounds = [Round(**each) for each in self._record.get("rounds", [])]
         self._timing = Timing(**self._record.get("timing", {}))
         self._finished = bool(self._record.get("finished"))
@@ -48,7 +52,9 @@ class Searcher:
     def run(self, devices: list[Any], callbacks: list[Callback], progress: bool | None) -> Search:
         if self._finished:
             return self.stored()
-        study, hosts, sweep = self._study, Hosts.of(devices), None
+        study = self._study
+        hosts = Hosts.of(devices)
+        sweep = None
         self._hosts = hosts
         try:
             index = self._ended()
@@ -60,7 +66,8 @@ class Searcher:
                 hosts.on_primary(lambda: self._begin(devices))
             while not self._finished:
                 experiment = study.experiment(self._rounds, index, sweep)
-                writer, signals = self._writer(experiment), Signals()
+                writer = self._writer(experiment)
+                signals = Signals()
                 sweep = run_experiment(experiment, devices, writer, callbacks, progress, signals)
                 if sweep.finished:
                     self._end_round(index, sweep)
@@ -80,7 +87,8 @@ class Searcher:
 
     def _check(self, devices: list[Any]) -> None:
         """What tracing finds, in the first round and in any other program that may come."""
-        study, first = self._study, self._study.experiment(self._rounds, 0)
+        study = self._study
+        first = self._study.experiment(self._rounds, 0)
         experiments = [first] if len(study.extremes.groups) == 1 else [first, study.extremes]
         for experiment in experiments:
             for group in experiment.groups:
@@ -97,7 +105,8 @@ class Searcher:
             check_estimable(study.base.data)
 
     def _begin(self, devices: list[Any]) -> None:
-        study, earlier = self._study, None if self._is_new else self._record
+        study = self._study
+        earlier = None if self._is_new else self._record
         assert self._folder is not None
         self._record = checkpointing.record_of(study.base, self._every, devices, earlier) | {
             "kind": "search",
@@ -114,7 +123,8 @@ class Searcher:
         self._rounds[index] = self._rounds[index].scored(sweep._merits(self._study.metric))
         following = self._study.next_round(self._rounds)
         self._rounds += [following] if following else []
-        self._timing, self._finished = self._timing._plus(sweep.timing), following is None
+        self._timing = self._timing._plus(sweep.timing)
+        self._finished = following is None
 
     def _write(self) -> None:
         if self._folder is not None:

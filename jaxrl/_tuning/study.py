@@ -60,7 +60,8 @@ class Study:
 
     def experiment(self, known: list[Round], index: int, before: Sweep | None = None) -> Experiment:
         """The sweep of one round. `before` is that of the round before, if it goes on from it."""
-        now, starts = known[index], None
+        now = known[index]
+        starts = None
         seeds = self.test_seeds if now.is_test else self.base.seeds
         if now.parents is not None and before is not None:
             numbers = [row * len(seeds) + i for row in now.parents for i in range(len(seeds))]

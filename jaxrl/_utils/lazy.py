@@ -14,8 +14,10 @@ class LazyArray(np.lib.mixins.NDArrayOperatorsMixin):
     __hash__ = object.__hash__
 
     def __init__(self, shape: Sequence[int], dtype: Any) -> None:
-        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
-        self.ndim, self.size = len(self.shape), math.prod(self.shape)
+        self.shape = tuple(shape)
+        self.dtype = np.dtype(dtype)
+        self.ndim = len(self.shape)
+        self.size = math.prod(self.shape)
         self.nbytes = self.size * self.dtype.itemsize
 
     def rows(self, start: int, stop: int) -> np.ndarray:
@@ -59,7 +61,8 @@ class Shards(LazyArray):
         self, shape: Sequence[int], dtype: Any, share: int, pieces: dict[int, np.ndarray]
     ) -> None:
         super().__init__(shape, dtype)
-        self.share, self.pieces = share, pieces
+        self.share = share
+        self.pieces = pieces
 
     @classmethod
     def whole(cls, array: np.ndarray) -> "Shards":
@@ -79,7 +82,8 @@ class Stacked(LazyArray):
         self._places = places
 
     def rows(self, start: int, stop: int) -> np.ndarray:
-        parts, numbered = [], enumerate(self._places[start:stop])
+        parts = []
+        numbered = enumerate(self._places[start:stop])
         for _, neighbours in itertools.groupby(numbered, lambda x: (id(x[1][0]), x[1][1] - x[0])):
             (_, (array, first)), *others = neighbours
             parts.append(array[first : first + 1 + len(others)])

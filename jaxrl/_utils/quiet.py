@@ -10,7 +10,8 @@ def quiet_logs(least: int = logging.ERROR) -> Iterator[None]:
     """absl would configure the root logger, after which a user's `basicConfig` does nothing."""
     import absl.logging
 
-    logger, placeholder = absl.logging.get_absl_logger(), logging.NullHandler()
+    logger = absl.logging.get_absl_logger()
+    placeholder = logging.NullHandler()
     logging.root.addHandler(placeholder)
     logger.addFilter(is_grave := lambda record: record.levelno >= least)
     try:

@@ -59,7 +59,8 @@ def free_on(devices: Sequence[Any]) -> int | None:
 
 def free_on_host() -> int:
     """Within a container's limit, and those of `ulimit -v` and `-d`."""
-    process, free = psutil.Process(), [psutil.virtual_memory().available]
+    process = psutil.Process()
+    free = [psutil.virtual_memory().available]
     if psutil.LINUX:
         used = process.memory_info()
         names = "memory.max", "memory.limit_in_bytes"  # cgroup v2 and v1

@@ -38,7 +38,8 @@ def convolve(
     """
 
     def over_patches(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        (height, width), pads = kernel.shape[:2], padding
+        (height, width) = kernel.shape[:2]
+        pads = padding
         if isinstance(pads, str):
             pads = jax.lax.padtype_to_pads(x.shape[1:3], (height, width), strides, pads)
         edges = [(before, after, 0) for before, after in [(0, 0), *pads, (0, 0)]]

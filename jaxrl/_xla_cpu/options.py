@@ -9,7 +9,8 @@ from jax.extend.core import jaxprs_in_params
 
 from jaxrl._utils import resources
 
-_SPLIT_AMONG_THREADS, _SPLIT_SUMS = "cpu-parallel-task-assigner", "tree_reduction_rewriter"
+_SPLIT_AMONG_THREADS = "cpu-parallel-task-assigner"
+_SPLIT_SUMS = "tree_reduction_rewriter"
 _SMALL = 2**16  # numbers in a layer's output. Up to here, waking a thread costs more than it saves.
 _ON_ONE_THREAD = 2**19  # multiplications. XLA's libraries split a larger matmul among threads.
 
@@ -52,7 +53,8 @@ def _matmuls(jaxpr: Any, repeats: int = 1) -> Iterator[_Matmul]:
     for equation in jaxpr.eqns:
         params = equation.params
         if equation.primitive in (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p):
-            shape, axes = equation.invars[1].aval.shape, params["dimension_numbers"]
+            shape = equation.invars[1].aval.shape
+            axes = params["dimension_numbers"]
             summed = axes[0][1] if equation.primitive is jax.lax.dot_general_p else axes[1][1:]
             outputs = equation.outvars[0].aval.size
             yield _Matmul(outputs, outputs * math.prod(shape[i] for i in summed), repeats)

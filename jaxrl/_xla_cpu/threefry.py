@@ -19,7 +19,8 @@ _PARITY = 0x1BD11BDA
 
 
 def _rule(context: Any, *operands: Any) -> list[Any]:
-    shape, axes = context.avals_out[0].shape, range(context.avals_out[0].ndim)
+    shape = context.avals_out[0].shape
+    axes = range(context.avals_out[0].ndim)
 
     def broadcast(x: Any, bits: int) -> Any:
         last = axes[len(axes) - ir.RankedTensorType(x.type).rank :]
@@ -44,7 +45,8 @@ def _hash(first_key: Any, second_key: Any, x: Any, y: Any) -> tuple[Any, Any]:
     x, y = hlo.add(x, keys[0]), hlo.add(y, keys[1])
     for group in range(1, 6):
         for bits in _ROTATIONS[(group - 1) % 2]:
-            x, wrapped = hlo.add(x, y), hlo.shift_right_logical(y, _word(32 - bits))
+            x = hlo.add(x, y)
+            wrapped = hlo.shift_right_logical(y, _word(32 - bits))
             y = hlo.xor(x, hlo.or_(hlo.shift_left(y, _word(bits)), wrapped))
         x = hlo.add(x, keys[group % 3])
         y = hlo.add(hlo.add(y, keys[(group + 1) % 3]), _word(group))

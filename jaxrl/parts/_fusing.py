@@ -39,7 +39,8 @@ class _Interceptor:
         self._torsos: dict[int, tuple[networks.MLP, Any, Any]] = {}  # by the id of their features
 
     def __call__(self, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        module, outputs = context.module, method(*args, **kwargs)
+        module = context.module
+        outputs = method(*args, **kwargs)
         if context.method_name != "__call__" or not args or module.is_initializing():
             return outputs
         if type(module) is networks.MLP and module.hidden_sizes:

@@ -86,7 +86,8 @@ class Actor(Network):
 
     @nn.compact
     def __call__(self, obs: Any) -> distrax.Distribution:
-        space, features = self.action_space, features_of(self.torso, unprivileged(obs))
+        space = self.action_space
+        features = features_of(self.torso, unprivileged(obs))
         return PolicyHead(space, name="policy")(features, masks.of_inputs(space, obs))
 
 
@@ -111,7 +112,8 @@ class ActorCritic(Network):
     @nn.nowrap
     def policy_and_features(self, obs: Any) -> tuple[distrax.Distribution, jax.Array]:
         """The distribution and the critic's features, for a subclass with other value heads."""
-        space, features = self.action_space, features_of(self.actor, unprivileged(obs))
+        space = self.action_space
+        features = features_of(self.actor, unprivileged(obs))
         policy = PolicyHead(space, name="policy")(features, masks.of_inputs(space, obs))
         if self.critic is not None:
             features = features_of(self.critic, obs)
@@ -171,7 +173,8 @@ class SoftActor(Network):
 
     @nn.compact
     def __call__(self, obs: Any) -> Any:
-        space, features = self.action_space, features_of(self.torso, unprivileged(obs))
+        space = self.action_space
+        features = features_of(self.torso, unprivileged(obs))
         if isinstance(space, Discrete):
             return categorical(masked(_outputs(features, space.n), masks.of_inputs(space, obs)))
         mean, raw_std = jnp.unstack(_outputs(features, 2, *space.shape), axis=1)
@@ -194,7 +197,8 @@ class BoundedActor(Network):
 
     @nn.compact
     def __call__(self, obs: Any) -> distrax.Distribution:
-        space, features = self.action_space, features_of(self.torso, unprivileged(obs))
+        space = self.action_space
+        features = features_of(self.torso, unprivileged(obs))
         if not isinstance(space, Box):
             return PolicyHead(space)(features, masks.of_inputs(space, obs))
         mean = jnp.tanh(_outputs(features, *space.shape))

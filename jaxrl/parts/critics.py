@@ -88,7 +88,9 @@ class Ensemble(Network):
     @nn.compact
     def __call__(self, obs: Any, action: jax.Array | None = None) -> jax.Array:
         def critic(ensemble: Ensemble, obs: Any, action: Any) -> jax.Array:
-            space, torso, atoms = ensemble.action_space, ensemble.torso, ensemble.atoms
+            space = ensemble.action_space
+            torso = ensemble.torso
+            atoms = ensemble.atoms
             if isinstance(space, Discrete):
                 return networks.per_action(features_of(torso, obs), space.n, 0.1, "values", atoms)
             features = joint_features(torso, ensemble.joint, obs, action)
@@ -97,9 +99,11 @@ class Ensemble(Network):
         own: Any = {"variable_axes": {True: 0}, "split_rngs": {True: True}}  # every collection
         # Shared inputs make the first layers one matmul, whose result must then be transposed.
         # That pays for images, while vectors are cheaper to copy.
-        inputs, axis = (obs, action), None
+        inputs = (obs, action)
+        axis = None
         if all(x.ndim <= _VECTORS for x in jax.tree.leaves(obs)):
-            inputs, axis = jax.tree.map(lambda x: jax.lax.broadcast(x, [self.size]), inputs), 0
+            inputs = jax.tree.map(lambda x: jax.lax.broadcast(x, [self.size]), inputs)
+            axis = 0
         return nn.vmap(critic, in_axes=axis, axis_size=self.size, **own)(self, *inputs)
 
 

@@ -32,7 +32,8 @@ def quantile_loss(quantiles: jax.Array, target: jax.Array, delta: ArrayLike = 1.
 
 def _pairs(quantiles: jax.Array, target: jax.Array, delta: jax.Array) -> tuple[jax.Array, ...]:
     """Each pair's error, Huber's slope there and its weight, shaped (..., target, quantile)."""
-    error, count = target[..., :, None] - quantiles[..., None, :], quantiles.shape[-1]
+    error = target[..., :, None] - quantiles[..., None, :]
+    count = quantiles.shape[-1]
     tau = jnp.broadcast_to((jnp.arange(count, dtype=error.dtype) + 0.5) / count, error.shape)
     return error, jnp.clip(error / delta, -1, 1), jnp.where(error < 0, 1 - tau, tau)
 

@@ -111,7 +111,8 @@ class Ensemble(Struct):
         """A sample for each row, from a model that is drawn for that row."""
         model_key, noise_key = jax.random.split(key)
         mean, log_std, logit = self._predict(params, obs, action)
-        std, rows = jnp.exp(log_std), jnp.arange(len(action))
+        std = jnp.exp(log_std)
+        rows = jnp.arange(len(action))
         which = jax.random.randint(model_key, rows.shape, 0, self.size)
         noise = jax.random.normal(noise_key, mean.shape[1:], mean.dtype)
         drawn = scale.mean[None] + scale.std[None] * (mean[which, rows] + std[which, rows] * noise)
@@ -168,7 +169,8 @@ def check_termination(rule: Any, data: Any = None) -> None:
         raise unknown("termination", rule, (*_RULES, "learned"))
     if rule == "learned" or not isinstance(getattr(data, "terminated", None), np.ndarray):
         return
-    ends, others = np.flatnonzero(data.terminated), np.flatnonzero(~data.terminated)
+    ends = np.flatnonzero(data.terminated)
+    others = np.flatnonzero(~data.terminated)
     remedy = f"a function of one observation, one of {', '.join(_RULES)}, or 'learned'."
     if rule is None:
         if len(ends):

@@ -114,7 +114,8 @@ def per_action(
     features: Any, count: int, scale: float, name: str | None = None, atoms: int | None = None
 ) -> jax.Array:
     """A head's logits or values, shaped (batch, action) or (batch, action, atom)."""
-    shape, each = (-1, count, atoms) if atoms else (-1, count), atoms or 1
+    shape = (-1, count, atoms) if atoms else (-1, count)
+    each = atoms or 1
     if not isinstance(features, _Items):
         return dense(count * each, scale, name=name)(flat(features)).reshape(shape)
     rows = features.features.reshape(-1, features.features.shape[2])
@@ -237,7 +238,8 @@ class Pointer(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Any) -> _Items:
-        (size, count), entries = masks.entry(obs).shape, jax.tree.leaves(obs)
+        (size, count) = masks.entry(obs).shape
+        entries = jax.tree.leaves(obs)
         is_own = [x.shape[1:2] in ((count,), (count + 1,)) for x in entries]
         own = [x[:, -count:] for x in itertools.compress(entries, is_own)]
         others = [x for x, is_so in zip(entries, is_own, strict=True) if not is_so]

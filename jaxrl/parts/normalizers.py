@@ -58,9 +58,11 @@ class Moments(Struct):
     def update(self, batch: jax.Array) -> "Moments":
         """Take in samples with any number of leading axes: every replica's, if data-parallel."""
         batch = batch.reshape(-1, *self.mean.shape).astype(jnp.float32)
-        size, (mean, var) = len(batch) * replicas.count(), _mean_and_variance(batch)
+        size = len(batch) * replicas.count()
+        (mean, var) = _mean_and_variance(batch)
         count = self.count + size
-        share, shift = size / count, mean - self.mean
+        share = size / count
+        shift = mean - self.mean
         var = (1 - share) * self.var + share * var + share * (1 - share) * shift**2
         return Moments(mean=self.mean + share * shift, var=var, count=count)
 

@@ -50,8 +50,10 @@ class GRU(nn.Module):
 
         def step(memory: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
             memory = jnp.where(now[1][:, None], 0, memory)
-            given, held = jnp.split(now[0], 3, axis=1), jnp.split(memory @ kernel, 3, axis=1)
-            reset, keep = nn.sigmoid(given[0] + held[0]), nn.sigmoid(given[1] + held[1])
+            given = jnp.split(now[0], 3, axis=1)
+            held = jnp.split(memory @ kernel, 3, axis=1)
+            reset = nn.sigmoid(given[0] + held[0])
+            keep = nn.sigmoid(given[1] + held[1])
             memory = keep * memory + (1 - keep) * jnp.tanh(given[2] + reset * held[2])
             return memory, memory
 
@@ -71,7 +73,8 @@ class S5(nn.Module):
 
     @nn.compact
     def __call__(self, memory: jax.Array, x: jax.Array, start: jax.Array) -> tuple[Any, Any]:
-        size, width = memory.shape[1], x.shape[2]
+        size = memory.shape[1]
+        width = x.shape[2]
         if size % 2:
             raise ConfigError(f"memory_size={size} must be even for S5. Try {size + 1}.")
 
@@ -148,7 +151,9 @@ class RecurrentActorCritic(Network):
     def __call__(
         self, memory: jax.Array, obs: Any, start: jax.Array
     ) -> tuple[distrax.Distribution, jax.Array, jax.Array]:
-        obs, features, memories = batches.flatten(obs), [], []
+        obs = batches.flatten(obs)
+        features = []
+        memories = []
         for i, (torso, remember) in enumerate(zip(self.torsos, self.layers, strict=True)):
             x = flat(features_of(torso, obs if i else unprivileged(obs))).reshape(*start.shape, -1)
             outputs, after = features_of(remember, memory[:, i], x, start)
@@ -178,7 +183,8 @@ class RecurrentQNetwork(Network):
 
     @nn.compact
     def __call__(self, memory: jax.Array, obs: Any) -> tuple[jax.Array, jax.Array]:
-        shape, obs = jax.tree.leaves(obs)[0].shape[:2], batches.flatten(obs)
+        shape = jax.tree.leaves(obs)[0].shape[:2]
+        obs = batches.flatten(obs)
         x = flat(features_of(self.torso, unprivileged(obs))).reshape(*shape, -1)
         outputs, memory = features_of(self.layer, memory, x, jnp.zeros(shape, bool))
         # A linear head would reach large values by saturating the memory, which stops its learning.

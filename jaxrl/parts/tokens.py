@@ -58,7 +58,8 @@ class LanguageModel(NamedTuple):
             options = cls(module, None)._options(token, False)
             return module.init_with_output(key, token, **options)
 
-        token, name = jnp.zeros((1, 1), jnp.int32), type(module).__name__
+        token = jnp.zeros((1, 1), jnp.int32)
+        name = type(module).__name__
         logits, variables = jax.eval_shape(init)
         if logits.shape != (1, 1, vocab_size):
             raise ConfigError(
@@ -120,7 +121,8 @@ class LanguageModel(NamedTuple):
         """
 
         def step(carry: Any, time: jax.Array) -> tuple[Any, None]:
-            (tokens, cache), place = carry, start + time
+            (tokens, cache) = carry
+            place = start + time
             if cache is None:
                 logits = self._logits_at(tokens[:, :-1], place[:, None])[:, 0]
             else:
@@ -136,16 +138,20 @@ class LanguageModel(NamedTuple):
             token = jnp.where(count < 0, tokens[rows, place + 1], token).astype(tokens.dtype)
             return (tokens.at[rows, place + 1].set(token), cache), None
 
-        (tokens, places), rows = _laid_out(prompt, length), jnp.arange(len(prompt))
+        (tokens, places) = _laid_out(prompt, length)
+        rows = jnp.arange(len(prompt))
         keys = None if key is None else jax.random.split(key, len(prompt))
-        start, steps, cache = places[:, 0] - 1, length, None
+        start = places[:, 0] - 1
+        steps = length
+        cache = None
         if use_cache and self._takes("decode"):
             shapes = jax.eval_shape(lambda: self._apply(tokens[:, :-1], {})[1])
             cache = jax.tree.map(jnp.zeros_like, shapes)
             if self._takes("positions"):
                 cache = self._apply(prompt.clip(0), cache)[1]
             else:
-                start, steps = 0 * start, tokens.shape[1] - 1
+                start = 0 * start
+                steps = tokens.shape[1] - 1
         (tokens, _), _ = jax.lax.scan(step, (tokens, cache), jnp.arange(steps))
         return jnp.take_along_axis(tokens, places, axis=1)
 
@@ -181,7 +187,8 @@ def _after_each_layer(change: Any) -> Any:
     """Within it, a dense layer's output is `change(layer, name, input, output)`."""
 
     def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        y, layer = call(*args, **kwargs), context.module
+        y = call(*args, **kwargs)
+        layer = context.module
         if context.method_name == "__call__" and isinstance(layer, nn.Dense | nn.DenseGeneral):
             return change(layer, ".".join(layer.path), *args, *kwargs.values(), y)
         return y

@@ -53,10 +53,12 @@ class Block(nn.Module):
             cache.value = cache.value.at[jnp.arange(len(new))[:, None], positions].set(new)
             return cache.value
 
-        width, mask = x.shape[2], None
+        width = x.shape[2]
+        mask = None
         query, key, value = jnp.split(layer("qkv", 3, _norm("attention_norm", x)), 3, axis=2)
         if decode:
-            key, value = remembered("key", key), remembered("value", value)
+            key = remembered("key", key)
+            value = remembered("value", value)
         if positions is not None:
             mask = jnp.arange(key.shape[1])[None, None] <= positions[:, :, None]
         x += layer("projection", 1, attend(query, key, value, self.num_heads, mask))

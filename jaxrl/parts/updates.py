@@ -33,7 +33,8 @@ def apply_gradients(
     if part is None:
         params, opt_state = optimizers.step(optimizer, state.params, grads, state.opt_state)
     else:
-        params, opt_state = dict(state.params), dict(state.opt_state)
+        params = dict(state.params)
+        opt_state = dict(state.opt_state)
         stepped = optimizers.step(optimizer, params[part], grads, opt_state[part])
         params[part], opt_state[part] = stepped
     count = optax.safe_increment(state.updates) if part in (None, "critic") else state.updates

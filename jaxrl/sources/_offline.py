@@ -95,7 +95,8 @@ class Offline(Source):
     def _phases(self, agent: Agent, env: Env) -> Phases | None:
         if type(self).iterate is not Offline.iterate or type(self).prepare is not Offline.prepare:
             return None
-        delay, holds_out = policy_delay(agent), isinstance(env, NoEnv) and self.held_out > 0
+        delay = policy_delay(agent)
+        holds_out = isinstance(env, NoEnv) and self.held_out > 0
         cycle = tuple(
             _Phase((i + 1) % delay == 0, holds_out and i % _HELD_OUT_PERIOD == 0)
             for i in range(math.lcm(delay, _HELD_OUT_PERIOD if holds_out else 1))
@@ -146,8 +147,10 @@ class Offline(Source):
         def skip(_: jax.Array) -> dict[str, Mean]:
             return jax.tree.map(jnp.zeros_like, metrics)
 
-        size, (train_key, held_key) = jnp.int32(len(data.data)), jax.random.split(key)
-        trained, phase = size if data.order is None else data.trained, self._phase
+        size = jnp.int32(len(data.data))
+        (train_key, held_key) = jax.random.split(key)
+        trained = size if data.order is None else data.trained
+        phase = self._phase
         now = clock._replace(update=clock.iteration)
         state, metrics = update(
             phase.due if phase else None, train_key, (jnp.int32(0), trained), now
@@ -179,7 +182,8 @@ def check_data(data: Any, source: Any) -> None:
 
 def batch_of(data: Dataset, rows: jax.Array, env: Env, source: Any) -> Any:
     """`Transitions` of these rows, or the `Sequences` that start at them."""
-    gamma, length = source.gamma, source.sequence_length
+    gamma = source.gamma
+    length = source.sequence_length
     steps = Rollout(**{name: getattr(data, name) for name in COLUMNS}, info=data.info or ())
     weight = jnp.ones(len(rows), jnp.float32)
     if length is not None:

@@ -40,7 +40,8 @@ class Preferences(Offline):
 
     def _batch(self, data: Any, span: Any, env: Env, key: jax.Array) -> Any:
         rows_key, pairs_key = jax.random.split(key)
-        count, length = len(data.data.label), data.data.length
+        count = len(data.data.label)
+        length = data.data.length
         trained = count - (0 if data.order is None else max(1, int(self.held_out * count)))
         low, high = jnp.where(span[0] > 0, jnp.array([trained, count]), jnp.array([0, trained]))
         pairs = jax.random.randint(pairs_key, (self.num_pairs,), low, high, jnp.int32)

@@ -82,9 +82,11 @@ class Replay(Source):
         self._check_sizes(self.num_envs)
 
     def _check_sizes(self, columns: int) -> None:
-        name, span = "n_step", self.n_step
+        name = "n_step"
+        span = self.n_step
         if self.sequence_length is not None:
-            name, span = "sequence_length", self.sequence_length
+            name = "sequence_length"
+            span = self.sequence_length
         each = f"{self.num_envs} envs" if columns == self.num_envs else f"{columns} agents"
         needs = {
             f"num_envs={self.num_envs}": self.num_envs,
@@ -151,7 +153,8 @@ class Replay(Source):
             memory = first_memory(self._explorer(agent, env), agent_state, env, self.num_envs)
 
         def first_step() -> dict[str, Any]:
-            blank, obs = agent.init_memory(agent_state, 1), Spec.of(env).zeros()
+            blank = agent.init_memory(agent_state, 1)
+            obs = Spec.of(env).zeros()
             found = {"extras": agent.act(agent_state, blank, obs, key)[2], "memory": blank}
             return jax.tree.map(lambda x: x[0], {name: found[name] for name in wanted})
 
@@ -209,7 +212,8 @@ class Replay(Source):
         correction = self.importance_exponent + (1 - self.importance_exponent) * clock.progress
         if self.sequence_length is None and not self.hindsight:
             return buffer.sample(key, self._replayed, self.gamma, self.n_step, correction)
-        (key, goal_key), length = jax.random.split(key), self.sequence_length or self.n_step
+        (key, goal_key) = jax.random.split(key)
+        length = self.sequence_length or self.n_step
         window, slots = buffer.sample_sequences(key, self._replayed, length, correction)
         if self.hindsight:
             window = _hindsight.relabelled(env, buffer, slots, window, goal_key)
@@ -230,7 +234,8 @@ class Replay(Source):
         return Fraction(float(self.updates_per_step)).limit_denominator(1000)
 
     def _phases(self, agent: Agent, env: Env) -> Phases | None:
-        ratio, delay = self._ratio, policy_delay(agent)
+        ratio = self._ratio
+        delay = policy_delay(agent)
         period = (ratio / delay).denominator
         if type(self).iterate is not Replay.iterate or period > 1000:
             return None
@@ -267,7 +272,8 @@ class Replay(Source):
         @jax.jit(static_argnums=0)  # so that `eval_shape` and the loop share one trace
         def update(due: bool | None, i: jax.Array, state: Any, tree: Any) -> tuple[Any, Any, Any]:
             sample_key, update_key = jax.random.split(jax.random.fold_in(key, i))
-            now, counted = buffer.replace(priorities=tree), clock._replace(update=first + i)
+            now = buffer.replace(priorities=tree)
+            counted = clock._replace(update=first + i)
             batch, slots = draw(state, now, sample_key)
             with deciding(counted, policy_delay(agent), due):
                 state, metrics = agent.update(state, batch, update_key, counted)
@@ -282,7 +288,8 @@ class Replay(Source):
             state, tree, metrics = update(due, i, *carry[:2])
             return state, tree, jax.tree.map(jnp.add, carry[2], metrics)
 
-        phase, zero = self._phase, jnp.int32(0)
+        phase = self._phase
+        zero = jnp.int32(0)
         due = phase.due[0] if phase and phase.due else None
         shapes = update.eval_shape(due, zero, agent_state, buffer.priorities)[2]
         carry = agent_state, buffer.priorities, jax.tree.map(jnp.zeros_like, shapes)
@@ -291,7 +298,9 @@ class Replay(Source):
             carry = scans.follow(pattern, step, carry, zero, draws.scan)
         else:
             count = self._updates_before(clock.iteration + 1) - first  # none during warm-up
-            turn, most, start = functools.partial(step, None), math.ceil(self._ratio), carry
+            turn = functools.partial(step, None)
+            most = math.ceil(self._ratio)
+            start = carry
             carry = derivatives.through(
                 lambda: jax.lax.fori_loop(zero, count, turn, start),
                 lambda: derivatives.bounded_loop(zero, count, most, turn, start),

@@ -72,7 +72,8 @@ class Rollout(Struct):
 
     def _missing_values(self, values: jax.Array, critic: Callable[[Any], jax.Array]) -> jax.Array:
         length, num_envs = self.reward.shape
-        time, envs = jnp.arange(length)[:, None], jnp.arange(num_envs)
+        time = jnp.arange(length)[:, None]
+        envs = jnp.arange(num_envs)
 
         def fill_one_per_env(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             result, missing = carry

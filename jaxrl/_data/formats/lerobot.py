@@ -37,7 +37,8 @@ def described(table: Any, folder: Path, origin: Origin) -> tuple[Any, Origin]:
 
 def mend(found: Rows, table: Any) -> None:
     """Only `episode_index` ends an episode, although `done` may be set before its last frame."""
-    columns, origin = found.columns, found.origin
+    columns = found.columns
+    origin = found.origin
     if "final" in columns or not {"done", "last"} <= columns.keys():
         return
     last = columns["last"] == 1

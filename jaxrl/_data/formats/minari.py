@@ -19,7 +19,8 @@ from jaxrl._data.rows import Rows
 from jaxrl._utils.errors import ConfigError, import_extra
 
 _KEYS = "observations", "actions", "rewards", "terminations", "truncations"
-MAIN_FILE, _METADATA = "main_data.hdf5", "metadata.json"
+MAIN_FILE = "main_data.hdf5"
+_METADATA = "metadata.json"
 _INFO = "jaxrl_info"  # in the metadata: the infos that jaxrl has written, and that it reads
 _BLOCK = 2**15  # rows. Minari writes an Arrow episode in such blocks, and not always in order.
 

@@ -121,7 +121,8 @@ def _columns(values: Values, given: names.Columns, origin: Origin) -> dict[str, 
 
 def _mark_terminations(found: Rows) -> None:
     """From a flag or a discount that is 0 at them."""
-    columns, origin = found.columns, found.origin
+    columns = found.columns
+    origin = found.origin
     if (goes_on := columns.pop("continues", None)) is None:
         return
     origin.require("continues", goes_on, lambda x: (x >= 0) & (x <= 1), "is not from 0 to 1.")

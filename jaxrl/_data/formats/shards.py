@@ -60,7 +60,8 @@ def _files(paths: list[Path], origin: Origin) -> tuple[dict[str, Path], str, Ori
             "this is no Minari data set, nor LeRobot's, and it has no shards: Parquet, Arrow, JSON "
             "Lines or npz. Name one file, or join tables with pandas and pass the frame."
         )
-    first, listed = next(iter(shards)), {path.absolute() for path in paths}
+    first = next(iter(shards))
+    listed = {path.absolute() for path in paths}
     for label, file in files.items():
         # A folder may hold notes too, but what is listed, or named as the shards are, is data.
         meant = formats[label] or file.suffix == files[first].suffix or file in listed

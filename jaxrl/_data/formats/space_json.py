@@ -60,7 +60,8 @@ def from_json(text: str, exact: bool = False) -> Any:
 
 def left_out(text: str) -> list[str]:
     """The entries of a dict that `from_json` has no space for."""
-    node, lost = json.loads(text), []
+    node = json.loads(text)
+    lost = []
     for key, each in node["subspaces"].items() if node.get("type") == "Dict" else ():
         inner = json.dumps(each)
         lost += [key] if from_json(inner) is None else [f"{key}/{n}" for n in left_out(inner)]

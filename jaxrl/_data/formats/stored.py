@@ -17,7 +17,8 @@ from jaxrl._data.formats import space_json
 from jaxrl._data.origin import Origin
 from jaxrl._utils.files import not_ours, replacing
 
-FORMAT, VERSION = "jaxrl.dataset", 3
+FORMAT = "jaxrl.dataset"
+VERSION = 3
 _PLAIN = ("action", "reward", "terminated", "truncated")
 
 

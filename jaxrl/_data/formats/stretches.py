@@ -33,7 +33,8 @@ def in_use(
         values = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), values)
     if stretches:
         index = np.concatenate(stretches)
-        values, origin = jax.tree.map(lambda x: x[index], values), origin.select(index)
+        values = jax.tree.map(lambda x: x[index], values)
+        origin = origin.select(index)
     return values, np.cumsum([len(x) for x in stretches if len(x)] or [count]) - 1, origin
 
 
@@ -47,7 +48,8 @@ def joined(
     finals = [rows.length(parts[label]["obs"]) == steps[label] + 1 for label in labels]
     is_needed = any(finals) and not may_lack_finals
     for label, has_final in zip(labels, finals, strict=True):
-        part, here = parts[label], origin.within(label)
+        part = parts[label]
+        here = origin.within(label)
         is_last = np.arange(steps[label]) == steps[label] - 1
 
         def padded(x: np.ndarray, is_last: Any = is_last, has_final: bool = has_final) -> Any:
@@ -107,7 +109,8 @@ def leave_out_invalid(found: Rows) -> None:
 
 def cut_at_gaps(found: Rows) -> None:
     """An episode runs on in another file only if its next observation is the first one there."""
-    columns, origin = found.columns, found.origin
+    columns = found.columns
+    origin = found.origin
     marked = columns.keys() & {"last", "truncated"}  # without these, any gap ends an episode
     if origin.episodes is None or origin.numbers is None or not marked:
         return

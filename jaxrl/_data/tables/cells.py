@@ -26,7 +26,8 @@ _SPACES = "[ '\u2019\u00a0\u202f]"  # that group digits
 
 def decimal_mark(cells: Iterable[tuple[int, str, str]], origin: Origin) -> str:
     """ "." or ",", going by `(row, column, text)` of some cells."""
-    doubtful, points = None, False
+    doubtful = None
+    points = False
     for row, column, text in cells:
         text = re.sub(_SPACES, "", text).lstrip("+-\u2212")
         if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):

@@ -200,7 +200,8 @@ def _both(first: str, second: str, role: str, origin: Origin) -> ConfigError:
 
 
 def matching(header: Sequence[str], pattern: str) -> list[str]:
-    matches, plain = re.compile(fnmatch.translate(pattern.casefold())).match, words.plain(pattern)
+    matches = re.compile(fnmatch.translate(pattern.casefold())).match
+    plain = words.plain(pattern)
     return (
         [name for name in header if name == pattern]
         or words.in_order([name for name in header if matches(name.casefold())])
@@ -269,7 +270,8 @@ def _require_no_doubt(header: Sequence[str], found: Columns, role: str, origin: 
         doubtful = [name for name, part in parts.items() if _has(_DOUBTFUL, part)]
     else:
         # As obs_mask, or obs_x_mask beside obs_x. One that the next observation has is a part.
-        paired, owners = set(map(pairs.subject, found.get("next_obs", []))), {"", *parts.values()}
+        paired = set(map(pairs.subject, found.get("next_obs", [])))
+        owners = {"", *parts.values()}
         ending = re.compile(rf"(.*?) ?\b(?:is )?(?:{_any_of(_DOUBTFUL_OBS)})(?: \d+)?")
         doubtful = [
             name

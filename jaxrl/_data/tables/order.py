@@ -20,7 +20,8 @@ def by_episode(columns: dict[str, Any], origin: Origin) -> tuple[dict[str, Any],
 
     Steps may be NaN, as they can be in a row that holds only a final state.
     """
-    ids, step = columns.pop("episode", None), columns.pop("step", None)
+    ids = columns.pop("episode", None)
+    step = columns.pop("step", None)
     time = columns.pop("time", None)
     if ids is not None:
         rows.require_finite(ids, "episode", origin)
@@ -31,7 +32,8 @@ def by_episode(columns: dict[str, Any], origin: Origin) -> tuple[dict[str, Any],
                 episode = [*origin.keys["episode"], name]
                 origin = origin.replace(keys={**origin.keys, "episode": episode})
     if time is not None and _falls(time, ids, ending_rows(columns)):
-        step, origin = time, origin.replace(keys={**origin.keys, "step": origin.keys["time"]})
+        step = time
+        origin = origin.replace(keys={**origin.keys, "step": origin.keys["time"]})
     order = _one_episode(step, ending_rows(columns)) if ids is None else _order(ids, step)
     if order is not None:
         columns, ids, step = jax.tree.map(lambda x: x[order], (columns, ids, step))
@@ -81,7 +83,9 @@ def _falls(time: np.ndarray, ids: np.ndarray | None, ends: np.ndarray) -> bool:
     """Whether it does within an episode."""
     ids = np.zeros(len(time), bool) if ids is None else ids
     order = np.argsort(ids, kind="stable")
-    time, ends, ids = time[order], ends[order], ids[order]
+    time = time[order]
+    ends = ends[order]
+    ids = ids[order]
     return bool(((time[1:] < time[:-1]) & (ids[1:] == ids[:-1]) & ~ends[:-1]).any())
 
 
@@ -136,7 +140,8 @@ def _require_one_sequence(step: np.ndarray, ends: np.ndarray, origin: Origin) ->
     with np.errstate(invalid="ignore"):
         strides = np.diff(step)
     known = np.isfinite(strides)
-    rises, falls = known & (strides > 0), known & (strides < 0)
+    rises = known & (strides > 0)
+    falls = known & (strides < 0)
     odd = known & ~ends & (strides == 0) & (rises & ~ends).any()
     if (falls & ~ends).any():
         # A clock starts near its least value, and a counter at it.

@@ -15,7 +15,8 @@ FORMATS = {b"PAR1": "Parquet", b"\xff" * 4: "Arrow"}  # by their first bytes
 def table(path: Path, origin: Origin) -> tables.Table:
     arrow = import_extra("pyarrow.parquet", "parquet", "Parquet files")
     with arrow.ParquetFile(path) as file:
-        header, metadata = file.schema_arrow.names, file.metadata
+        header = file.schema_arrow.names
+        metadata = file.metadata
 
     def pieces(columns: dict[str, str]) -> Iterator[Any]:
         used = set(columns).intersection(header)

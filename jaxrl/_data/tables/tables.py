@@ -59,7 +59,8 @@ class Table:
                 origin.require_memory(size / len(piece) * self.count, "comes to about")
         if not numbers:
             raise origin.error("it holds no steps.")
-        counts, origin = list(map(len, numbers)), origin.replace(numbers=np.concatenate(numbers))
+        counts = list(map(len, numbers))
+        origin = origin.replace(numbers=np.concatenate(numbers))
         whole = {key: cells.joined(parts.pop(key), counts, key[1], origin) for key in list(parts)}
         values = {role: [whole[role, name] for name in each] for role, each in found.items()}
         for role in names.IDS & values.keys():
@@ -118,7 +119,9 @@ def _clock(column: Any, *more: Any) -> Any:
 
 def _encoded(values: Values, origin: Origin) -> Origin:
     """Makes vectors of cells, with an observation's categories one-hot and an action's numbered."""
-    obs, later, described = values["obs"], values.get("next_obs", []), []
+    obs = values["obs"]
+    later = values.get("next_obs", [])
+    described = []
     for i, name in enumerate(origin.keys["obs"]):
         sides = [each for each in (obs, later) if i < len(each)]
         if kinds := _categories([each[i] for each in sides], name, origin):

@@ -16,7 +16,8 @@ from jaxrl._data.origin import Origin
 from jaxrl._data.tables import cells, names, tables
 
 _SEPARATORS = ",;\t| "
-_TITLE_ROWS, _SAMPLE_ROWS = 50, 500  # that may precede the header; that show the decimal mark
+_TITLE_ROWS = 50  # that may precede the header
+_SAMPLE_ROWS = 500  # that show the decimal mark
 _SAMPLE_BYTES = 2**22
 _PARSED = 5  # how many times larger a JSON document is as Python's objects
 
@@ -59,17 +60,20 @@ def _open(path: Path) -> IO[str]:
 
 def _measure(text: IO[str], origin: Origin) -> tuple[int, int]:
     """The characters and lines, which a gzipped file does not declare. It stops at too many."""
-    size, lines = 0, 1
+    size = 0
+    lines = 1
     text.seek(0)
     while block := text.read(tables.PIECE):
-        size, lines = size + len(block), lines + block.count("\n")
+        size = size + len(block)
+        lines = lines + block.count("\n")
         origin.require_memory(size, "unpacks to at least")
     text.seek(0)
     return size, lines
 
 
 def _json_lines(text: IO[str], origin: Origin) -> Iterator[Any]:
-    number, size = 0, tables.PIECE
+    number = 0
+    size = tables.PIECE
     while lines := text.readlines(size):
         records = {}
         for line in lines:
@@ -101,7 +105,8 @@ def _find_header(lines: list[str], likeness: Likeness) -> tuple[int, str]:
             header, *below = _split(lines[number : number + 4], separator)
         except csv.Error:  # a long line is one cell, and too long a one, by the wrong separator
             return ()
-        filled, widths = sum(map(bool, header)), [len(row) for row in below if any(row)]
+        filled = sum(map(bool, header))
+        widths = [len(row) for row in below if any(row)]
         fits = filled > 1 and bool(widths) and abs(widths[0] - len(header)) <= 1
         roles = likeness(header)
         return fits and roles > 1, roles, fits and separator != " ", -number

@@ -54,7 +54,8 @@ class FromNNX(nn.Module):
             return {"params": params, "batch_stats": others}
 
         for collection, state in arrays().items():
-            names, fresh = _named(state), jax.tree.leaves(state)
+            names = _named(state)
+            fresh = jax.tree.leaves(state)
             values = [
                 self.variable(collection, name, lambda first=first: first).value
                 for name, first in zip(names, fresh, strict=True)

@@ -21,7 +21,8 @@ class BatchRenorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        x, row = x.astype(jnp.float32), (1, x.shape[1])
+        row = (1, x.shape[1])
+        x = x.astype(jnp.float32)
         mean = self.variable("batch_stats", "mean", jnp.zeros, row, jnp.float32)
         var = self.variable("batch_stats", "var", jnp.ones, row, jnp.float32)
         steps = self.variable("batch_stats", "steps", jnp.zeros, (), jnp.float32)
@@ -32,7 +33,8 @@ class BatchRenorm(nn.Module):
             return (x - mean.value) * (running * scale) + bias
         own_mean = x.mean(axis=0, keepdims=True)
         own_var = jnp.square(x - own_mean).mean(axis=0, keepdims=True)
-        own, is_warm = jax.lax.rsqrt(own_var + 1e-3), steps.value >= self.warmup
+        own = jax.lax.rsqrt(own_var + 1e-3)
+        is_warm = steps.value >= self.warmup
         ratio = jnp.where(is_warm, jnp.clip(running / own, 1 / 3, 3), 1)
         shift = jnp.where(is_warm, jnp.clip((own_mean - mean.value) * running, -5, 5), 0)
         ratio, shift = jax.lax.stop_gradient((ratio, shift))

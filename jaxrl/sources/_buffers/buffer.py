@@ -109,7 +109,8 @@ class ReplayBuffer(Struct):
         return rollout.replace(**{name: x for name, x in empty.items() if not jax.tree.leaves(x)})
 
     def _with_row(self, row: Rollout, write: Callable[..., jax.Array]) -> "ReplayBuffer":
-        first, tree = self.cursor * self.num_envs, self.priorities
+        first = self.cursor * self.num_envs
+        tree = self.priorities
         if tree is not None:
             slots = first + jnp.arange(self.num_envs, dtype=jnp.int32)
             tree = tree.set(slots, jnp.full(self.num_envs, tree.highest))
@@ -138,8 +139,11 @@ class ReplayBuffer(Struct):
         slots, weight = self._draw(key, batch_size, importance_exponent)
         if COST in self.stored.info:
             return _sequences.as_transitions(self._window(slots, n_step, weight), gamma), slots
-        stored, size = self.stored, len(self.stored.reward)
-        reward, discount, last = batches.take(stored.reward, slots), gamma, slots
+        stored = self.stored
+        size = len(self.stored.reward)
+        reward = batches.take(stored.reward, slots)
+        discount = gamma
+        last = slots
         if n_step > 1:
             ahead = jnp.arange(1, n_step, dtype=jnp.int32)[:, None]
             later = (slots[None] + ahead * self.num_envs) % size
@@ -149,7 +153,8 @@ class ReplayBuffer(Struct):
             counts = jnp.cumsum(stop, axis=0) == 0
             extra = counts.sum(axis=0, dtype=jnp.int32)
             reward += jnp.where(counts, gamma**ahead * batches.take(stored.reward, later), 0).sum(0)
-            discount, last = gamma ** (1 + extra), (slots + extra * self.num_envs) % size
+            discount = gamma ** (1 + extra)
+            last = (slots + extra * self.num_envs) % size
         batch = Transitions(
             obs=batches.take(stored.obs, slots),
             action=batches.take(stored.action, slots),

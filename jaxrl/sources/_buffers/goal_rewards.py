@@ -20,7 +20,8 @@ from jaxrl._core.struct import with_attributes
 from jaxrl._utils.errors import ConfigError
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
-_TRIALS, _STEPS = 32, 4  # envs, and steps in each, of the check
+_TRIALS = 32  # envs of the check
+_STEPS = 4  # in each
 
 
 def change(env: Env, action: jax.Array, achieved: Any, old: Any, new: Any) -> jax.Array:
@@ -39,8 +40,10 @@ def change(env: Env, action: jax.Array, achieved: Any, old: Any, new: Any) -> ja
 
 def _paid(program: Any, goals: Any, action: jax.Array) -> jax.Array:
     """The program's reward. What follows from the state and not from the goals is not computed."""
-    jaxpr, given = program.jaxpr, jax.tree.leaves(goals)
-    of_goals, of_state = set(jaxpr.invars[: len(given)]), set(jaxpr.invars[len(given) : -1])
+    jaxpr = program.jaxpr
+    given = jax.tree.leaves(goals)
+    of_goals = set(jaxpr.invars[: len(given)])
+    of_state = set(jaxpr.invars[len(given) : -1])
     values = dict(zip(jaxpr.invars, given, strict=False)) | {jaxpr.invars[-1]: action}
     values |= zip(jaxpr.constvars, program.consts, strict=True)
 
@@ -71,7 +74,8 @@ class _AtGoals:
     """Stands for an env whose next step ends at `achieved`, with the goal `desired`."""
 
     def __init__(self, env: Env, achieved: Any, desired: Any) -> None:
-        self._env, self._goals = env, {ACHIEVED: achieved, DESIRED: desired}
+        self._env = env
+        self._goals = {ACHIEVED: achieved, DESIRED: desired}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
@@ -80,7 +84,8 @@ class _AtGoals:
         return _AtGoals(self._env.replace(**changes), *self._goals.values())
 
     def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, ...]:
-        outcome, asked = self._env.goal_reward(*self._goals.values()), []
+        outcome = self._env.goal_reward(*self._goals.values())
+        asked = []
 
         def goal_reward(*_: Any) -> Any:
             asked.append(True)

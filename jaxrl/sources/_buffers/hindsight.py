@@ -52,7 +52,8 @@ def relabelled(
         batches.take(buffer.stored.next_obs[ACHIEVED], later),
         window.obs[DESIRED],
     )
-    judge, achieved = jax.vmap(jax.vmap(env.goal_reward)), window.next_obs[ACHIEVED]
+    judge = jax.vmap(jax.vmap(env.goal_reward))
+    achieved = window.next_obs[ACHIEVED]
     reached = judge(achieved, goal)[1]
     change = jax.vmap(jax.vmap(functools.partial(goal_rewards.change, env)))
     action = to_env_action(env.action_space, window.action)

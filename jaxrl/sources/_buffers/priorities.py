@@ -24,7 +24,8 @@ class SumTree(Struct):
 
     def set(self, index: jax.Array, priority: jax.Array) -> "SumTree":
         # Sums are made afresh from the children. Adding differences would let rounding pile up.
-        levels, value = [], priority
+        levels = []
+        value = priority
         for level in reversed(self.levels):
             index, child = jnp.divmod(index, _WIDTH)
             levels.append(level.at[index, child].set(value))

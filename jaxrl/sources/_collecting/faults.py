@@ -16,7 +16,8 @@ def mended(rollout: Rollout, env: Env) -> tuple[Rollout, dict[str, Mean]]:
 
     Also returns metrics: of such observations, within episodes too, and of empty action masks.
     """
-    done, space = rollout.done, env.action_space
+    done = rollout.done
+    space = env.action_space
     blown = done & not_finite(rollout.next_obs, done)
     found = {NON_FINITE: blown | not_finite(rollout.obs, done)}
     if masks.fits(env.observation_space, space):

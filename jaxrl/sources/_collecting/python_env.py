@@ -213,12 +213,15 @@ class _Step:
     def __call__(self, action: Any, seed: Any, device: Any) -> HostStep:
         if (session := _sessions.get(self.identity)) is None:
             raise ConfigError("An env that steps in Python trains only through jaxrl.train.")
-        action, seeds, env = np.asarray(action), np.asarray(seed), session.env
+        action = np.asarray(action)
+        seeds = np.asarray(seed)
+        env = session.env
         try:
             if (pool := session.pools.get(int(device))) is None:
                 with _opening:
                     pool = env.open(action.shape[seeds.ndim], seeds.ravel().tolist())
-                session.pools[int(device)], got = pool, HostStep.of_a_start(pool.obs, env.info_keys)
+                session.pools[int(device)] = pool
+                got = HostStep.of_a_start(pool.obs, env.info_keys)
             elif seeds.ndim:  # A member that has failed is not to stop the others' simulators.
                 got = pool.step(np.nan_to_num(action).reshape(-1, *action.shape[2:]))
             else:

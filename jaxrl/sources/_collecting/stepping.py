@@ -65,7 +65,8 @@ class Actor(NamedTuple):
         elif length == 1 or jax.tree.leaves(start.lesson):  # a guide's resets are dearer still
             return self._with_resets_on_demand(start, keys)
         else:
-            loop, accelerator = self._with_resets_on_demand, self._with_a_pool
+            loop = self._with_resets_on_demand
+            accelerator = self._with_a_pool
         stepped: Stepped = platforms.choose(start, keys, cpu=loop, accelerator=accelerator)
         return stepped
 
@@ -78,7 +79,8 @@ class Actor(NamedTuple):
         env_action = multi_agent.unfold(self.agents, to_env_action(self.env.action_space, action))
         results = step_batch(self.env, keys.step, now.env_state, env_action, now.episode_length)
         told = info.of_batch(self.env, now.env_state, env_action, results[1])
-        reward, ends = multi_agent.team_reward(self.agents, results[2]), results[3] | results[4]
+        reward = multi_agent.team_reward(self.agents, results[2])
+        ends = results[3] | results[4]
         reward = jnp.where(ends & ~jnp.isfinite(reward), 0, reward)
         earned, error = sums.add(now.episode_return, now.return_error, reward)
         so_far = earned, now.episode_length + 1
@@ -181,7 +183,8 @@ class Actor(NamedTuple):
             key = jax.random.fold_in(keys.reset[0], time)
             return now, starts.ready_for_more(self.env, carry[1], key), time, rows
 
-        now, time = start.replace(starts=None), jnp.int32(0)
+        now = start.replace(starts=None)
+        time = jnp.int32(0)
         row = attempt.eval_shape(now, start.starts, time)[2]
         rows = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), row)
         carry = now, start.starts, time, rows
