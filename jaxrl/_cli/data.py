@@ -16,19 +16,30 @@ from jaxrl._data.tables.names import ROLES
 from jaxrl._utils.errors import ConfigError, whole
 
 _FILE_HELP = "HDF5, npz, CSV, Parquet or JSON Lines; a folder; or a Minari id."
-_READING = ["columns", "layout", "env_axis", "normalized_actions", "decimal", "endings"]
-_READING += "max_episode_steps", "terminals_reset"
+_LOAD_OPTIONS = [
+    "columns",
+    "layout",
+    "env_axis",
+    "normalized_actions",
+    "decimal",
+    "endings",
+    "max_episode_steps",
+    "terminals_reset",
+]
 
 
 def add_data_flags(parser: argparse.ArgumentParser, text: str = _FILE_HELP) -> None:
     group = parser.add_argument_group("Offline data")
     group.add_argument("--data", metavar="FILE", help=text)
-    text = "For IPL: a table with the columns first, second, length and maybe label."
-    group.add_argument("--preferences", metavar="FILE", help=text)
-    _add_reading_flags(group)
+    group.add_argument(
+        "--preferences",
+        metavar="FILE",
+        help="For IPL: a table with the columns first, second, length and maybe label.",
+    )
+    _add_load_flags(group)
 
 
-def _add_reading_flags(group: Any) -> None:
+def _add_load_flags(group: Any) -> None:
     add = group.add_argument
     add(
         "--columns",
@@ -40,8 +51,11 @@ def _add_reading_flags(group: Any) -> None:
     )
     add("--layout", choices=layouts.CHOICES, help="If the file leaves that open.")
     add("--env-axis", type=int, choices=[0, 1], help="1 for [time, env], 0 for [env, time].")
-    text = "Whether -1 and 1 stand for the bounds of its actions."
-    add("--normalized-actions", action=argparse.BooleanOptionalAction, help=text)
+    add(
+        "--normalized-actions",
+        action=argparse.BooleanOptionalAction,
+        help="Whether -1 and 1 stand for the bounds of its actions.",
+    )
     add("--decimal", choices=[".", ","], metavar="MARK", help="A table's decimal mark: . or ,")
     add("--endings", choices=ENDINGS, help="What to take the ends of episodes for.")
     add("--max-episode-steps", type=flags.count, metavar="N", help="The limit, if it is unmarked.")
@@ -61,7 +75,7 @@ def _role(text: str) -> tuple[str, list[str]]:
 
 def read(options: argparse.Namespace, env: Any = None) -> Any:
     """The data set of `options.data`, if there is one."""
-    given = {name: value for name in _READING if (value := getattr(options, name)) is not None}
+    given = {name: value for name in _LOAD_OPTIONS if (value := getattr(options, name)) is not None}
     table = getattr(options, "preferences", None)
     if options.data is None:
         if given or table:
@@ -81,10 +95,14 @@ def add_info_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="FILE", help=_FILE_HELP)
     add = parser.add_argument
     add("--reference", metavar="FILE", help="A data set whose coverage counts as a SACo of 1.")
-    scale = "For TQ: a random policy's return and an expert's, or a D4RL task such as hopper."
-    add("--reference-scores", nargs="+", metavar="X", help=scale)
+    add(
+        "--reference-scores",
+        nargs="+",
+        metavar="X",
+        help="For TQ: a random policy's return and an expert's, or a D4RL task such as hopper.",
+    )
     add("--bins", type=flags.count, default=10, metavar="N", help="For SACo. (default: 10)")
-    _add_reading_flags(parser)
+    _add_load_flags(parser)
 
 
 def info(options: argparse.Namespace) -> None:
@@ -141,7 +159,13 @@ def collect(options: argparse.Namespace) -> None:
         if not run.finished:
             raise KeyboardInterrupt
         policy = run.policy
-    settings = {name: getattr(options, name) for name in ("steps", "seed", "greedy", "epsilon")}
-    dataset = jaxrl.data.collect(policy, env, **settings)
+    dataset = jaxrl.data.collect(
+        policy,
+        env,
+        steps=options.steps,
+        seed=options.seed,
+        greedy=options.greedy,
+        epsilon=options.epsilon,
+    )
     dataset.save(options.out)
     print(f"{dataset}\nSaved in {options.out}")

@@ -73,8 +73,12 @@ class Dataset:
         1990
         """
         spaces.check_given(observation_space, action_space)
-        optional = {"next_obs": next_obs, "terminated": terminated, "truncated": truncated}
-        optional["info"] = info or None
+        optional = {
+            "next_obs": next_obs,
+            "terminated": terminated,
+            "truncated": truncated,
+            "info": info or None,
+        }
         columns = {"obs": obs, "action": action, "reward": reward}
         columns |= {role: values for role, values in optional.items() if values is not None}
         found = rows.Rows(columns, Origin(), terminals_reset=True)
@@ -133,25 +137,32 @@ class Dataset:
         if self.reference_scores is not None:
             low, high = self.reference_scores
             lines["References"] = f"{low:.5g} scores 0, and {high:.5g} scores 100"
-        pairs = [*lines.items(), *(("Assumed", note) for note in self.notes)]
         title = "Dataset" if self._origin.name == Origin.name else f"Dataset {self._origin.name}"
-        return title, pairs
+        return title, [*lines.items(), *(("Assumed", note) for note in self.notes)]
 
 
 def fitted(data: Dataset, env: Any) -> Dataset:
     """`data` in the spaces of `env`, or a `ConfigError` that says why it cannot be."""
-    changes = {"observation_space": env.observation_space, "action_space": env.action_space}
-    for role in "obs", "next_obs", "action":
-        space = env.action_space if role == "action" else env.observation_space
-        values = spaces.arranged(space, getattr(data, role))
-        if role == "action":
-            if space is not data.action_space:
-                values = _for_env(data, env)
-                changes["_normalized"] = False
-            space = changes["action_space"] = spaces.for_actions(space, values)
+
+    def fit(space: Any, values: Any, role: str) -> Any:
+        values = spaces.arranged(space, values)
         spaces.check_fit(space, values, role, data._origin, env.name)
-        changes[role] = spaces.cast(space, values)
-    return dataclasses.replace(data, **changes)
+        return spaces.cast(space, values)
+
+    observation_space = env.observation_space
+    observed = {
+        role: fit(observation_space, getattr(data, role), role) for role in ("obs", "next_obs")
+    }
+    if env.action_space is not data.action_space:
+        data = dataclasses.replace(data, action=_for_env(data, env), _normalized=False)
+    action_space = spaces.for_actions(env.action_space, data.action)
+    return dataclasses.replace(
+        data,
+        **observed,
+        action=fit(action_space, data.action, "action"),
+        observation_space=observation_space,
+        action_space=action_space,
+    )
 
 
 def in_spaces(

@@ -9,8 +9,8 @@ import numpy as np
 from jaxrl._data.arrays import rows_differ
 from jaxrl._utils.errors import ConfigError, unknown, warn, whole
 
+FLAGS = ("terminated", "truncated", "done", "last", "cut")
 ENDINGS = ("terminated", "truncated", "by_length")
-_OTHERWISE = "If that is wrong, pass endings='terminated' or 'truncated' (--endings)."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +45,7 @@ def find(
     marks where only the recording stops.
     """
     nowhere = np.zeros(len(jax.tree.leaves(obs)[0]), bool)
-    terminated, truncated, done, marked = (
-        flags.get(role, nowhere) for role in ("terminated", "truncated", "done", "last")
-    )
-    cut = flags.get("cut", nowhere)
+    terminated, truncated, done, marked, cut = (flags.get(role, nowhere) for role in FLAGS)
     last = truncated | done | marked | cut
     notes = []
 
@@ -99,7 +96,8 @@ def find(
         limits = f"the {(lengths == limit).sum():,} of {limit:,} steps for time limits, and "
         notes.append(
             f"The file does not say why episodes ended. Of {len(lengths):,}, jaxrl takes "
-            f"{limits if limit else ''}{ended.sum():,} for terminations. {_OTHERWISE}"
+            f"{limits if limit else ''}{ended.sum():,} for terminations. If that is wrong, pass "
+            "endings='terminated' or 'truncated' (--endings)."
         )
         if rules.endings is None and rules.max_episode_steps is None:
             warn(f"{name}: {notes[-1]}")

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import pandas
 
 _Path = str | os.PathLike[str]
+_MINARI_ID = re.compile(r"([-\w]+/)*[-\w]+-v\d+")
 _CHOICES: dict[str, Any] = {
     "layout": layouts.CHOICES,
     "env_axis": (0, 1),
@@ -68,8 +69,12 @@ def load(
         terminals_reset: Whether a termination ends its episode. In antmaze it does not.
         observation_space, action_space, reference_scores: In place of the file's.
     """
-    chosen = {"layout": layout, "env_axis": env_axis, "normalized_actions": normalized_actions}
-    chosen["decimal"] = decimal
+    chosen = {
+        "layout": layout,
+        "env_axis": env_axis,
+        "normalized_actions": normalized_actions,
+        "decimal": decimal,
+    }
     for option, value in chosen.items():
         if value not in (None, *_CHOICES[option]):
             raise unknown(option, value, map(str, _CHOICES[option]))
@@ -77,9 +82,9 @@ def load(
     options = reading.Options(names.checked(columns), decimal, layout, env_axis, max_episode_steps)
     reference_scores = scores.checked(reference_scores)
     spaces.check_given(observation_space, action_space)
-    name, again = _named(path)
+    name, absolute = _named(path)
     arguments = {
-        "path": again,
+        "path": absolute,
         "columns": columns,
         **chosen,
         **dataclasses.asdict(rules),
@@ -87,7 +92,7 @@ def load(
         "action_space": action_space,
     }
     arguments = {n: x for n, x in arguments.items() if x is not None}
-    origin = Origin(name=name, loaded_with=None if again is None else arguments)
+    origin = Origin(name=name, loaded_with=None if absolute is None else arguments)
     with naming_the_file(origin):
         found = _read(path, options, origin)
     if isinstance(found, rows.Rows):
@@ -115,13 +120,13 @@ def load(
     return dataclasses.replace(found, reference_scores=reference_scores or found.reference_scores)
 
 
-def _is_normalized(found: rows.Rows, told: bool | None) -> bool | None:
+def _is_normalized(found: rows.Rows, given: bool | None) -> bool | None:
     """None if they may be. A tool that always normalizes them also keeps them in bounds."""
     action = found.columns["action"]
-    is_normalized = found.normalized_actions if told is None else bool(told)
+    is_normalized = found.normalized_actions if given is None else bool(given)
     if is_normalized is False or action.dtype.kind != "f":
         return False
-    if told is None and is_normalized and np.abs(action).max() > 1.001:
+    if given is None and is_normalized and np.abs(action).max() > 1.001:
         return None
     found.origin = found.origin.noting(_NORMALIZED[is_normalized])
     return is_normalized
@@ -151,12 +156,10 @@ def _named(source: Any) -> tuple[str, str | list[str] | None]:
 
 
 def _is_id(path: Path) -> bool:
-    return bool(re.fullmatch(r"([-\w]+/)*[-\w]+-v\d+", path.as_posix())) and not os.path.exists(
-        path
-    )
+    return bool(_MINARI_ID.fullmatch(path.as_posix())) and not os.path.exists(path)
 
 
-def _read(source: Any, options: reading.Options, origin: Origin) -> Any:
+def _read(source: Any, options: reading.Options, origin: Origin) -> rows.Rows | Dataset:
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         if _is_id(path) and not (path := minari.root() / path).exists():
@@ -179,7 +182,7 @@ def _read(source: Any, options: reading.Options, origin: Origin) -> Any:
     return reading.read(joined, options, origin)
 
 
-def _read_file(path: Path, options: reading.Options, origin: Origin) -> Any:
+def _read_file(path: Path, options: reading.Options, origin: Origin) -> rows.Rows | Dataset:
     import h5py
 
     with path.open("rb") as file:
@@ -203,7 +206,9 @@ def _read_file(path: Path, options: reading.Options, origin: Origin) -> Any:
     return reading.read(source, options, origin)
 
 
-def open_table(path: Path, likeness: Any, decimal: str | None, origin: Origin) -> Any:
+def open_table(
+    path: Path, likeness: Callable[[list[str]], int], decimal: str | None, origin: Origin
+) -> Any:
     from jaxrl._data.formats import shards
     from jaxrl._data.tables import text
 

@@ -37,13 +37,12 @@ def label_rewards(data: Dataset, expert: Dataset, method: str = "seabo") -> Data
         raise unknown("method", method, ("seabo", "otr"))
     needs.require_alike(data, expert, "expert", actions=method == "seabo")
     reward = (_seabo if method == "seabo" else _otr)(data, expert)
-    returns = np.add.reduceat(reward, needs.starts(data))
     note = f"Rewards are labels by {method.upper()}, from {len(expert):,} steps of an expert."
     kept = [each for each in data.notes if each != rows.NO_REWARDS]
     return dataclasses.replace(
         data,
         reward=copy_rows(reward, np.float32),
-        episode_returns=copy_rows(returns, np.float32),
+        episode_returns=copy_rows(np.add.reduceat(reward, needs.starts(data)), np.float32),
         reference_scores=None,
         _origin=data._origin.replace(notes=(*kept, note), loaded_with=None),
     )
@@ -56,7 +55,7 @@ def _seabo(data: Dataset, expert: Dataset) -> np.ndarray:
         now, then = (_vectors(data.observation_space, x) for x in (each.obs, each.next_obs))
         return np.hstack([now, _vectors(data.action_space, each.action), then])
 
-    distance: np.ndarray = KDTree(points(expert)).query(points(data), workers=-1)[0]
+    distance = KDTree(points(expert)).query(points(data), workers=-1)[0]
     return np.exp(-0.5 * distance / data.action[0].size)
 
 
@@ -67,15 +66,15 @@ def _otr(data: Dataset, expert: Dataset) -> np.ndarray:
         obs /= np.maximum(np.linalg.norm(obs, axis=1, keepdims=True), 1e-12)
         return np.split(obs, needs.starts(each)[1:])
 
-    own = episodes(data, "data")
-    shown = episodes(expert, "expert")
-    if (longest := max(map(len, own))) * max(map(len, shown)) > _LARGEST_PLAN:
+    unlabelled = episodes(data, "data")
+    demos = episodes(expert, "expert")
+    if (longest := max(map(len, unlabelled))) * max(map(len, demos)) > _LARGEST_PLAN:
         raise ConfigError(
-            f"Episodes of {longest:,} and {max(map(len, shown)):,} steps are too long for OTR to "
+            f"Episodes of {longest:,} and {max(map(len, demos)):,} steps are too long for OTR to "
             "align. Load them with max_episode_steps=, or use method='seabo'."
         )
     # Of several demonstrations, an episode is scored by the one that gives it the highest return.
-    return np.concatenate([max((_aligned(x, y) for y in shown), key=np.sum) for x in own])
+    return np.concatenate([max((_aligned(x, y) for y in demos), key=np.sum) for x in unlabelled])
 
 
 def _aligned(episode: np.ndarray, expert: np.ndarray) -> np.ndarray:
@@ -87,14 +86,14 @@ def _aligned(episode: np.ndarray, expert: np.ndarray) -> np.ndarray:
         demand = len(episode) / len(expert) / (share @ kernel)
         share = 1 / (kernel @ demand)
     # Each step sends a mass of 1, so a cost does not depend on the episode's length.
-    moved: np.ndarray = share * ((kernel * cost) @ demand)
+    moved = share * ((kernel * cost) @ demand)
     return 5 * np.exp(-5 * moved / episode.shape[1])
 
 
 def _vectors(spaces: Any, values: Any) -> np.ndarray:
     """A row of float64 for each step, in which choices are one-hot."""
-    columns = []
-    leaves = jax.tree.leaves(spaces, is_space), jax.tree.leaves(like(spaces, values))
-    for space, x in zip(*leaves, strict=True):
-        columns.append(np.asarray(x if isinstance(space, Box) else encode(space, x)))
+    pairs = zip(
+        jax.tree.leaves(spaces, is_space), jax.tree.leaves(like(spaces, values)), strict=True
+    )
+    columns = [np.asarray(x if isinstance(space, Box) else encode(space, x)) for space, x in pairs]
     return np.hstack([x.reshape(len(x), -1) for x in columns], dtype=np.float64)

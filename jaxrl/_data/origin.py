@@ -66,7 +66,7 @@ class Origin:
             starts, names = self.episodes
             episode = int(np.searchsorted(starts, row, side="right")) - 1
             key = f"{key} of {names[episode]}"
-            row = row - starts[episode]
+            row -= starts[episode]
         return self.error(f"{key}, row {row}, {problem}")
 
     def require(
@@ -81,14 +81,14 @@ class Origin:
             if not passed.all():
                 row, column = map(int, np.argwhere(~passed)[0])
                 value = chunk[row].reshape(-1)[column]
-                key = self.key(role, column)
-                raise self.bad_row(key, start + row, f"holds {value}, which {problem}")
+                raise self.bad_row(
+                    self.key(role, column), start + row, f"holds {value}, which {problem}"
+                )
 
     def require_memory(self, size: float, verb: str = "declares") -> None:
         """Raise unless a file with `size` bytes of arrays can be loaded."""
-        needed = 2 * size  # as read, and as a data set
         free = free_on_host()
-        if needed > free:
+        if 2 * size > free:  # as read, and as a data set
             raise self.error(
                 f"it {verb} {size / 2**30:,.1f} GiB of data, and loading takes twice that, but "
                 f"{free / 2**30:,.1f} GiB of memory is free. Load a smaller part of it."
@@ -98,7 +98,6 @@ class Origin:
 @contextlib.contextmanager
 def naming_the_file(origin: Origin) -> Iterator[None]:
     """Each library has its own errors for a damaged file."""
-    damage = OSError, EOFError, KeyError, TypeError, ValueError, RuntimeError, csv.Error, zlib.error
     try:
         yield
     except ConfigError:
@@ -114,6 +113,16 @@ def naming_the_file(origin: Origin) -> Iterator[None]:
         raise origin.error(f"it holds a number that is too large ({error}).") from error
     except PermissionError as error:
         raise origin.error("permission to read it is denied.") from error
-    except (*damage, zipfile.BadZipFile) as error:
+    except (
+        OSError,
+        EOFError,
+        KeyError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+        csv.Error,
+        zlib.error,
+        zipfile.BadZipFile,
+    ) as error:
         reason = " ".join(str(error).split())
         raise origin.error(f"it is cut off, damaged or incomplete ({reason}).") from error

@@ -105,8 +105,12 @@ def with_table(data: Dataset, file: str, decimal: str | None) -> Dataset:
         parts, origin = table.read(found, {}, decimal, origin.replace(keys=found))
     columns = {role: rows.as_column(x[0], role, origin) for role, x in parts[""].items()}
     length = columns["length"]
-    problem = "is not a whole number, the same in all rows."
-    origin.require("length", length, lambda x: (x == length[0]) & (x % 1 == 0), problem)
+    origin.require(
+        "length",
+        length,
+        lambda x: (x == length[0]) & (x % 1 == 0),
+        "is not a whole number, the same in all rows.",
+    )
     label = columns.get("label", np.ones(len(length)))
     origin.require("label", label, lambda x: (x >= 0) & (x <= 1), "is not from 0 to 1.")
 
@@ -121,9 +125,18 @@ def with_table(data: Dataset, file: str, decimal: str | None) -> Dataset:
         return ends[np.searchsorted(ends, kept(place))] + 1 - kept(place) >= length[0]
 
     for role in "first", "second":
-        problem = "is no row of the data's file, counting from 0, or is one that was left out."
-        origin.require(role, columns[role], lambda x: places[kept(x)] == x, problem)
-        problem = "starts a segment that would span two episodes, or reach a row that was left out."
-        origin.require(role, columns[role], has_room, problem)
-    starts = kept(columns["first"]), kept(columns["second"])
-    return with_preferences(data, *starts, length=int(length[0]), label=label)
+        origin.require(
+            role,
+            columns[role],
+            lambda x: places[kept(x)] == x,
+            "is no row of the data's file, counting from 0, or is one that was left out.",
+        )
+        origin.require(
+            role,
+            columns[role],
+            has_room,
+            "starts a segment that would span two episodes, or reach a row that was left out.",
+        )
+    return with_preferences(
+        data, kept(columns["first"]), kept(columns["second"]), length=int(length[0]), label=label
+    )

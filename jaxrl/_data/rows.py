@@ -10,11 +10,11 @@ import numpy as np
 from jaxrl._core.spaces import Box, Space, is_bounded, map_spaces, narrow
 from jaxrl._data import episodes, spaces
 from jaxrl._data.arrays import copy_rows
+from jaxrl._data.episodes import FLAGS
 from jaxrl._data.origin import Origin
 
 COLUMNS = "obs", "action", "reward", "next_obs", "terminated", "truncated"
 
-FLAGS = ("terminated", "truncated", "done", "last", "cut")
 OTHER_IDS = "other ids"  # in `Rows.columns`: by name, ids that should not change within an episode
 NO_SUCCESSOR = "no successor"  # there too: marks last rows whose next_obs is only a stand-in
 NO_REWARDS = "It has no rewards, so every reward is 0."
@@ -59,7 +59,7 @@ class Rows:
     normalized_actions: bool | None = False  # as `Dataset` has it
 
     def keep(self, index: np.ndarray, note: str = "") -> None:
-        for role in self.columns:
+        for role in self.columns:  # one at a time, so that each is freed once it is copied
             self.columns[role] = jax.tree.map(lambda x: x[index], self.columns[role])
         self.origin = self.origin.select(index).noting(note)
 
@@ -99,7 +99,7 @@ def as_numbers(values: Any, role: str, origin: Origin) -> Any:
 
 def as_column(values: Any, role: str, origin: Origin) -> np.ndarray:
     """One number per row."""
-    array: np.ndarray = as_numbers(values, role, origin)
+    array = as_numbers(values, role, origin)
     if array.size != len(array):
         raise origin.error(
             f"{origin.key(role)} has shape {array.shape}: one value per row is needed. If it holds "
@@ -118,7 +118,7 @@ def as_flags(values: Any, role: str, origin: Origin) -> np.ndarray:
 def blank(values: Any) -> np.ndarray:
     """The rows that hold nothing but NaN."""
     leaves = [x.reshape(len(x), -1) for x in jax.tree.leaves(values)]
-    found: np.ndarray = np.isnan(leaves[0][:, 0])
+    found = np.isnan(leaves[0][:, 0])
     found[found] = np.all([np.isnan(x[found]).all(axis=1) for x in leaves], axis=0)
     return found
 
@@ -126,8 +126,12 @@ def blank(values: Any) -> np.ndarray:
 def require_finite(values: Any, role: str, origin: Origin) -> None:
     for leaf in jax.tree.leaves(values):
         if leaf.dtype.kind == "f":
-            problem = "is not a finite float32. Mend it, or remove that episode."
-            origin.require(role, leaf, lambda x: np.abs(x) <= _LARGEST, problem)
+            origin.require(
+                role,
+                leaf,
+                lambda x: np.abs(x) <= _LARGEST,
+                "is not a finite float32. Mend it, or remove that episode.",
+            )
 
 
 def require_one_length(columns: dict[str, Any], origin: Origin) -> int:
@@ -168,9 +172,10 @@ def assemble(
         rows, columns, observation_space, action_space
     )
 
-    if rules.terminals_reset is None:
-        rules = dataclasses.replace(rules, terminals_reset=rows.terminals_reset)
-    rules = dataclasses.replace(rules, endings=rules.endings or rows.endings)
+    resets = rows.terminals_reset if rules.terminals_reset is None else rules.terminals_reset
+    rules = dataclasses.replace(
+        rules, endings=rules.endings or rows.endings, terminals_reset=resets
+    )
     flags = {role: columns[role] for role in FLAGS if role in columns}
     terminated, last, notes = episodes.find(
         flags, columns["obs"], columns.get("next_obs"), rules, origin.name, rows.done_at_limits
@@ -204,6 +209,9 @@ def assemble(
             lambda s, x: copy_rows(x, s.dtype, index).reshape(-1, *s.shape), spaces, values
         )
 
+    info = sorted(columns.pop("info", {}).items())
+    for name, x in info:
+        spaces.require_exact(x, narrow(x.dtype), f"info[{name!r}]", origin, "Make it floats.")
     fields = {
         "action": take(action_space, columns.pop("action")),
         "reward": copy_rows(columns.pop("reward"), np.float32, kept),
@@ -211,11 +219,8 @@ def assemble(
         "truncated": copy_rows(truncated | new_last, bool, kept),
         "_last": copy_rows(last | new_last, bool, kept),
         "episode_returns": copy_rows(returns, np.float32),
+        "info": {name: copy_rows(x, narrow(x.dtype), kept) for name, x in info},
     }
-    told = sorted(columns.pop("info", {}).items())
-    for name, x in told:
-        spaces.require_exact(x, narrow(x.dtype), f"info[{name!r}]", origin, "Make it floats.")
-    fields["info"] = {name: copy_rows(x, narrow(x.dtype), kept) for name, x in told}
     if "next_obs" in columns:
         fields["next_obs"] = take(observation_space, columns.pop("next_obs"))
     else:
@@ -254,8 +259,11 @@ def _spaces(
     """The user's, else the file's, else inferred. They are checked against the values."""
     origin = rows.origin
     whose = "observation_space" if observation_space else "its description"
-    observation_space = observation_space or rows.observation_space
-    observation_space = observation_space or spaces.infer_observation(columns["obs"], origin)
+    observation_space = (
+        observation_space
+        or rows.observation_space
+        or spaces.infer_observation(columns["obs"], origin)
+    )
     for role in "obs", "next_obs":
         if role in columns:
             columns[role] = spaces.arranged(observation_space, columns[role])

@@ -87,6 +87,11 @@ def side_by_side(keys: Sequence[str], parts: list[Any]) -> Any:
     return {re.sub("^(obs|states)/", "", key): x for key, x in zip(keys, parts, strict=True)}
 
 
+def flattened(arrays: Any) -> np.ndarray:
+    """The arrays of a tree side by side, as one vector for each row."""
+    return np.column_stack([x.reshape(len(x), -1) for x in jax.tree.leaves(arrays)])
+
+
 def in_env_units(space: Box, action: Any, is_sure: bool, origin: Origin) -> Any:
     """Actions for which -1 and 1 stand for the bounds, as their tool gave them to the env."""
     is_traced = any(isinstance(x, jax.core.Tracer) for x in (space.low, space.high))
@@ -148,10 +153,13 @@ def check_fit(spaces: Any, values: Any, role: str, origin: Origin, whose: str) -
 def _check_values(space: Space, x: np.ndarray, role: str, origin: Origin, whose: str) -> None:
     if not isinstance(space, Box):
         first = np.asarray(space.start)
-        start = space.start
         end = first + sizes_of(space)
-        problem = f"is outside {space}, as {whose} has it. Choices are whole numbers from {start}."
-        origin.require(role, x, lambda x: _whole(x) & (x >= first) & (x < end), problem)
+        origin.require(
+            role,
+            x,
+            lambda x: _whole(x) & (x >= first) & (x < end),
+            f"is outside {space}, as {whose} has it. Choices are whole numbers from {space.start}.",
+        )
     elif role == "action":
         with np.errstate(over="ignore"):
             slack = _SLACK * np.where(is_bounded(space), space.high - space.low, 0)
@@ -163,8 +171,12 @@ def _check_values(space: Space, x: np.ndarray, role: str, origin: Origin, whose:
         )
         origin.require(role, x, lambda x: (x >= low) & (x <= high), problem)
     if isinstance(space, Box) and space.dtype.kind in "bui" and x.dtype != space.dtype:
-        problem = f"is no {space.dtype}, as {whose} has them."
-        origin.require(role, x, lambda x: x.astype(space.dtype) == x, problem)
+        origin.require(
+            role,
+            x,
+            lambda x: x.astype(space.dtype) == x,
+            f"is no {space.dtype}, as {whose} has them.",
+        )
 
 
 def cast(spaces: Any, values: Any) -> Any:

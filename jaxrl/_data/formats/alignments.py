@@ -15,7 +15,7 @@ from jaxrl._data.tables import order
 
 
 class Alignment(NamedTuple):
-    reading: str
+    description: str
     late: tuple[str, ...] = ()  # the roles that a step has in the next row
     dummies: tuple[tuple[str, str], ...] = ()  # the rows and roles that its writers leave at zero
 

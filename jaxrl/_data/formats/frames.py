@@ -27,9 +27,8 @@ def write(data: Any) -> pandas.DataFrame:
     def add(tree: Any) -> list[str]:
         added = []
         for name, values in leaves.named(tree).items():
-            flat = np.reshape(values, (len(data), -1)).T
             name = name.replace("/", "_")
-            for i, x in enumerate(flat):
+            for i, x in enumerate(np.reshape(values, (len(data), -1)).T):
                 column = f"{name}_{i}" if np.ndim(values) > 1 else name
                 while column in columns:  # as for the keys "a_b" and "a/b"
                     column += "'"

@@ -163,7 +163,7 @@ def _members(path: Path, origin: Origin) -> dict[str, _Member]:
             if size > _SMALL:
                 origin.require_memory(size)
             with naming_the_file(origin), np.load(path, allow_pickle=False) as file:
-                return file[key]  # type: ignore[no-any-return]
+                return file[key]
 
         return _Member(None if dtype.hasobject else shape, size, read)
 

@@ -33,14 +33,14 @@ class Layout(NamedTuple):
     mend: Callable[[Rows, Any], None] = lambda rows, source: None  # once rows are in order
     note: str = ""
 
-    def given(self, header: list[str], own: names.Columns) -> names.Columns:
+    def given(self, header: list[str], custom: names.Columns) -> names.Columns:
         """The user's columns, and for other roles this layout's."""
-        taken = set().union(*own.values())
-        usual = {
+        taken = set().union(*custom.values())
+        known = {
             role: [key for key in keys.split() if key not in taken and names.matching(header, key)]
             for role, keys in self.columns.items()
         }
-        return {r: keys[:1] for r, keys in usual.items() if keys or r not in names.NEEDED} | own
+        return {r: keys[:1] for r, keys in known.items() if keys or r not in names.NEEDED} | custom
 
 
 _DREAMER = Layout(
@@ -226,7 +226,7 @@ def settled(candidates: list[str], columns: dict[str, Any], starts: Any, origin:
     if len(shown) == 1:
         return LAYOUTS[shown[0]]
     options = shown or ["rlds", "dreamerv3", "dreamerv2", "steps"]
-    readings = [f"layout={name!r} if {alignment(name).reading}" for name in options]
+    advice = [f"layout={name!r} if {alignment(name).description}" for name in options]
     raise origin.error(
-        f"its keys and values leave its alignment open. Pass {', or '.join(readings)} (--layout)."
+        f"its keys and values leave its alignment open. Pass {', or '.join(advice)} (--layout)."
     )

@@ -77,10 +77,10 @@ def read(path: Path, file: Any, options: reading.Options, origin: Origin) -> Row
     return result
 
 
-def _in_hdf5(file: Any, space: Any, told: list[str], origin: Origin) -> dict[str, Any]:
+def _in_hdf5(file: Any, space: Any, info_keys: list[str], origin: Origin) -> dict[str, Any]:
     def on_disk(label: str) -> dict[str, Any]:
         arrays = {key: keyed.tree_of(file[f"{label}/{key}"]) for key in _KEYS}
-        infos = {name: file[label]["infos"][name] for name in told}
+        infos = {name: file[label]["infos"][name] for name in info_keys}
         return arrays | {"observations": _within(space, arrays["observations"]), "infos": infos}
 
     labels = keyed.numbered(file, "episode_")
@@ -119,11 +119,17 @@ def write(data: Any, path: Path) -> None:
         raise ConfigError("Minari holds actions in the env's units. Load it with action_space=.")
     # Minari keeps one chain of observations per episode, so an episode ends where that breaks.
     ends = np.flatnonzero(data._last | episodes.jumps_after(data.obs, data.next_obs)) + 1
-    described = stored.described(data)
-    metadata = {name: described[name] for name in ("observation_space", "action_space")}
-    metadata |= {"dataset_id": _id_of(minari, path), "minari_version": minari.__version__}
-    metadata |= {"total_episodes": len(ends), "total_steps": len(data)}
-    metadata |= {"data_format": "hdf5", "jpeg_encoding": False, _INFO: list(data.info)}
+    metadata = {
+        "observation_space": space_json.to_json(data.observation_space),
+        "action_space": space_json.to_json(data.action_space),
+        "dataset_id": _id_of(minari, path),
+        "minari_version": minari.__version__,
+        "total_episodes": len(ends),
+        "total_steps": len(data),
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        _INFO: list(data.info),
+    }
     metadata |= zip(("ref_min_score", "ref_max_score"), data.reference_scores or (), strict=False)
 
     def episode(rows: slice) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxrl._core.spaces import Discrete
 from jaxrl._data.formats.keyed import Arrays
-from jaxrl._data.rows import Rows
+from jaxrl._data.rows import Rows, Source
 
 _OGBENCH = {"observations", "actions", "terminals", "next_observations"}
 _OGBENCH_EXTRAS = {"qpos", "qvel", "button_states", "oracle_reps", "valids"}
@@ -37,12 +37,12 @@ def sb3(rows: Rows, file: Arrays) -> None:
         rows.columns.pop("truncated", None)
 
 
-def is_not_rlds(file: Any) -> bool:
+def is_not_rlds(file: Source) -> bool:
     """A robot that starts at rest also has zeros in its first rows."""
     return not {"observation", "discount", "is_last"} <= set(file.header)
 
 
-def numbered_choices(rows: Rows, file: Any) -> None:
+def numbered_choices(rows: Rows, file: Source) -> None:
     """Dreamer stores them one-hot."""
     action = rows.columns["action"]
     is_wide = action.ndim == 2 and action.shape[1] > 1
@@ -58,7 +58,7 @@ def d3rlpy(rows: Rows, file: Any) -> None:
         rows.discrete = bool(file.get("discrete_action"))
 
 
-def is_ogbench(file: Any) -> bool:
+def is_ogbench(file: Source) -> bool:
     """Without one of its own keys, only episodes that all have one length give it away."""
     more = set(file.header) - _OGBENCH
     if not isinstance(file, Arrays) or more - _OGBENCH_EXTRAS not in (set(), {"rewards", "masks"}):
@@ -69,24 +69,24 @@ def is_ogbench(file: Any) -> bool:
     return bool(more or (len(lengths) > 1 and not np.ptp(lengths)))
 
 
-def ogbench(rows: Rows, file: Any) -> None:
+def ogbench(rows: Rows, file: Source) -> None:
     """In its compact form, `terminals` also marks the row before the last."""
     if rows.origin.keys.get("last") == ["valids"]:
         rows.columns["last"] = rows.columns["last"] == 0
 
 
-def is_trace(file: Any) -> bool:
+def is_trace(file: Source) -> bool:
     if not isinstance(file, Arrays) or "terminal" not in file.header:
         return False
     return len(file.parts) > 1 or 2 in file.get("terminal")
 
 
-def tensorforce(rows: Rows, file: Any) -> None:
+def tensorforce(rows: Rows, file: Source) -> None:
     if (terminal := rows.columns.get("terminated")) is not None:
         rows.columns |= {"terminated": terminal * (terminal != 2), "truncated": terminal == 2}
 
 
-def lists_starts(file: Any) -> bool:
+def lists_starts(file: Source) -> bool:
     """Whether `index` is other than a number for each row."""
     lengths = [(file.shape(key) or ())[:1] for key in file.header]
     return "index" in file.header and lengths.count(lengths[file.header.index("index")]) == 1
@@ -96,6 +96,10 @@ def neorl(rows: Rows, file: Arrays) -> None:
     """`index` lists the rows that start an episode, as floats, with or without 0."""
     starts = np.ravel(file.get("index"))
     count = len(rows.columns["action"])
-    problem = f"is no row number up to {count}."
-    rows.origin.require("index", starts, lambda x: np.isin(x, np.arange(count + 1)), problem)
+    rows.origin.require(
+        "index",
+        starts,
+        lambda x: np.isin(x, np.arange(count + 1)),
+        f"is no row number up to {count}.",
+    )
     rows.columns.setdefault("last", np.isin(np.arange(count) + 1, [*starts, count]))

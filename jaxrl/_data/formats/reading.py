@@ -61,7 +61,7 @@ def read(source: Source, options: Options, origin: Origin) -> Rows:
     rest = words.listed(names.rest(source.header, found))
     origin = origin.replace(format=", ".join(filter(None, [layout.title, source.format]))).noting(
         f"Columns: {roles}." + (f" Unused: {rest}." if rest else ""),
-        f"As in {layout.title}, {alignment.reading}." if alignment.dummies else "",
+        f"As in {layout.title}, {alignment.description}." if alignment.dummies else "",
         layout.note,
     )
     result = Rows(
@@ -83,29 +83,28 @@ def read(source: Source, options: Options, origin: Origin) -> Rows:
 
 def _columns(values: Values, given: names.Columns, origin: Origin) -> dict[str, Any]:
     """One array for each role, or for observations maybe a dict. `values` is emptied."""
-    keys = dict(origin.keys)
+    keys = origin.keys
     ids = dict(zip(keys.get("ids", []), values.pop("ids", []), strict=True))
     columns: dict[str, Any] = {rows.OTHER_IDS: ids}
     for role in list(values):
         parts = values.pop(role)
         if role in ("step", "time"):
             parts = [order.as_steps(parts[0], is_alone="episode" not in keys)]
-        if role == "action" and isinstance(action := spaces.by_feature_id(parts[0]), dict):
+        if role == "action":
+            parts[0] = spaces.by_feature_id(parts[0])
+        if role == "action" and isinstance(parts[0], dict):
             raise origin.error(
-                f"{origin.key(role)} holds dicts of {words.listed(list(action))}, but an action is "
-                "one array. Write it as a list, or as a column for each number."
+                f"{origin.key(role)} holds dicts of {words.listed(list(parts[0]))}, but an action "
+                "is one array. Write it as a list, or as a column for each number."
             )
-        parts = [action, *parts[1:]] if role == "action" else parts
         parts = [rows.as_numbers(part, role, origin) for part in parts]
         if role == "obs" and names.may_hold_successors(keys, given):
             pairs.require_no_successors(keys[role], parts, origin)
-        if role in ("obs", "next_obs", "action"):
+        if role in ("obs", "next_obs"):
             named = keys["obs"] if len(parts) == len(keys["obs"]) else keys[role]
-            flat = role == "action" and len(parts) > 1
-            parts = [x.reshape(len(x), -1) for x in parts] if flat else parts
             columns[role] = spaces.side_by_side(named, parts)
-        elif role == "info":
-            columns[role] = parts[0]
+        elif role in ("action", "info"):
+            columns[role] = parts[0] if len(parts) == 1 else spaces.flattened(parts)
         else:
             parts = [rows.as_column(part, role, origin) for part in parts]
             columns[role] = parts[0] if len(parts) == 1 else np.column_stack(parts)

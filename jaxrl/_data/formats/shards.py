@@ -30,8 +30,7 @@ def open_all(paths: list[Path], origin: Origin) -> tuple[Source, Origin]:
 
 
 def of_its_tool(table: tables.Table, origin: Origin) -> Source:
-    found: Source = imitation.of_table(reagent.of_table(table), origin)
-    return found
+    return imitation.of_table(reagent.of_table(table), origin)
 
 
 def format_of(path: Path) -> str | None:

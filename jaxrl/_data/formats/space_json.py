@@ -25,8 +25,13 @@ def to_json(spaces: Any) -> str:
         if node.dtype.kind in "bui":  # Gymnasium takes no bounds that the type cannot hold
             limits = (0, 1) if node.dtype == bool else _limits(node.dtype)
             low, high = (np.clip(np.float64(b), *limits).astype(node.dtype) for b in (low, high))
-        bounds = {"low": low.tolist(), "high": high.tolist()}
-        return {"type": "Box", "dtype": str(node.dtype), "shape": node.shape, **bounds}
+        return {
+            "type": "Box",
+            "dtype": str(node.dtype),
+            "shape": node.shape,
+            "low": low.tolist(),
+            "high": high.tolist(),
+        }
 
     return json.dumps(describe(spaces))
 

@@ -19,7 +19,7 @@ from jaxrl._utils.files import not_ours, replacing
 
 FORMAT = "jaxrl.dataset"
 VERSION = 3
-_PLAIN = ("action", "reward", "terminated", "truncated")
+_PLAIN = ("action", "reward", "terminated", "truncated", "episode_returns")
 
 
 def write(data: Any, path: Path) -> None:
@@ -29,7 +29,7 @@ def write(data: Any, path: Path) -> None:
         with contextlib.ExitStack() as stack:
             if not (h5py.is_hdf5(path) and is_stored(stack.enter_context(opened(path)))):
                 raise not_ours(path, "data set")
-    arrays = {name: getattr(data, name) for name in (*_PLAIN, "episode_returns")}
+    arrays = {name: getattr(data, name) for name in _PLAIN}
     for role in "obs", "next_obs":
         arrays |= {f"{role}/{i}": x for i, x in enumerate(jax.tree.leaves(getattr(data, role)))}
     arrays |= {f"info/{i}": x for i, x in enumerate(data.info.values())}
@@ -77,7 +77,7 @@ def read(file: Any, origin: Origin) -> dict[str, Any]:
     description = json.loads(file["description"][()])
     observation_space = space_json.from_json(description["observation_space"], exact=True)
     structure: Any = jax.tree.structure(observation_space, is_space)
-    stored = {name: file[name] for name in (*_PLAIN, "last", "episode_returns")}
+    stored = {name: file[name] for name in (*_PLAIN, "last")}
     for role in "obs", "next_obs":
         stored[role] = structure.unflatten(file[f"{role}/{i}"] for i in range(structure.num_leaves))
     stored["info"] = {name: file[f"info/{i}"] for i, name in enumerate(description.get("info", ()))}
@@ -86,13 +86,16 @@ def read(file: Any, origin: Origin) -> dict[str, Any]:
     fields = jax.tree.map(lambda x: copy_rows(x[()], x.dtype), stored)
     rows.checked({k: v for k, v in fields.items() if k != "episode_returns"}, origin)
     fields["_last"] = fields.pop("last")
-    origin = origin.replace(columns=columns.from_json(description.get("observation_columns")))
+    origin = origin.replace(
+        format=f"jaxrl, version {version}",
+        columns=columns.from_json(description.get("observation_columns")),
+    )
     return fields | {
         "_normalized": description.get("normalized_actions", False),
         "observation_space": observation_space,
         "action_space": space_json.from_json(description["action_space"], exact=True),
         "reference_scores": scores.checked(description["reference_scores"]),
-        "_origin": origin.replace(format=f"jaxrl, version {version}").noting(*description["notes"]),
+        "_origin": origin.noting(*description["notes"]),
     }
 
 

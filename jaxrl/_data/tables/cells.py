@@ -90,8 +90,11 @@ def numbers(column: Any, name: str, decimal: str, origin: Origin) -> Any:
         if result.dtype == np.uint8 != value.dtype:
             result = result.astype(float)
         if value.shape != result.shape[1:]:
-            problem = f"has shape {value.shape}, but the rows before have {result.shape[1:]}."
-            raise origin.bad_row(repr(name), row, problem)
+            raise origin.bad_row(
+                repr(name),
+                row,
+                f"has shape {value.shape}, but the rows before have {result.shape[1:]}.",
+            )
         result[row] = value
     return np.full(len(cells), np.nan) if result is None else result
 
@@ -116,18 +119,21 @@ def are_times(column: Any) -> bool:
 
 def times(column: Any, name: str, decimal: str, origin: Origin) -> np.ndarray:
     if column.dtype.kind == "m":
-        return column.to_numpy("m8[ns]")  # type: ignore[no-any-return]
+        return column.to_numpy("m8[ns]")
     found = pandas.to_datetime(column, utc=True, format="ISO8601", errors="coerce")
     if (is_odd := found.isna() & column.notna()).any():
-        problem = f"holds {column[is_odd].iloc[0]!r}, which is no time in ISO 8601."
-        raise origin.bad_row(repr(name), int(is_odd.argmax()), problem)
-    return found.dt.tz_localize(None).to_numpy("M8[ns]")  # type: ignore[no-any-return]
+        raise origin.bad_row(
+            repr(name),
+            int(is_odd.argmax()),
+            f"holds {column[is_odd].iloc[0]!r}, which is no time in ISO 8601.",
+        )
+    return found.dt.tz_localize(None).to_numpy("M8[ns]")
 
 
 def time_limits(infos: Any, *_: Any) -> np.ndarray:
     """What Gym's wrapper has put into each info, be that a dict or its text, or else NaN."""
     found = infos.map(str).str.extract(r"(?i)TimeLimit.truncated\W+(?:np\.)?([tf01])")[0]
-    return found.str.lower().map({**_WORDS, "0": 0, "1": 1}).to_numpy(float)  # type: ignore[no-any-return]
+    return found.str.lower().map({**_WORDS, "0": 0, "1": 1}).to_numpy(float)
 
 
 def env_ids(infos: Any, *_: Any) -> Any:
@@ -168,8 +174,11 @@ def joined(pieces: list[Any], counts: list[int], name: str, origin: Origin) -> A
     shapes = ["of a dict" if isinstance(x, dict) else x.shape[1:] for x in pieces]
     shape = shapes[filled[0]]
     if odd := [i for i in filled if shapes[i] != shape]:
-        problem = f"has shape {shapes[odd[0]]}, but the rows before have {shape}."
-        raise origin.bad_row(repr(name), sum(counts[: odd[0]]), problem)
+        raise origin.bad_row(
+            repr(name),
+            sum(counts[: odd[0]]),
+            f"has shape {shapes[odd[0]]}, but the rows before have {shape}.",
+        )
     if isinstance(shape, str):
         entries = [x if isinstance(x, dict) else {} for x in pieces]
         return {

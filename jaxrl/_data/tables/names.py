@@ -17,7 +17,7 @@ _NEXT = " ".join(
     for pattern in ("next_{}", "new_{}", "{}_next", "{}_prime", "{}_tp1")
 )
 # In this order, so that "obs_next" is taken before it could pass for a part of "obs".
-_USUAL = {
+_DEFAULT_NAMES = {
     "next_obs": _NEXT,
     "obs": _OBS,
     "action": "action actions act acts a",
@@ -42,7 +42,7 @@ _USUAL = {
     ),
     "step": "step t timestep time_step step_id step_index frame_index transition_number",
 }
-ROLES = (*_USUAL, "valid", "unused")
+ROLES = (*_DEFAULT_NAMES, "valid", "unused")
 IDS = {"episode", "ids"}  # the roles whose values only have to be told apart
 FILE = "file"  # a column of ids that tells the files of a sharded table apart
 INFO = "infos?"  # a table's column of dicts
@@ -59,11 +59,11 @@ def _any_of(text: str) -> str:
 
 _STEM = {
     role: re.compile(f"({_any_of(stems.replace('_', ''))})" + (r"(\d*)" if role in _WIDE else "()"))
-    for role, stems in _USUAL.items()
+    for role, stems in _DEFAULT_NAMES.items()
 }
 _PART = {
     role: re.compile(
-        "({})".format(_any_of(re.sub(r"\b\w\b", "", _USUAL[role])).replace("_", r"[\W_]?"))
+        "({})".format(_any_of(re.sub(r"\b\w\b", "", _DEFAULT_NAMES[role])).replace("_", r"[\W_]?"))
         + r"[\W_]+(\w.*)",
         re.IGNORECASE | re.DOTALL,
     )
@@ -119,7 +119,7 @@ def likeness(header: Sequence[str], given: Columns) -> int:
         bool(given[role] and matching(header, given[role][0]))
         if role in given
         else offers(worded, role)
-        for role in _USUAL
+        for role in _DEFAULT_NAMES
     )
 
 
@@ -138,11 +138,11 @@ def assign(header: Sequence[str], given: Columns, origin: Origin) -> Columns:
 
     twins = pairs.twins(header, pairs.LATER)
     later = {name for names in twins.values() for name in names}
-    for role in [role for role in _USUAL if role not in given]:
+    for role in [role for role in _DEFAULT_NAMES if role not in given]:
         taken = set(given.get("unused", ())).union(*found.values())
         if role == "obs" and "next_obs" not in found:
             taken |= later
-        if names := _usual([name for name in header if name not in taken], role, origin):
+        if names := _by_default_name([name for name in header if name not in taken], role, origin):
             found[role] = names
     for role in *NEEDED, "reward":
         if role not in found and (role != "reward" or _may_hold_reward(header, found, given)):
@@ -228,7 +228,7 @@ def _candidates(header: Sequence[str], role: str) -> tuple[Columns, Columns, Col
     return clear, parts, letters
 
 
-def _usual(header: Sequence[str], role: str, origin: Origin) -> list[str]:
+def _by_default_name(header: Sequence[str], role: str, origin: Origin) -> list[str]:
     clear, parts, letters = _candidates(header, role)
     if not (options := clear or parts or letters):
         return []
@@ -288,8 +288,7 @@ def _require_no_doubt(header: Sequence[str], found: Columns, role: str, origin: 
     if alone and all(re.fullmatch(_ITSELF, part) for part in parts.values()):
         doubtful = doubtful if _candidates(header, role)[2] else []
     if doubtful:
-        sure = parts.keys() - doubtful
-        raise _in_doubt(doubtful, [name for name in parts if name in sure], role, origin)
+        raise _in_doubt(doubtful, [name for name in parts if name not in doubtful], role, origin)
 
 
 def _in_doubt(doubtful: list[str], sure: list[str], role: str, origin: Origin) -> ConfigError:

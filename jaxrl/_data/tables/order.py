@@ -8,12 +8,6 @@ import numpy as np
 from jaxrl._data import rows
 from jaxrl._data.origin import Origin
 
-_UNRELATED = "If it does not order the rows, pass columns={'step': None} (--columns step=)."
-_SIDE_BY_SIDE = (
-    "If several envs were logged, list all that identifies an episode, as in "
-    "columns={'episode': ['env', 'episode']} (--columns episode=env,episode)."
-)
-
 
 def by_episode(columns: dict[str, Any], origin: Origin) -> tuple[dict[str, Any], Origin]:
     """`columns` with ids, steps and starts turned into `last`, and with their rows sorted.
@@ -83,9 +77,7 @@ def _falls(time: np.ndarray, ids: np.ndarray | None, ends: np.ndarray) -> bool:
     """Whether it does within an episode."""
     ids = np.zeros(len(time), bool) if ids is None else ids
     order = np.argsort(ids, kind="stable")
-    time = time[order]
-    ends = ends[order]
-    ids = ids[order]
+    time, ids, ends = (x[order] for x in (time, ids, ends))
     return bool(((time[1:] < time[:-1]) & (ids[1:] == ids[:-1]) & ~ends[:-1]).any())
 
 
@@ -154,7 +146,10 @@ def _require_one_sequence(step: np.ndarray, ends: np.ndarray, origin: Origin) ->
             origin.key("step"),
             row,
             f"holds {step[row]:g} after {step[row - 1]:g} in one episode, so a row is repeated or "
-            f"the order is unclear. {_SIDE_BY_SIDE} {_UNRELATED}",
+            "the order is unclear. If several envs were logged, list all that identifies an "
+            "episode, as in columns={'episode': ['env', 'episode']} (--columns "
+            "episode=env,episode). If it does not order the rows, pass columns={'step': None} "
+            "(--columns step=).",
         )
 
 

@@ -1,7 +1,7 @@
 """Pairs the columns of an observation with those of the next one."""
 
-import itertools
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -72,13 +72,8 @@ def unpaired(obs: list[str], later: list[str], origin: Origin) -> ConfigError:
 
 def _unlike(names: list[str]) -> list[str]:
     """Each name without the start and the end that all share."""
-
-    def shared(texts: Iterable[str]) -> int:
-        places = zip(*texts, strict=False)
-        return len(list(itertools.takewhile(lambda letters: len(set(letters)) == 1, places)))
-
-    start = shared(names)
-    end = shared(name[start:][::-1] for name in names)
+    start = len(os.path.commonprefix(names))  # noqa: RUF071
+    end = len(os.path.commonprefix([name[start:][::-1] for name in names]))  # noqa: RUF071
     return [name[start : len(name) - end] for name in names]
 
 

@@ -55,6 +55,7 @@ def arrow_table(path: Path, origin: Origin) -> tables.Table:
 def _frames(batches: Any) -> Iterator[Any]:
     start = 0
     for batch in batches:
-        options = {"integer_object_nulls": True, "maps_as_pydicts": "strict"}
-        frame = batch.to_pandas(ignore_metadata=True, **options)
+        frame = batch.to_pandas(
+            ignore_metadata=True, integer_object_nulls=True, maps_as_pydicts="strict"
+        )
         yield frame.set_axis(range(start, start := start + len(frame)))

@@ -134,7 +134,10 @@ def _encoded(values: Values, origin: Origin) -> Origin:
             values["action"][i] = _rows_of(np.arange(len(kinds))[:, None], kinds, action, origin)
             origin = origin.noting(f"{spaces.NAMED_ACTIONS}: {words.listed(kinds)}.")
     for each in obs, later, values["action"]:
-        each[:] = map(_flat, each) if len(each) > 1 else each
+        if len(each) > 1:  # A picture, in uint8, keeps its axes.
+            each[:] = (
+                x if getattr(x, "dtype", None) == np.uint8 else spaces.flattened(x) for x in each
+            )
     is_named = len(described) > 1 or described[0].categories
     return origin.replace(columns=tuple(described)) if is_named else origin
 
@@ -163,9 +166,3 @@ def _rows_of(table: np.ndarray, kinds: list[str], column: Any, origin: Origin) -
     origin.require_memory(4 * len(column) * len(kinds), "comes to about")
     table = np.vstack([table, np.nan * table[:1]], dtype=np.float32)
     return table[pandas.Index(kinds).get_indexer(column)]
-
-
-def _flat(values: Any) -> Any:
-    if getattr(values, "dtype", None) == np.uint8:  # a picture
-        return values
-    return np.column_stack([x.reshape(len(x), -1) for x in jax.tree.leaves(values)])

@@ -21,7 +21,7 @@ _SAMPLE_ROWS = 500  # that show the decimal mark
 _SAMPLE_BYTES = 2**22
 _PARSED = 5  # how many times larger a JSON document is as Python's objects
 
-Likeness = Callable[[list[str]], int]  # how many of the wanted columns a header names
+Likeness = Callable[[list[str]], int]  # how many of the required columns a header names
 
 
 def is_json(path: Path) -> bool:
@@ -51,7 +51,7 @@ def json_table(path: Path, origin: Origin) -> tables.Table:
 def _unpacked(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
         opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
-    return opener(path, "rb")  # type: ignore[no-any-return]
+    return opener(path, "rb")
 
 
 def _open(path: Path) -> IO[str]:
@@ -64,8 +64,8 @@ def _measure(text: IO[str], origin: Origin) -> tuple[int, int]:
     lines = 1
     text.seek(0)
     while block := text.read(tables.PIECE):
-        size = size + len(block)
-        lines = lines + block.count("\n")
+        size += len(block)
+        lines += block.count("\n")
         origin.require_memory(size, "unpacks to at least")
     text.seek(0)
     return size, lines
@@ -98,7 +98,7 @@ def _split(lines: list[str], separator: str) -> list[list[str]]:
 def _find_header(lines: list[str], likeness: Likeness) -> tuple[int, str]:
     """How many lines are above the header, and its separator."""
 
-    def merit(choice: tuple[int, str]) -> tuple[Any, ...]:
+    def score(choice: tuple[int, str]) -> tuple[Any, ...]:
         """The header names the most roles. A title in words could, but not over as many cells."""
         number, separator = choice
         try:
@@ -112,7 +112,7 @@ def _find_header(lines: list[str], likeness: Likeness) -> tuple[int, str]:
         return fits and roles > 1, roles, fits and separator != " ", -number
 
     choices = itertools.product(range(min(len(lines), _TITLE_ROWS)), _SEPARATORS)
-    return max(((n, s) for n, s in choices if s in lines[n]), key=merit, default=(0, ","))
+    return max(((n, s) for n, s in choices if s in lines[n]), key=score, default=(0, ","))
 
 
 def csv_table(path: Path, likeness: Likeness, decimal: str | None, origin: Origin) -> tables.Table:
