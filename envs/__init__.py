@@ -58,21 +58,21 @@ def make(name: str, /, **params: Any) -> Env:
     for host in gymnasium, envpool:
         if str(name).startswith(host.PREFIX):
             return host.make(name, params).replace(info_keys=checked_keys(keys))
-    wanted = {key: params.pop(key) for key in _WRAPPERS if key in params}
+    to_wrap = {key: params.pop(key) for key in _WRAPPERS if key in params}
     if str(name).startswith(playground.PREFIX):
-        randomizes = wanted.pop("randomize") if isinstance(wanted.get("randomize"), bool) else False
-        env = playground.make(name, params, "action_repeat" not in wanted, randomizes)
+        randomizes = isinstance(to_wrap.get("randomize"), bool) and to_wrap.pop("randomize")
+        env = playground.make(name, params, "action_repeat" not in to_wrap, randomizes)
     elif family in _SUITES:
         env = _SUITES[family](name, params)
-    elif str(name) in _OWN:
-        env = _OWN[name](**params)
+    elif str(name) in _BUILT_IN:
+        env = _BUILT_IN[name](**params)
     else:
         adapter = brax if str(name).startswith(brax.PREFIX) else gymnax
         if name not in adapter.names():
             raise unknown("env", name, names())
         env = adapter.make(name, params)
     env = keep_info(env, keys)
-    for key, value in wanted.items():
+    for key, value in to_wrap.items():
         env = _WRAPPERS[key](env, value)
     return env
 
@@ -83,7 +83,7 @@ def names() -> list[str]:
     >>> "brax/hopper" in envs.names()
     True
     """
-    return [*gymnax.names(), *_OWN, *brax.names()]
+    return [*gymnax.names(), *_BUILT_IN, *brax.names()]
 
 
 def _randomize(env: Env, ranges: Any) -> Env:
@@ -92,7 +92,7 @@ def _randomize(env: Env, ranges: Any) -> Env:
     return randomize(env, **ranges)
 
 
-_OWN: dict[str, Any] = {
+_BUILT_IN: dict[str, Any] = {
     "Recall": Recall,
     "BitFlip": BitFlip,
     "SafeCartPole": safe_cartpole.make,

@@ -12,7 +12,7 @@ from jaxrl._core.env import Env
 from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.envs._adapters import time_limits
 from jaxrl.envs._adapters.cache import build_once, options_of
-from jaxrl.envs._adapters.physics import PARAMETERS, PhysicsEnv, precise, quiet, use_local_devices
+from jaxrl.envs._adapters.physics import FIELDS, PhysicsEnv, precise, quiet, use_local_devices
 from jaxrl.envs._wrappers.info import keep_info
 
 PREFIX = "brax/"
@@ -37,6 +37,8 @@ _SCALED = {
 
 
 class BraxEnv(PhysicsEnv):
+    _has_viewer = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         evens_out = self.mass_scale is not None and self.unwrapped.backend in _BACKENDS[1:3]
@@ -45,10 +47,6 @@ class BraxEnv(PhysicsEnv):
                 f"The {self.unwrapped.backend} backend evens out the masses of {self.name}, so "
                 "mass_scale would do nothing, or less than it says. Use generalized or mjx."
             )
-
-    @property
-    def _has_viewer(self) -> bool:
-        return True
 
     def _viewer(self, moments: list[tuple[Any, Any]]) -> str:
         with quiet(), precise():
@@ -111,7 +109,12 @@ def from_brax(env: Any, *, max_episode_steps: int | None = None, info: Sequence[
     if not isinstance(env, envs.Env):
         raise ConfigError(f"from_brax takes a Brax Env, but got {type(env).__name__}.")
     training = envs.training
-    replaced = training.AutoResetWrapper, training.VmapWrapper, training.EpisodeWrapper
+    replaced = (
+        training.AutoResetWrapper,
+        training.VmapWrapper,
+        training.EpisodeWrapper,
+        training.EvalWrapper,
+    )
     limit = 1000
 
     def strip(env: Any) -> Any:
@@ -120,7 +123,7 @@ def from_brax(env: Any, *, max_episode_steps: int | None = None, info: Sequence[
             if env.action_repeat != 1:
                 raise ConfigError(f"from_brax needs action_repeat=1, but got {env.action_repeat}.")
             limit = env.episode_length
-        if isinstance(env, (*replaced, training.EvalWrapper)):
+        if isinstance(env, replaced):
             return strip(env.env)
         if isinstance(env, envs.Wrapper) and (inner := strip(env.env)) is not env.env:
             env = copy.copy(env)
@@ -143,17 +146,17 @@ def names() -> list[str]:
 def make(name: str, params: dict[str, Any]) -> Env:
     """`params` are the physical ones, `max_episode_steps`, and the constructor's keywords."""
     constructor = _brax_envs()._envs[name.removeprefix(PREFIX)]
-    own = (*PARAMETERS, "max_episode_steps")
     keywords = [key for key in inspect.signature(constructor).parameters if key != "kwargs"]
     for key in params:
-        if key not in (known := (*own, *keywords, "backend", "n_frames")):
+        if key not in (known := (*FIELDS, *keywords, "backend", "n_frames")):
             raise unknown(f"{name} parameter", key, known)
+    fields = {key: params.pop(key) for key in FIELDS if key in params}
     if params.get("backend", _BACKENDS[0]) not in _BACKENDS:
         raise unknown("Brax backend", params["backend"], _BACKENDS)
     with quiet():
         use_local_devices()
-        simulator = build_once(name, constructor, {k: v for k, v in params.items() if k not in own})
-    return BraxEnv(unwrapped=simulator, label=name, **{k: params[k] for k in own if k in params})
+        simulator = build_once(name, constructor, params)
+    return BraxEnv(unwrapped=simulator, label=name, **fields)
 
 
 class _NumpyWithOldClip:

@@ -24,11 +24,10 @@ def make(name: str, params: dict[str, Any]) -> Env:
     suite.package("craftax")
     task = suite.task_of(name, _TASKS)
 
+    @suite.loading()
     def construct() -> Any:
-        with suite.loading():
-            from craftax.craftax_env import make_craftax_env_from_name
+        from craftax.craftax_env import make_craftax_env_from_name
 
-            return make_craftax_env_from_name(task, auto_reset=False)
+        return make_craftax_env_from_name(task, auto_reset=False)
 
-    simulator = build_once(name, construct, {})
-    return gymnax.adapted(CraftaxEnv, simulator, None, name).replace(**params)
+    return gymnax.adapted(CraftaxEnv, build_once(name, construct, {}), None, name).replace(**params)

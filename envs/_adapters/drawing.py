@@ -34,7 +34,7 @@ class _Canvas:
         self._pen.line(list(map(self._pixel, points)), colour, pixels * _FINE, joint="curve")
 
     def dot(self, point: complex, colour: str, pixels: int) -> None:
-        (x, y) = self._pixel(point)
+        x, y = self._pixel(point)
         radius = pixels * _FINE / 2
         self._pen.ellipse((x - radius, y - radius, x + radius, y + radius), colour)
 

@@ -28,9 +28,9 @@ class NavixEnv(SuiteEnv):
 
     def _step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any]:
         after = self.unwrapped._step(state, action)  # `step` adds a reset
+        info = {name: x for name, x in after.info.items() if name != "return"}
         ends = after.is_termination(), after.is_truncation()
-        told = {name: x for name, x in after.info.items() if name != "return"}
-        return (after.observation, after, after.reward, *ends), told
+        return (after.observation, after, after.reward, *ends), info
 
 
 class XMiniGridEnv(SuiteEnv):
@@ -68,7 +68,7 @@ def make_navix(name: str, params: dict[str, Any]) -> Env:
         draws = not getattr(observation_fn, "__name__", "").startswith(("symbolic", "categorical"))
         return Simulator(env, space, Discrete(len(env.action_set)), env.max_steps, draws)
 
-    return suite.built(NavixEnv, name, construct, params)  # type: ignore[no-any-return]
+    return suite.built(NavixEnv, name, construct, params)
 
 
 def make_xminigrid(name: str, params: dict[str, Any]) -> Env:
@@ -78,13 +78,13 @@ def make_xminigrid(name: str, params: dict[str, Any]) -> Env:
     def construct(**options: Any) -> Simulator:
         from xminigrid.core.constants import NUM_COLORS, NUM_TILES
 
-        env, own = xminigrid.make(task, **options)
-        obs = jax.eval_shape(lambda key: env.reset(own, key), suite.first_key()).observation
+        env, env_params = xminigrid.make(task, **options)
+        obs = jax.eval_shape(lambda key: env.reset(env_params, key), suite.first_key()).observation
         space = _ids((NUM_TILES, NUM_COLORS), obs)
-        action = Discrete(env.num_actions(own))
-        return Simulator(env, space, action, own.max_steps, own)
+        action = Discrete(env.num_actions(env_params))
+        return Simulator(env, space, action, env_params.max_steps, env_params)
 
-    return suite.built(XMiniGridEnv, name, construct, params)  # type: ignore[no-any-return]
+    return suite.built(XMiniGridEnv, name, construct, params)
 
 
 def _ids(sizes: Any, obs: Any) -> MultiDiscrete:

@@ -1,6 +1,5 @@
 """Adapter for gymnax, its wrappers, and envs that look like its own."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -16,7 +15,6 @@ from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, map_spaces
 from jaxrl._core.struct import field
 from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.envs._adapters import drawing, late
-from jaxrl.envs._adapters import gymnax_carry as carry
 from jaxrl.envs._adapters import gymnax_limits as limits
 from jaxrl.envs._adapters import gymnax_quirks as quirks
 from jaxrl.envs._adapters import gymnax_wrappers as wrappers
@@ -72,29 +70,30 @@ class GymnaxEnv(Env):
         return space
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
-        with _lenient():
+        with jax.numpy_rank_promotion("allow"):
             obs, state = wrappers.reset(self.unwrapped, key, self.params)
         return self._observed(obs), state
 
     def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any, Any, Any, Any]:
-        return self._step_with_info(key, state, action)[0]  # type: ignore[no-any-return]
+        return self._step_with_info(key, state, action)[0]
 
     def _step_with_info(self, key: jax.Array, state: Any, action: Any) -> tuple[Any, Any]:
         def plain(key: jax.Array, state: Any, action: Any, params: Any) -> tuple[Any, ...]:
             # gymnax's own `step` resets. `step_env` does not.
             env = wrappers.innermost(self.unwrapped)
             obs, state, reward, *ends, info = limits.step(env, key, state, action, params)
-            ends = list(quirks.endings(self.name, state, params, *ends))
-            return obs, state, as_reward(self.name, reward), *ends, info
+            terminated, truncated = quirks.endings(self.name, state, params, *ends)
+            return obs, state, as_reward(self.name, reward), terminated, truncated, info
 
-        with _lenient():
-            results = wrappers.step(self.unwrapped, plain, key, state, action, self.params)
-        obs, state, reward, *ends, info = results
+        with jax.numpy_rank_promotion("allow"):
+            obs, state, reward, *ends, info = wrappers.step(
+                self.unwrapped, plain, key, state, action, self.params
+            )
         return (self._observed(obs), state, as_reward(self.name, reward), *ends), info
 
     def _check_training(self) -> None:
         if self.shapes_starts:
-            names = " or ".join(type(x).__name__ for x in carry.own_wrappers(self.unwrapped))
+            names = " or ".join(type(x).__name__ for x in wrappers.custom_wrappers(self.unwrapped))
             raise ConfigError(
                 f"{names} keeps state from one episode to the next that changes observations or "
                 "parameters, which a reset, an evaluation and a saved policy would all lack. Clear "
@@ -130,13 +129,14 @@ class GymnaxEnv(Env):
                 raise ConfigError(f"{name} follows from the masses and the length. Set those.")
             else:
                 raise unknown(f"{self.name} parameter", name, self._parameters())
-        before, after = self.traced | dict(self.constants), traced | constants
+        before = self.traced | dict(self.constants)
+        after = traced | constants
         changed = {name: after[name] for name in changes if name in after}
         for name, value in changed.items():
             quirks.check_change(self.name, name, before[name], value)
-        usual = getattr(self.params_type, LIMIT, 0)
-        if len(changed) == len(changes) and limit == quirks.limit(self.name, before, usual):
-            limit = max(limit or 1, quirks.limit(self.name, after, usual))  # none was given
+        default = getattr(self.params_type, LIMIT, 0)
+        if len(changed) == len(changes) and limit == quirks.limit(self.name, before, default):
+            limit = max(limit or 1, quirks.limit(self.name, after, default))  # none was given
         return super().replace(
             traced=traced, constants=tuple(constants.items()), max_episode_steps=limit
         )
@@ -152,11 +152,8 @@ class GymnaxEnv(Env):
 
     @property
     def _frame_seconds(self) -> float:
-        return float(
-            self.traced.get(
-                "tau", self.traced.get("dt", 0.04 if self.name in drawing.SCENES else 0.1)
-            )
-        )
+        default = 0.04 if self.name in drawing.SCENES else 0.1
+        return float(self.traced.get("tau", self.traced.get("dt", default)))
 
     def _recipe(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
         if (options := options_of(self.unwrapped, self.name)) is None:
@@ -215,11 +212,13 @@ def adapted(kind: type[GymnaxEnv], env: Any, params: Any, label: str | None = No
         max_episode_steps=limits.of(wrappers.innermost(env), params),
         label=label,
     )
-    if not carry.own_wrappers(env):
+    if not wrappers.custom_wrappers(env):
         return adapter
-    with _lenient():
+    with jax.numpy_rank_promotion("allow"):
         space = adapter.action_space
-        kept, shapes_starts = carry.find(env, params, np.zeros(space.shape, space.dtype))
+        kept, shapes_starts = wrappers.carried_state(
+            env, params, np.zeros(space.shape, space.dtype)
+        )
     return Env.replace(adapter, outlasting=kept, shapes_starts=shapes_starts)
 
 
@@ -257,10 +256,6 @@ def _gymnax() -> Any:
     return gymnax
 
 
-def _lenient() -> contextlib.AbstractContextManager[Any]:
-    return jax.numpy_rank_promotion("allow")
-
-
 def _derived(env: Any) -> dict[str, Any]:
     return quirks.DERIVED.get(_name(env), {})
 
@@ -277,8 +272,8 @@ def _like(name: str, value: Any, old: Any) -> Any:
         return value
     array = np.asarray(value)
     if array.dtype.kind not in "fiu" or array.shape != np.shape(old) or np.isnan(array).any():
-        wanted = f"numbers of shape {np.shape(old)}" if np.ndim(old) else "a number"
-        raise ConfigError(f"{name}={value!r} must be {wanted}.")
+        expected = f"numbers of shape {np.shape(old)}" if np.ndim(old) else "a number"
+        raise ConfigError(f"{name}={value!r} must be {expected}.")
     if np.asarray(old).dtype.kind in "iu" and (array != np.rint(array)).any():
         raise ConfigError(f"{name}={value!r} must be whole numbers.")
     return float(array) if isinstance(old, float) else array.astype(old.dtype)

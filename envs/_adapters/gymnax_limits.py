@@ -82,14 +82,15 @@ def _is_a_limit(env: Any, state: Any, params: Any, timed_out: Any) -> Any:
 def _without_limits(method: str, env: Any, state: Any, params: Any) -> Any:
     """What the env says of a state, if every number that is named like a limit is out of reach."""
 
-    def lifted(values: dict[str, Any]) -> dict[str, Any]:
-        numbers = {n: x for n, x in values.items() if isinstance(x, int | float | jax.Array)}
-        return {n: x * 0 + NEVER for n, x in numbers.items() if _LIMITS.fullmatch(n)}
+    def lifted(owner: Any, names: list[str]) -> dict[str, Any]:
+        values = {name: getattr(owner, name) for name in filter(_LIMITS.fullmatch, names)}
+        return {
+            n: x * 0 + NEVER for n, x in values.items() if isinstance(x, int | float | jax.Array)
+        }
 
-    own = {name: getattr(env, name) for name in filter(_LIMITS.fullmatch, dir(env))}
-    given = {spec.name: getattr(params, spec.name) for spec in dataclasses.fields(params)}
-    unlimited = with_attributes(env, **lifted(own))
-    return getattr(unlimited, method)(state, dataclasses.replace(params, **lifted(given)))
+    unlimited = with_attributes(env, **lifted(env, dir(env)))
+    fields = [spec.name for spec in dataclasses.fields(params)]
+    return getattr(unlimited, method)(state, dataclasses.replace(params, **lifted(params, fields)))
 
 
 def _completed(env: Any) -> Any:

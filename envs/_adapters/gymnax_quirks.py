@@ -54,12 +54,12 @@ def check_change(name: str, parameter: str, old: Any, new: Any) -> None:
         raise ConfigError(f"gymnax's {name} never reads {parameter}, so it would do nothing.")
 
 
-def limit(name: str, params: dict[str, Any], usual: Any) -> Any:
-    """gymnax's `usual` episode limit, or what a longer chain needs to reach its reward."""
+def limit(name: str, params: dict[str, Any], default: Any) -> Any:
+    """gymnax's `default` episode limit, or what a longer chain needs to reach its reward."""
     parameter, more = _CHAINS.get(name, ("", 0))
     if parameter not in params or isinstance(params[parameter], jax.core.Tracer):
-        return usual
-    return max(usual, int(np.max(np.asarray(params[parameter]))) + more)
+        return default
+    return max(default, int(np.max(np.asarray(params[parameter]))) + more)
 
 
 def check_built(name: str, env: Any) -> None:

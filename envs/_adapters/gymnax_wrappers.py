@@ -1,6 +1,7 @@
 """Runs wrappers and overrides, which expect a `step` that resets, around one that does not."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._core.struct import with_attributes
+from jaxrl._utils import leaves
 from jaxrl._utils.errors import ConfigError
 from jaxrl.envs._adapters.gymnax_limits import is_shipped
 
@@ -54,25 +56,22 @@ def around(env: Any, plain: Step) -> Any:
     if not (name := _inner_name(env)):
         return _NoReset(env, plain)
     inner = around(getattr(env, name), plain)
-    return inner if resets(env) else with_attributes(env, **{name: inner})
+    return inner if _resets(env) else with_attributes(env, **{name: inner})
 
 
-def resets(wrapper: Any) -> bool:
+def _resets(wrapper: Any) -> bool:
     return "AutoReset" in type(wrapper).__name__
 
 
 def _inner_name(env: Any) -> str | None:
     """The attribute in which a wrapper keeps its env."""
-    own = getattr(type(env), "step_env", None)
-    if own is not None and own.__module__ != "gymnax.environments.environment":
+    step_env = getattr(type(env), "step_env", None)
+    if step_env is not None and step_env.__module__ != "gymnax.environments.environment":
         return None
-    held = getattr(env, "__dict__", {})
-    found = [name for name, x in held.items() if hasattr(x, "step_env") or _may_wrap(name, x)]
-    return next(iter(found), None)
-
-
-def _may_wrap(name: str, value: Any) -> bool:
-    return name in ("env", "_env") and hasattr(value, "step")
+    for name, value in getattr(env, "__dict__", {}).items():
+        if hasattr(value, "step_env") or (name in ("env", "_env") and hasattr(value, "step")):
+            return name
+    return None
 
 
 def _overrides(env: Any, method: str) -> bool:
@@ -97,10 +96,10 @@ def _overridden(env: Any, plain: Step, *arguments: Any) -> tuple[Any, ...]:
     """The env's own `step`. A reset within it gives what the step has just given."""
     stepped = list[Any]()
     kind = type(env)
-    ours = _NoReset(env, plain)
+    no_reset = _NoReset(env, plain)
 
     def step(_: Any, key: jax.Array, state: Any, action: Any, params: Any = None) -> Any:
-        results = ours.step(key, state, action, arguments[3] if params is None else params)
+        results = no_reset.step(key, state, action, arguments[3] if params is None else params)
         stepped[:] = results[:2]
         return results
 
@@ -145,3 +144,62 @@ class _NoReset:
         if hasattr(self._inner, "is_truncated"):
             return obs, state, reward, terminated, truncated, info
         return obs, state, reward, terminated | truncated, info  # the older interface
+
+
+def custom_wrappers(env: Any) -> list[Any]:
+    """Those that are the user's. One within a wrapper that resets it keeps nothing."""
+    outer = itertools.takewhile(lambda layer: not _resets(layer), layers(env)[:-1])
+    return [layer for layer in outer if not is_shipped(layer.step)]
+
+
+def carried_state(env: Any, params: Any, action: Any) -> tuple[tuple[int, ...], bool]:
+    """The leaves of the state that outlast an episode, and whether they bear on the next start.
+
+    gymnax resets only the innermost env, within `step`, so whatever a wrapper does not clear at an
+    ending lives on: a curriculum's level, say. The collector resets everything, and is told what to
+    leave. That is found by ending an episode twice, with two different states of the wrappers.
+    """
+    places: list[int] = []
+    other_params: list[bool] = []
+
+    def trial(key: jax.Array) -> Any:
+        with jax.disable_jit():  # so that an array that is passed on is the same object
+            state = reset(env, key, params)[1]
+            inner = []
+            before = jax.tree.leaves(state)
+
+            def ending(key: jax.Array, state: Any, action: Any, given: Any) -> tuple[Any, ...]:
+                inner.extend(jax.tree.leaves(state))
+                other_params.append(given is not params)
+                shapes = jax.eval_shape(lambda: innermost(env).step_env(key, state, action, given))
+                obs, *_, info = jax.tree.map(lambda x: jnp.ones(x.shape, x.dtype), shapes)
+                return obs, state, jnp.float32(1), True, False, dict(info)
+
+            def ended(values: list[Any]) -> tuple[Any, list[Any]]:
+                start = jax.tree.unflatten(jax.tree.structure(state), values)
+                obs, after, *_ = around(env, ending).step(key, start, action, params)
+                return obs, jax.tree.leaves(after)
+
+            obs, after = ended(before)
+            # What a step passes on untouched, such as a draw for the episode, is drawn again.
+            places.extend(
+                i
+                for i, (x, y) in enumerate(zip(before, after, strict=True))
+                if x is not y and not leaves.is_key(x) and not any(x is z for z in inner)
+            )
+            other_obs, other = ended(
+                [_other(x) if i in places else x for i, x in enumerate(before)]
+            )
+        pairs = zip(*map(jax.tree.leaves, (obs, other_obs)), strict=True)
+        differs = [jnp.any(after[i] != other[i]) for i in places]
+        return differs, [jnp.any(x != y) for x, y in pairs]
+
+    with jax.core.eval_context():
+        differs, is_seen = jax.device_get(jax.jit(trial)(jax.random.key(0)))
+    kept = tuple(np.compress(differs, places).tolist()) if places else ()
+    return kept, bool(kept) and (any(is_seen) or any(other_params))
+
+
+def _other(x: Any) -> jax.Array:
+    x = jnp.asarray(x)
+    return ~x if x.dtype == bool else x + 1

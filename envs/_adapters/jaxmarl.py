@@ -29,7 +29,7 @@ class JaxMARLEnv(SuiteEnv):
     def _step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any]:
         env = self.unwrapped
         actions = dict(zip(env.agents, action, strict=True))
-        obs, after, rewards, dones, told = env.step_env(key, state, actions)  # `step` adds a reset
+        obs, after, rewards, dones, info = env.step_env(key, state, actions)  # `step` adds a reset
         done = terminated = jnp.asarray(dones["__all__"], bool)
         if self.simulator.limit is not None:  # which it does not tell from a termination
             terminated &= _endless(env).step_env(key, state, actions)[3]["__all__"]
@@ -40,7 +40,7 @@ class JaxMARLEnv(SuiteEnv):
             reward,
             terminated,
             done & ~terminated,
-        ), told
+        ), info
 
     def _observed(self, obs: Any, state: Any, done: Any) -> Any:
         views = self._stacked(obs).astype(jnp.float32)
@@ -69,21 +69,16 @@ def make(name: str, params: dict[str, Any]) -> Env:
             )
         ((shape, action),) = kinds
         space: Any = Box(shape=shape)
-        legal = (
-            "get_legal_moves"
-            if task == "hanabi"
-            else "get_avail_actions"
-            if "SMAX" in task
-            else None
-        )
-        if legal and isinstance(action, Discrete):
+        legal = None
+        if isinstance(action, Discrete) and (task == "hanabi" or "SMAX" in task):
+            legal = "get_legal_moves" if task == "hanabi" else "get_avail_actions"
             space = {"observation": space, MASK: Box(0, 1, (action.n,), bool)}
         limit = getattr(env, "max_steps", None)
         if limit is not None and task.startswith("MPE") | ("SMAX" in task):
             limit += 1  # They look at their clock before it moves.
-        return Simulator(env, space, action, limit, legal if isinstance(space, dict) else None)
+        return Simulator(env, space, action, limit, legal)
 
-    return suite.built(JaxMARLEnv, name, construct, params)  # type: ignore[no-any-return]
+    return suite.built(JaxMARLEnv, name, construct, params)
 
 
 def _endless(env: Any) -> Any:

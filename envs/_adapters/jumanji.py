@@ -30,9 +30,9 @@ class JumanjiEnv(SuiteEnv):
         action = action.astype(env.action_spec.dtype)
         after, timestep = env.step(state, action)
         done = timestep.last()
-        limit = self.simulator.limit
         terminated = done & (timestep.discount == 0).all()
-        if limit is not None:  # Most call it a termination. So they are asked again, without it.
+        if self.simulator.limit is not None:
+            # Most call it a termination. So they are asked again, without it.
             endless = with_attributes(env, time_limit=suite.NEVER)
             terminated &= endless.step(state, action)[1].last()
         reward = jnp.sum(timestep.reward)
@@ -80,7 +80,7 @@ def make(name: str, params: dict[str, Any]) -> Env:
                 spaces[MASK] = Box(0, 1, (math.prod(counts),), bool)
         return Simulator(env, spaces, action, getattr(env, "time_limit", None), sizes)
 
-    return suite.built(JumanjiEnv, name, construct, params)  # type: ignore[no-any-return]
+    return suite.built(JumanjiEnv, name, construct, params)
 
 
 def _space(spec: Any, name: str) -> Any:

@@ -46,13 +46,12 @@ class PgxEnv(SuiteEnv):
     def _step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any]:
         game = self.unwrapped.step(state[0], action, key)
         game, reward = self._others_move(jax.random.fold_in(key, 2**30), game, game.rewards[0])
-        ends = (game.terminated, game.truncated)
         obs = self._observed(game, 0)
-        return (obs, (game, jnp.float32(0)), state[1] + reward, *ends), {}
+        return (obs, (game, jnp.float32(0)), state[1] + reward, game.terminated, game.truncated), {}
 
     def _others_move(self, key: jax.Array, game: Any, reward: jax.Array) -> tuple[Any, Any]:
         def waits(carry: tuple[Any, ...]) -> jax.Array:
-            return (carry[0].current_player != 0) & ~carry[0].terminated & ~carry[0].truncated  # type: ignore[no-any-return]
+            return (carry[0].current_player != 0) & ~carry[0].terminated & ~carry[0].truncated
 
         def move(carry: tuple[Any, ...]) -> Any:
             game, reward, key = carry
@@ -64,7 +63,7 @@ class PgxEnv(SuiteEnv):
         if self.unwrapped.num_players == 1:
             return game, reward
         start = game, reward, key
-        return jax.lax.while_loop(waits, move, held(False, start, start))[:2]  # type: ignore[no-any-return]
+        return jax.lax.while_loop(waits, move, held(False, start, start))[:2]
 
     def _reply(self, obs: Any, key: jax.Array) -> Any:
         if self.opponent is None:
@@ -87,7 +86,7 @@ def make(name: str, params: dict[str, Any]) -> Env:
     """`opponent` is "random", a `Policy`, which samples, or a function of an observation."""
     pgx = suite.package("pgx")
     task = suite.task_of(name, pgx.available_envs())
-    opponent = params.get("opponent")
+    opponent = params.pop("opponent", None)
 
     def construct() -> Simulator:
         env = pgx.make(task)
@@ -99,5 +98,4 @@ def make(name: str, params: dict[str, Any]) -> Env:
             env, {"observation": space, MASK: Box(0, 1, (count,), bool)}, Discrete(count)
         )
 
-    others = {key: value for key, value in params.items() if key != "opponent"}
-    return suite.built(PgxEnv, name, construct, others).replace(opponent=opponent)  # type: ignore[no-any-return]
+    return suite.built(PgxEnv, name, construct, params).replace(opponent=opponent)

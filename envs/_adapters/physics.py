@@ -16,7 +16,8 @@ from jaxrl._core.spaces import Box
 from jaxrl._core.struct import field
 from jaxrl._utils.quiet import quiet_logs, quiet_mujoco
 
-PARAMETERS = "gravity", "mass_scale", "friction_scale", "motor_scale"
+_PARAMETERS = "gravity", "mass_scale", "friction_scale", "motor_scale"
+FIELDS = *_PARAMETERS, "max_episode_steps"  # the keywords of `make` that the simulator does not get
 
 
 class PhysicsEnv(Env):
@@ -52,10 +53,13 @@ class PhysicsEnv(Env):
         return state.obs, (state, jnp.int32(0))
 
     def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any, Any, Any, Any]:
-        return self._step_with_info(key, state, action)[0]  # type: ignore[no-any-return]
+        return self._step_with_info(key, state, action)[0]
 
-    def _results(self, state: Any, after: Any, timed_out: Any) -> tuple[Any, Any, Any, Any, Any]:
+    def _step_with_info(self, key: jax.Array, state: Any, action: Any) -> tuple[Any, Any]:
         before, elapsed = state
+        with precise(), platforms.tracing_for(None):
+            after, timed_out = _step(self, before, action)
+        info = after.info | after.metrics
         # Some envs add metrics in `step`, but a loop needs one structure.
         after = after.replace(metrics={name: after.metrics[name] for name in before.metrics})
         truncated = self.max_episode_steps is not None and elapsed + 1 >= self.max_episode_steps
@@ -63,16 +67,12 @@ class PhysicsEnv(Env):
         if timed_out is not None:
             truncated = truncated | (done & timed_out)
             done = done & ~timed_out
-        return after.obs, (after, elapsed + 1), as_reward(self.name, after.reward), done, truncated
-
-    def _step_with_info(self, key: jax.Array, state: Any, action: Any) -> tuple[Any, Any]:
-        with precise(), platforms.tracing_for(None):
-            after, timed_out = _step(self, state[0], action)
-        return self._results(state, after, timed_out), after.info | after.metrics
+        reward = as_reward(self.name, after.reward)
+        return (after.obs, (after, elapsed + 1), reward, done, truncated), info
 
     @property
     def _parameters(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in PARAMETERS}
+        return {name: getattr(self, name) for name in _PARAMETERS}
 
     def _first_state(self, key: jax.Array) -> Any:
         """The simulator's `reset`, with the parameters applied."""
@@ -157,7 +157,10 @@ def precise() -> Iterator[None]:
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """They print about optional GPU back ends, and Brax warns that its envs are not maintained."""
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-        warnings.simplefilter("ignore")
-        with quiet_logs(), quiet_mujoco():
-            yield
+    with (
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stdout(io.StringIO()),
+        quiet_logs(),
+        quiet_mujoco(),
+    ):
+        yield

@@ -14,7 +14,7 @@ from jaxrl._core.struct import field
 from jaxrl._utils import leaves, resources
 from jaxrl._utils.errors import ConfigError, import_extra, unknown
 from jaxrl.envs._adapters.cache import build_once, options_of
-from jaxrl.envs._adapters.physics import PARAMETERS, PhysicsEnv, quiet, use_local_devices
+from jaxrl.envs._adapters.physics import FIELDS, PhysicsEnv, quiet, use_local_devices
 from jaxrl.envs._wrappers.wrappers import action_repeat
 
 PREFIX = "playground/"
@@ -78,9 +78,9 @@ def _packed(state: Any, drawn: dict[str, jax.Array]) -> Any:
     from mujoco.mjx.warp.types import DATA_NON_VMAP
 
     scratch = state.data._impl
-    own = {n: x for n, x in leaves.named(scratch).items() if n not in DATA_NON_VMAP}
+    per_env = {n: x for n, x in leaves.named(scratch).items() if n not in DATA_NON_VMAP}
     sizes = _Sizes(scratch.naconmax, scratch.naccdmax, scratch.njmax)
-    return state.replace(data=state.data.replace(_impl=None), info=info | {_WARP: (own, sizes)})
+    return state.replace(data=state.data.replace(_impl=None), info=info | {_WARP: (per_env, sizes)})
 
 
 def _without_solver_warnings(model: Any) -> Any:
@@ -137,8 +137,7 @@ def make(name: str, params: dict[str, Any], repeats_itself: bool, randomizes: bo
     if (task := name.removeprefix(PREFIX)) not in registry.ALL_ENVS:
         raise unknown("env", name, [PREFIX + each for each in registry.ALL_ENVS])
     config = registry.get_default_config(task)
-    own = (*PARAMETERS, "max_episode_steps")
-    known = [*own, *(key for key in config if key not in _NOT_TAKEN)]
+    known = [*FIELDS, *(key for key in config if key not in _NOT_TAKEN)]
     for key in params:
         if key.partition(".")[0] not in known:
             raise unknown(f"{name} parameter", key, known)
@@ -165,11 +164,9 @@ def make(name: str, params: dict[str, Any], repeats_itself: bool, randomizes: bo
             simulator._mjx_model = _without_solver_warnings(simulator.mjx_model)
         return simulator
 
-    options = {k: v for k, v in params.items() if k not in own}
+    params.setdefault("max_episode_steps", config.episode_length)
+    fields = {key: params.pop(key) for key in FIELDS if key in params}
     with quiet():
-        simulator = build_once(name, construct, options | ({"impl": impl} if impl != "jax" else {}))
-    given = {"max_episode_steps": config.episode_length} | {
-        k: params[k] for k in own if k in params
-    }
-    env = PlaygroundEnv(unwrapped=simulator, label=name, randomizer=randomizer, **given)
+        simulator = build_once(name, construct, params | ({"impl": impl} if impl != "jax" else {}))
+    env = PlaygroundEnv(unwrapped=simulator, label=name, randomizer=randomizer, **fields)
     return action_repeat(env, config.action_repeat if repeats_itself else 1)

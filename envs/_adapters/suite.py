@@ -41,9 +41,9 @@ class SuiteEnv(Env):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (own := self.simulator.limit) and (self.max_episode_steps or NEVER) > own:
+        if (limit := self.simulator.limit) and (self.max_episode_steps or NEVER) > limit:
             raise ConfigError(
-                f"{self.name} ends its episodes after {own} steps, so max_episode_steps can only "
+                f"{self.name} ends its episodes after {limit} steps, so max_episode_steps can only "
                 "shorten them. For longer ones, give envs.make the package's own keyword."
             )
 
@@ -66,14 +66,14 @@ class SuiteEnv(Env):
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         with lenient():
-            return _reset(self, _bits(key))  # type: ignore[no-any-return]
+            return _reset(self, jax.random.key_data(key))
 
     def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any, Any, Any, Any]:
-        return self._step_with_info(key, state, action)[0]  # type: ignore[no-any-return]
+        return self._step_with_info(key, state, action)[0]
 
     def _step_with_info(self, key: jax.Array, state: Any, action: Any) -> tuple[Any, Any]:
         with lenient():
-            return _step(self, _bits(key), state, action)  # type: ignore[no-any-return]
+            return _step(self, jax.random.key_data(key), state, action)
 
     def _reset(self, key: jax.Array) -> tuple[Any, Any]:
         raise NotImplementedError
@@ -103,13 +103,9 @@ def _step(env: SuiteEnv, key: jax.Array, state: Any, action: jax.Array) -> Any:
     return env._step(key, state, action)
 
 
-def _bits(key: jax.Array) -> jax.Array:
-    return jax.random.key_data(key)
-
-
 def first_key() -> jax.ShapeDtypeStruct:
     """For `jax.eval_shape` of a package's reset."""
-    return jax.eval_shape(jax.random.PRNGKey, 0)  # type: ignore[no-any-return]
+    return jax.eval_shape(jax.random.PRNGKey, 0)
 
 
 @contextlib.contextmanager
@@ -121,9 +117,13 @@ def lenient() -> Iterator[None]:
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
     """The packages make arrays, print and warn as they are imported and built."""
-    quiet = contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore")
-    restored = contextlib.redirect_stderr(sys.stderr)  # JaxMARL's import drops a notebook's
-    with quiet[0], quiet[1], restored, jax.numpy_rank_promotion("allow"), jax.core.eval_context():
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stderr(sys.stderr),  # JaxMARL's import drops a notebook's
+        jax.numpy_rank_promotion("allow"),
+        jax.core.eval_context(),
+    ):
         yield
 
 
@@ -143,17 +143,11 @@ def task_of(name: str, known: Iterable[str]) -> str:
 
 def built(
     kind: type[SuiteEnv], name: str, construct: Callable[..., Simulator], params: dict[str, Any]
-) -> Any:
+) -> SuiteEnv:
     """`params` are `max_episode_steps`, and the keywords of `construct`."""
-
-    def quietly(**options: Any) -> Simulator:
-        with loading():
-            return construct(**options)
-
-    options = {key: value for key, value in params.items() if key != "max_episode_steps"}
-    simulator = build_once(name, quietly, options)
-    limit = params.get("max_episode_steps") or simulator.limit
-    return kind(simulator=simulator, label=name, max_episode_steps=limit)
+    limit = params.pop("max_episode_steps", None)
+    simulator = build_once(name, loading()(construct), params)
+    return kind(simulator=simulator, label=name, max_episode_steps=limit or simulator.limit)
 
 
 def or_all(mask: jax.Array, done: Any) -> jax.Array:

@@ -44,15 +44,14 @@ def stepped(step: Callable[..., tuple[Any, Any, Any]], state: Any, *others: Any)
         return step(state, *others), False
     closed, shapes = jax.make_jaxpr(step, return_shape=True)(state, *others)
     given = jax.tree.leaves((state, others))
-    values = _Values()
-    results = values.run(closed, given)
+    values = _Values(closed, given)
     places = _places(state)
     after = _places(shapes[1])
     behind = {}
     for path in paths:
         now = jnp.asarray(given[places[path]])
         if path in after and _inputs_of(closed.jaxpr, 1 + after[path]) == [places[path]]:
-            later = results[1 + after[path]]
+            later = values.results[1 + after[path]]
             tick = jnp.where((later == 0) & (now > 1), 1, later - now)  # if it has been set to zero
         elif _STEPS.fullmatch(_name(path)):
             tick = jnp.ones_like(now)
@@ -60,11 +59,11 @@ def stepped(step: Callable[..., tuple[Any, Any, Any]], state: Any, *others: Any)
             continue
         # Nothing comes before the first step, which in a bandit is all there is.
         behind[places[path]] = jnp.where(now == 0, now, now - tick).astype(now.dtype)
-    outputs = jax.tree.unflatten(jax.tree.structure(shapes), results)
+    outputs = jax.tree.unflatten(jax.tree.structure(shapes), values.results)
     if not behind.keys() & set(_inputs_of(closed.jaxpr, 0)):
         return outputs, False
     anyway = values.set_back(behind)[0]
-    return outputs, (results[0] != 0) & (anyway == 0)
+    return outputs, (values.results[0] != 0) & (anyway == 0)
 
 
 def _name(path: Any) -> str:
@@ -88,12 +87,12 @@ def _inputs_of(jaxpr: Any, output: int) -> list[int]:
 class _Values:
     """Evaluates a jaxpr and keeps its operations, to do again those that the clock bears on."""
 
-    def run(self, closed: Any, given: list[Any]) -> list[Any]:
+    def __init__(self, closed: Any, given: list[Any]) -> None:
         self._values: list[Any] = list(given)
         self._inputs = len(given)
         self._operations: list[tuple[Any, list[int], list[int]]] = []
         self._outputs = self._record(closed, list(range(len(given))))
-        return [self._values[i] for i in self._outputs]
+        self.results = [self._values[i] for i in self._outputs]
 
     def set_back(self, clocks: dict[int, Any]) -> list[Any]:
         """The outputs, if every test of the time had seen these `clocks`."""

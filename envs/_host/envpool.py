@@ -70,8 +70,7 @@ def _open(name: str, options: dict[str, Any], seeds: list[int]) -> Any:
     if (task := name.removeprefix(PREFIX)) not in envpool.list_all_envs():
         raise unknown("env", name, [PREFIX + each for each in envpool.list_all_envs()])
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about float64 bounds
+        with warnings.catch_warnings(action="ignore"):  # about float64 bounds
             pool = envpool.make_gymnasium(task, num_envs=len(seeds), seed=seeds, **options)
             _ = pool.observation_space, pool.action_space  # built on first use
             return pool

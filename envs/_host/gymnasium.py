@@ -193,11 +193,10 @@ def _updating(vector: Any, statistics: str) -> str | None:
     while layer is not None:
         if statistics in vars(layer) and getattr(layer, "update_running_mean", True):
             return type(layer).__name__
-        own = vars(layer)
-        if "parent_pipes" in own and layer.call("has_wrapper_attr", statistics)[0]:
+        if "parent_pipes" in vars(layer) and layer.call("has_wrapper_attr", statistics)[0]:
             name = "NormalizeObservation" if statistics == "obs_rms" else "NormalizeReward"
             return name if layer.call("update_running_mean")[0] else None
-        layer = own.get("env", own.get("envs", [None])[0])
+        layer = vars(layer).get("env", vars(layer).get("envs", [None])[0])
     return None
 
 

@@ -36,8 +36,11 @@ def find(vector: Any, name: str, observation_space: Any, action_space: Any) -> d
             "masks=False."
         )
     space = masks.put_in(observation_space, Box(0, 1, found.shape, bool))
-    is_dict = isinstance(observation_space, dict)
-    return fields | {"observation_space": space, "masks_from": source, "observes_dict": is_dict}
+    return fields | {
+        "observation_space": space,
+        "masks_from": source,
+        "observes_dict": isinstance(observation_space, dict),
+    }
 
 
 def check_none(name: str, info: Any) -> None:

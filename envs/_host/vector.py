@@ -50,9 +50,7 @@ class VectorSimulators:
         kept, reported = self._read(info, done)
         if done.any():
             if self._mode == "SameStep":
-                listed = isinstance(info, list)  # as by DictInfoToList
-                finals = [x.get("final_obs") for x in info] if listed else info["final_obs"]
-                next_obs = self._with_finals(obs, info, done, finals)
+                next_obs = self._with_finals(obs, info, done)
             elif (fresh := self._reset_some(done)) is not None:
                 self.obs = fresh
             else:
@@ -128,9 +126,7 @@ class VectorSimulators:
 
         kind = type(self._vector)
         can = kind is SyncVectorEnv or (kind is AsyncVectorEnv and self._vector.shared_memory)
-        if can or self._mode == "Disabled":
-            return self._reset_masked(done)
-        return None
+        return self._reset_masked(done) if can or self._mode == "Disabled" else None
 
     def _reset_masked(self, done: np.ndarray) -> Any:
         obs, info = self._vector.reset(options={"reset_mask": done})
@@ -161,24 +157,21 @@ class VectorSimulators:
         mask = host_masks.read(self._masks, self._vector, info, otherwise)
         return masks.put_in(self._converted(obs), mask)
 
-    def _with_finals(self, obs: Any, info: Any, done: np.ndarray, finals: Any) -> Any:
+    def _with_finals(self, obs: Any, info: Any, done: np.ndarray) -> Any:
         """The true successors, where the envs that are `done` have been reset in the same step."""
-        obs = self._with_rows(self._converted(obs), done, finals)
+        listed = isinstance(info, list)  # as by DictInfoToList
+        obs = self._converted(obs)
+        for i in np.flatnonzero(done):
+            final = self._converted(info[i].get("final_obs") if listed else info["final_obs"][i])
+            for array, row in zip(jax.tree.leaves(obs), jax.tree.leaves(final), strict=True):
+                array[i] = row[0]
         if self._masks is None:
             return obs
-        listed = isinstance(info, list)
         last = [x.get("final_info", {}) for x in info] if listed else info["final_info"]
         otherwise = self.obs[MASK].copy()
         otherwise[done] = True
         mask = host_masks.read(host_masks.INFO, self._vector, last, otherwise)
         return masks.put_in(obs, mask)
-
-    def _with_rows(self, batch: Any, chosen: np.ndarray, rows: Any) -> Any:
-        for i in np.flatnonzero(chosen):
-            pairs = zip(*map(jax.tree.leaves, (batch, self._converted(rows[i]))), strict=True)
-            for array, new in pairs:
-                array[i] = new[0]
-        return batch
 
 
 def _guarded(vector: Any, name: str) -> contextlib.ExitStack:
@@ -188,8 +181,8 @@ def _guarded(vector: Any, name: str) -> contextlib.ExitStack:
     final observation whose array the reset writes to.
     """
 
-    def step(own: Any, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = own(action)
+    def step(env_step: Any, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = env_step(action)
         if reward is None:
             raise no_reward(name)
         is_last = terminated or truncated
@@ -236,10 +229,8 @@ def _lookup(info: Any, path: tuple[str, ...], count: int) -> tuple[Any, np.ndarr
     """The values at a path into a vector env's info, and which envs gave one."""
     if isinstance(info, list):  # as by DictInfoToList
         found = [_lookup(each, path, 1) for each in info]
-        present = np.concatenate([is_there for _, is_there in found])
-        return [
-            x if is_there else 0 for (x, _), is_there in zip(found, present, strict=True)
-        ], present
+        values = [x if is_there[0] else 0 for x, is_there in found]
+        return values, np.concatenate([is_there for _, is_there in found])
     present = np.ones(count, bool)
     for name in path:
         if not isinstance(info, dict) or name not in info:

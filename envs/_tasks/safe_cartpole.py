@@ -16,16 +16,14 @@ class SafeCartPole(Wrapper):
 
     position_limit: float = field(default=0.1, min=0, help="How far the cart may go, either way.")
 
+    _has_info = True
+
     @property
     def name(self) -> str:
         return "SafeCartPole"
 
     def info(self, state: Any, action: jax.Array, next_state: Any) -> dict[str, Any]:
         return {"cost": jnp.float32(abs(next_state.x) > self.position_limit)}
-
-    @property
-    def _has_info(self) -> bool:
-        return True
 
     def _recipe(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
         if type(self) is not SafeCartPole or (inner := self.env._recipe()) is None:
@@ -34,5 +32,5 @@ class SafeCartPole(Wrapper):
 
 
 def make(**params: Any) -> Env:
-    own = {name: params.pop(name) for name in ["position_limit"] if name in params}
-    return SafeCartPole(env=gymnax.make("CartPole-v1", params), **own)
+    fields = {name: params.pop(name) for name in ["position_limit"] if name in params}
+    return SafeCartPole(env=gymnax.make("CartPole-v1", params), **fields)

@@ -49,19 +49,21 @@ def from_prompts(
     if eos_token is not None and whole("eos_token", eos_token, minimum=0) >= vocab_size:
         raise ConfigError(f"eos_token={eos_token} must be below vocab_size={vocab_size}.")
     padded = _padded("prompts", prompts, vocab_size)
-    wanted = None
+    padded_answers = None
     if answers is not None:
-        wanted = _padded("answers", answers, vocab_size, length)
-        if len(wanted) != len(padded):
-            raise ConfigError(f"There are {len(padded)} prompts, but {len(wanted)} answers.")
-        if (wanted == (_PAD if eos_token is None else eos_token)).any():
+        padded_answers = _padded("answers", answers, vocab_size, length)
+        if len(padded_answers) != len(padded):
+            raise ConfigError(
+                f"There are {len(padded)} prompts, but {len(padded_answers)} answers."
+            )
+        if (padded_answers == (_PAD if eos_token is None else eos_token)).any():
             raise ConfigError(
                 "An answer must not hold eos_token. If there is none, it must have exactly "
                 f"completion_length={length} tokens."
             )
     return Prompts(
         prompts=padded,
-        answers=wanted,
+        answers=padded_answers,
         reward=reward,
         vocab_size=vocab_size,
         completion_length=length,
@@ -121,9 +123,11 @@ class Prompts(Env):
         if self.reward is None:
             reward = (texts[1] == jnp.asarray(self.answers)[state]).all()
         elif self.in_python:
-            scalar = jax.ShapeDtypeStruct((), np.float32)
             reward = jax.pure_callback(
-                _OnHost(self.reward), scalar, *texts, vmap_method="broadcast_all"
+                _OnHost(self.reward),
+                jax.ShapeDtypeStruct((), np.float32),
+                *texts,
+                vmap_method="broadcast_all",
             )
         else:
             reward = self.reward(*texts)

@@ -38,16 +38,18 @@ class KeptInfo(Wrapper):
 
     shapes: tuple[tuple[str, tuple[int, ...], str], ...] = field(static=True)
 
+    _has_info = True
+
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         obs, state = self.env.reset(key)
         return obs, (state, jax.tree.map(jnp.zeros_like, self._info_shapes))
 
     def step(self, key: jax.Array, state: Any, action: jax.Array) -> Step:
-        (obs, inner, reward, terminated, truncated), told = self.env._step_with_info(
+        (obs, inner, reward, terminated, truncated), info = self.env._step_with_info(
             key, state[0], action
         )
-        told = _flat(told)
-        kept = {name: jnp.asarray(told[name], dtype) for name, _, dtype in self.shapes}
+        info = _flat(info)
+        kept = {name: jnp.asarray(info[name], dtype) for name, _, dtype in self.shapes}
         return obs, (inner, kept), reward, terminated, truncated
 
     def inner_state(self, state: Any) -> Any:
@@ -55,10 +57,6 @@ class KeptInfo(Wrapper):
 
     def info(self, state: Any, action: jax.Array, next_state: Any) -> dict[str, Any]:
         return dict(next_state[1])
-
-    @property
-    def _has_info(self) -> bool:
-        return True
 
     @property
     def _info_shapes(self) -> dict[str, Any]:
@@ -78,10 +76,10 @@ def _shapes(env: Env) -> dict[str, Any]:
     return dict(jax.eval_shape(first, jax.eval_shape(jax.random.key, 0)))
 
 
-def _flat(told: Any, prefix: str = "") -> dict[str, Any]:
+def _flat(info: Any, prefix: str = "") -> dict[str, Any]:
     """The arrays in nested dicts, with a slash between names."""
     found: dict[str, Any] = {}
-    for name, value in (told or {}).items():
+    for name, value in (info or {}).items():
         if isinstance(value, Mapping):
             found |= _flat(value, f"{prefix}{name}/")
         elif isinstance(value, int | float) or hasattr(value, "dtype"):

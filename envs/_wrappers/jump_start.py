@@ -36,8 +36,14 @@ def jump_start(
 
     >>> guided = jaxrl.train(agents.DQN(), envs.jump_start(env, run.policy), steps=10_000)
     """
-    options: dict[str, Any] = {"tolerance": tolerance, "episodes": episodes, "patience": patience}
-    return JumpStart(env=env, guide=guide, stages=stages, **options)
+    return JumpStart(
+        env=env,
+        guide=guide,
+        stages=stages,
+        tolerance=tolerance,
+        episodes=episodes,
+        patience=patience,
+    )
 
 
 class Curriculum(NamedTuple):
@@ -79,13 +85,21 @@ class JumpStart(Wrapper):
 
     def init_carry(self, key: jax.Array) -> Curriculum:
         inner = self.env.init_carry(key)
-        env = self.env.with_carry(inner)
-        whole = _Guided(env=env, guide=self.guide, steps=self.max_episode_steps)
+        whole = _Guided(
+            env=self.env.with_carry(inner), guide=self.guide, steps=self.max_episode_steps
+        )
         keys = jax.random.split(jax.random.fold_in(key, _TRIALS), _TRIALS)
         (_, _, _, length), earned = jax.vmap(whole.lead)(keys)
         zero = jnp.float32(0)
-        usual = length.mean(dtype=jnp.float32) + 1
-        return Curriculum(earned.mean(), usual, zero + 1, zero, zero, zero, inner)
+        return Curriculum(
+            guide_return=earned.mean(),
+            guide_length=length.mean(dtype=jnp.float32) + 1,
+            stage=zero + 1,
+            waited=zero,
+            total=zero,
+            pending=zero,
+            inner=inner,
+        )
 
     def with_carry(self, curriculum: Curriculum) -> "_Guided":
         share = jnp.maximum(1 - curriculum.stage / self.stages, 0)
@@ -160,7 +174,7 @@ class _Guided(Wrapper):
                 f"The guide returned shape {action.shape} for one observation, but {self.name} "
                 f"takes {space.shape}."
             )
-        return cast_action(space, action)  # type: ignore[no-any-return]
+        return cast_action(space, action)
 
     def _head_start(self, state: Any) -> tuple[Any, Any]:
         return state[1], state[2]
