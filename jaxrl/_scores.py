@@ -43,8 +43,9 @@ def checked(scores: Any, name: str = "scores", pooled: bool = False) -> tuple[np
         values = np.ma.zeros(0)
     if values.ndim not in (1, 2) or values.size == 0:
         seen = f"has shape {values.shape}" if values.size else f"is {type(scores).__name__}"
-        hint = " For a dict by task, pass pandas.DataFrame(it)."
-        hint = hint if isinstance(scores, Mapping) else ""
+        hint = (
+            " For a dict by task, pass pandas.DataFrame(it)." if isinstance(scores, Mapping) else ""
+        )
         raise ConfigError(
             f"{name} must be numbers shaped (seed, task) or (seed,), but {seen}"
             f"{'' if values.size else ', with none'}.{hint}"
@@ -64,8 +65,8 @@ def checked(scores: Any, name: str = "scores", pooled: bool = False) -> tuple[np
 
 def paired(scores: Any, baseline: Any) -> tuple[np.ndarray, np.ndarray, Tasks]:
     """Both tables, with their tasks in one order."""
-    (ours, tasks) = checked(scores)
-    (theirs, others) = checked(baseline, "baseline")
+    ours, tasks = checked(scores)
+    theirs, others = checked(baseline, "baseline")
     if ours.shape[-1] != theirs.shape[-1]:
         _columns(others, tasks, "baseline")
         swapped = len(ours) in theirs.shape or len(theirs) in ours.shape

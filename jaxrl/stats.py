@@ -207,11 +207,10 @@ def _widening(table: np.ndarray, tail: float) -> float:
     seeds = _seeds(table)
     if seeds.min() >= _FEWEST_SEEDS and seeds.sum() >= _FEWEST_RUNS:
         return 1.0
-    from scipy.stats import norm
-    from scipy.stats import t as student
+    from scipy.stats import norm, t
 
     freedom = (seeds - 1).sum()
-    return float(student.isf(tail, freedom) / norm.isf(tail) * np.sqrt(seeds.sum() / freedom))
+    return float(t.isf(tail, freedom) / norm.isf(tail) * np.sqrt(seeds.sum() / freedom))
 
 
 def _resampled(table: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:

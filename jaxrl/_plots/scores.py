@@ -40,9 +40,9 @@ class Scores(NamedTuple):
             if max(budgets) > 1.1 * min(budgets):
                 warn(f"In {env}, the budgets differ: from {min(budgets):,} to {max(budgets):,}.")
         for name, table in tables.items():
-            merits = np.where(np.isfinite(table), sign(traces.quantity) * table, worst)
-            scaled = stats.normalize(merits, worst, np.where(best > worst, best, worst + 1))
-            tables[name] = scaled if len(envs) > 1 else sign(traces.quantity) * merits
+            signed = np.where(np.isfinite(table), sign(traces.quantity) * table, worst)
+            scaled = stats.normalize(signed, worst, np.where(best > worst, best, worst + 1))
+            tables[name] = scaled if len(envs) > 1 else sign(traces.quantity) * signed
         if len(envs) == 1:
             return cls(tables, f"final {traces.quantity}")
         return cls(tables, f"{traces.quantity}: worst 0, best 1")

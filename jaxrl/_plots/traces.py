@@ -60,11 +60,11 @@ class Traces(NamedTuple):
     def ranked(self, items: list[Trace]) -> list[Trace]:
         """Best first, as in `Sweep.best`."""
 
-        def demerit(trace: Trace) -> tuple[float, float]:
+        def rank(trace: Trace) -> tuple[float, float]:
             mean = sign(self.quantity) * mean_and_band(last(trace.values))[0]
             return trace.lost / len(trace.values), -np.nan_to_num(mean, nan=-np.inf)
 
-        return sorted(items, key=demerit)
+        return sorted(items, key=rank)
 
 
 def choose(metric: str | None, names: Iterable[str], has_returns: bool) -> str:
