@@ -40,38 +40,47 @@ plugins:
 
 nav:
   - Home: index.md
-  - getting-started.md
-  - migrating.md
+  - Start:
+      - install.md
+      - getting-started.md
+      - migrating.md
   - Agents:
       - agents.md
       - agents/ppo.md
-      - agents/objectives.md
-      - agents/memory.md
       - agents/off-policy.md
       - agents/sample-efficiency.md
+      - agents/memory.md
       - agents/exploration.md
-      - agents/offline.md
-      - agents/offline-methods.md
-      - agents/offline-to-online.md
-      - agents/imitation.md
+      - goals.md
+      - multi-agent.md
       - agents/constraints.md
       - agents/search.md
       - agents/language-models.md
       - agents/networks.md
+      - agents/objectives.md
       - agents/custom.md
-  - Environments and data:
+  - Environments:
       - environments.md
-      - suites.md
-      - beyond-rewards.md
-      - offline-data.md
+      - gymnasium.md
+      - custom-env.md
+      - info-and-masks.md
+  - Offline RL:
+      - datasets.md
+      - agents/offline.md
       - without-a-simulator.md
+      - agents/offline-to-online.md
+      - agents/imitation.md
   - Experiments:
       - sweeps.md
+      - tuning.md
       - statistics.md
+      - plots.md
+      - logging.md
       - saving.md
       - export.md
       - gpu.md
       - scaling.md
+      - pure-function.md
   - Notebooks:
       - notebooks/1-quick-start.md
       - notebooks/2-sweep-and-tune.md
@@ -79,23 +88,32 @@ nav:
       - notebooks/4-your-own-env-and-agent.md
       - notebooks/5-masks-and-info.md
       - notebooks/6-an-ablation.md
+  - Reference:
+      - reference/agents.md
+      - reference/algorithms.md
+      - reference/environments.md
+      - offline-data.md
+      - reference/runs.md
+      - reference/kernels.md
+      - reference/other-libraries.md
+      - limits.md
+      - changelog.md
+      - API:
+          - api/index.md
+          - api/jaxrl.md
+          - api/agents.md
+          - api/envs.md
+          - api/data.md
+          - api/analysis.md
+          - api/sources.md
+          - api/parts.md
   - Measurements:
       - performance.md
       - results.md
       - comparisons.md
-  - Reference:
-      - api/index.md
-      - api/jaxrl.md
-      - api/agents.md
-      - api/envs.md
-      - api/data.md
-      - api/analysis.md
-      - api/sources.md
-      - api/parts.md
-      - limits.md
-      - stored-formats.md
-      - changelog.md
-  - Development:
-      - architecture.md
+      - intervals.md
+  - Maintainers:
       - contributing.md
+      - architecture.md
+      - stored-formats.md
       - maintainers.md

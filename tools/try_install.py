@@ -92,7 +92,7 @@ def main() -> None:
         for command in COMMANDS:
             run(programs / "jaxrl", *command.split())
         interrupt_and_resume(programs / "jaxrl")
-        for page in "README.md", "docs/getting-started.md":
+        for page in "README.md", "docs/getting-started.md", "docs/agents/custom.md":
             blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
             run(programs / "python", "-c", "\n".join(blocks))
         if stray := set(os.listdir()) - LEFT - {"agents", "envs"}:
