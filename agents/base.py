@@ -1,6 +1,7 @@
 """What the agents have in common: fields and their checks. Each algorithm is in its own file."""
 
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, TypeVar
 
 import flax.linen as nn
 import jax
@@ -8,18 +9,25 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxrl import Agent, Clock, ConfigError, Spec, Struct, field
+from jaxrl import Agent, Clock, ConfigError, Source, Spec, Struct, field
+from jaxrl.agents import _overrides
+from jaxrl.extensions import Extension, _stack
+from jaxrl.extensions._cost_limit import cost_of
 from jaxrl.parts import critics, networks, optimizers, schedules
 from jaxrl.parts.networks import Activation, Torso
 from jaxrl.parts.normalizers import ObsNormalizer
 from jaxrl.parts.optimizers import Optimizer
 from jaxrl.parts.schedules import Scheduled
+from jaxrl.parts.updates import Metrics, Obs
+from jaxrl.sources import Rollout, Rollouts
 
 __all__ = ["AgentState", "GradientAgent", "check_choice", "cost_of", "q_ensemble", "shared"]
 
+_Source = TypeVar("_Source", bound=Source)
+
 
 class GradientAgent(Agent):
-    """An agent with networks and an optimiser. It has no `source`, `init`, `act` or `update`.
+    """An agent with networks and an optimiser. It has no `source`, `init`, `act` or `learn`.
 
     A subclass changes a default by giving only the value, as in `activation = "tanh"`.
 
@@ -47,15 +55,87 @@ class GradientAgent(Agent):
     activation: Activation = field(default="relu", static=True, help="Hidden layers' activation.")
     dtype: str = field(default="float32", static=True, help="Compute dtype: float32 or bfloat16.")
     optimizer: Optimizer = field(default="adam", static=True, help="Name, or optax optimiser.")
+    extensions: tuple[Extension, ...] = field(
+        default=(), help="Methods that change the agent, in order: Novelty 'CostLimit(limit=10)'."
+    )
 
     weights: ClassVar[tuple[str, ...]] = ("params", "obs_normalizer")
+    #: The hooks of an `Extension` that it can run. An extension that needs another is refused.
+    extension_hooks: ClassVar[tuple[str, ...]] = ("observe", "rewards", "loss", "update")
+    _step: ClassVar[_stack.Step | None] = None  # while `learn` runs, if there are extensions
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "extensions", _stack.checked(self.extensions))
         self.source()  # checks its sizes
+        if self.extensions:
+            _stack.check(self)
+            self._check_overrides()
         optimizers.check(self.optimizer, self.learning_rate, default=type(self).learning_rate)
         for network in self.network, getattr(self, "critic_network", None) or self.network:
             networks.check(network, self.activation, self.dtype)
+
+    def _check_overrides(self) -> None:
+        observes = not isinstance(self.source(), Rollouts) and any(
+            "observe" in each.hooks for each in _stack.bound(self)
+        )
+        for name in ("update", "observe") if observes else ("update",):
+            if vars(GradientAgent)[name] not in _overrides.reached(type(self), name):
+                rename = ", or rename it to `learn`" if name == "update" else ""
+                raise ConfigError(
+                    f"{type(self).__name__}.{name} would skip the hooks of its extensions. Call "
+                    f"super().{name} in it{rename}."
+                )
+
+    def learn(self, state: Any, batch: Any, key: jax.Array, clock: Clock) -> tuple[Any, Metrics]:
+        """The algorithm's own step on one batch. Returns the new state and metrics."""
+        raise NotImplementedError(
+            f"{type(self).__name__} must define learn(state, batch, key, clock)"
+        )
+
+    def update(self, state: Any, batch: Any, key: jax.Array, clock: Clock) -> tuple[Any, Metrics]:
+        """`learn`, with the hooks of the extensions around it."""
+        _overrides.check_bases(type(self))  # type: ignore[arg-type]
+        if self.all_extensions:
+            return _stack.update(self, state, batch, key, clock)
+        return self.learn(state, batch, key, clock)
+
+    def observe(self, state: Any, rollout: Rollout, clock: Clock) -> Any:
+        """Shows new steps to the extensions. An override calls it."""
+        if not self.all_extensions or isinstance(self.source(), Rollouts):  # as `update` does then
+            return state
+        return _stack.observe(self, state, rollout, clock)
+
+    @property
+    def all_extensions(self) -> tuple[Extension, ...]:
+        """`extensions`. An agent that is a preset of one, as `RND` is, puts that in front."""
+        return self.extensions
+
+    def init_extensions(self, key: jax.Array, spec: Spec) -> tuple[Any, ...]:
+        """Their states, for `AgentState.extensions`. `key` may be that of `init`."""
+        return _stack.init(self, key, spec) if self.all_extensions else ()
+
+    def extension_source(self, source: _Source) -> _Source:
+        """`source`, or the one that the extensions need in its place."""
+        for extension in self.all_extensions:
+            source = extension.source(source)  # type: ignore[assignment]
+        return source
+
+    def extension_advantages(self, advantage: jax.Array) -> jax.Array:
+        """The rollout's advantages, after the extensions' hooks."""
+        return advantage if self._step is None else self._step.advantages(advantage)
+
+    def with_extension_loss(
+        self, loss: jax.Array, metrics: Metrics, policy: Callable[[], Any], obs: Obs
+    ) -> tuple[jax.Array, Metrics]:
+        """The actor's loss and metrics, with the extensions' terms for the raw observations `obs`.
+
+        `policy()` gives its distribution there, its actions, or if those are discrete their values.
+        """
+        term = None if self._step is None else self._step.loss(policy, obs)
+        return (
+            (loss, metrics) if term is None else (loss + term, metrics | {"extension_loss": term})
+        )
 
     def inputs(self, state: Any, obs: Any) -> Any:
         """Raw observations as the networks take them: normalised and encoded."""
@@ -88,6 +168,7 @@ class AgentState(Struct):
     opt_state: Any  # likewise
     obs_normalizer: ObsNormalizer
     updates: jax.Array  # gradient steps so far: the critic's, if there are several optimisers
+    extensions: tuple[Any, ...] = ()  # the state of each
     spec: Spec = field(static=True)
 
     @classmethod
@@ -131,35 +212,12 @@ def q_ensemble(agent: Any, spec: Spec) -> critics.Ensemble:
     return critics.Ensemble(spec.action, agent.num_critics, torso, joint)
 
 
-def cost_of(agent: Any, batch: Any) -> jax.Array:
-    """`batch.info["cost"]` as floats. It raises a `ConfigError` unless each step has one.
-
-    >>> steps = jaxrl.data.collect("random", envs.make("SafeCartPole"), steps=8)
-    >>> agents.base.cost_of(agent, steps).shape
-    (8,)
-    """
-    info = dict(batch.info)
-    name = type(agent).__name__
-    if "cost" not in info:
-        raise ConfigError(
-            f"{name} needs a cost in the env's info, which has {sorted(info) or 'nothing'}. Give "
-            "the env a method info that returns {'cost': ...}, or try SafeCartPole."
-        )
-    if shape := info["cost"].shape[batch.reward.ndim :]:
-        raise ConfigError(f"{name} needs one cost a step, but it has shape {shape}. Combine them.")
-    return info["cost"].astype(jnp.float32)  # type: ignore[no-any-return]
-
-
 def check_choice(agent: Any, name: str, *choices: Any) -> None:
-    """Raise a `ConfigError` unless a field is one of `choices`, or a subclass has its own.
-
-    That is a number or a method of the same name.
+    """Raise a `ConfigError` unless a field is one of `choices`.
 
     >>> agents.base.check_choice(agents.TD3(), "noise", "white", "pink")
     """
-    value = getattr(agent, name)
-    default = getattr(type(agent), name)
-    if not (isinstance(default, int | float) or callable(default)) and value not in choices:
+    if (value := getattr(agent, name)) not in choices:
         raise ConfigError(f"{name}={value!r} must be {' or '.join(map(repr, choices))}.")
 
 

@@ -1,5 +1,6 @@
 """Deep Q-Networks (Mnih et al., 2015), with double targets, dueling heads and priorities."""
 
+import functools
 from typing import Any
 
 import jax
@@ -75,7 +76,7 @@ class DQN(GradientAgent):
             raise ConfigError(f"v_min={self.v_min} must be below v_max={self.v_max}.")
 
     def source(self) -> Replay:
-        return Replay.of(self)
+        return self.extension_source(Replay.of(self))
 
     def model(self, spec: Spec) -> critics.QNetwork:
         torso = self.make_torso(spec, layer_norm=self.layer_norm)
@@ -115,7 +116,15 @@ class DQN(GradientAgent):
         params = self.init_params(key, spec)
         opt_state = self.make_optimizer().init(params)
         zero = jnp.float32(0)
-        return DQNState.create(self, spec, params, opt_state, target_params=params, progress=zero)
+        return DQNState.create(
+            self,
+            spec,
+            params,
+            opt_state,
+            target_params=params,
+            progress=zero,
+            extensions=self.init_extensions(key, spec),
+        )
 
     def act(self, state: DQNState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
         values = self.values(state.params, state, obs)
@@ -123,16 +132,22 @@ class DQN(GradientAgent):
         return actors.epsilon_greedy(values, self.epsilon(state.progress), key, mask), memory, ()
 
     def observe(self, state: DQNState, rollout: Rollout, clock: Clock) -> DQNState:
+        state = super().observe(state, rollout, clock)
         normalizer = state.obs_normalizer.update(rollout.obs)
         return state.replace(obs_normalizer=normalizer, progress=clock.progress)
 
-    def update(self, state: DQNState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: DQNState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
         optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
-        state, metrics = minimize(optimizer, self.loss, state, batch, key=key)
+        state, metrics = minimize(optimizer, self.extended_loss, state, batch, key=key)
         target = state.target_params
         target = targets.follow(target, state.params, self.tau, clock, self.target_period)
         epsilon = self.epsilon(state.progress)
         return state.replace(target_params=target), metrics | {"epsilon": epsilon}
+
+    def extended_loss(self, params: Any, state: DQNState, batch: Any) -> tuple[jax.Array, Any]:
+        values = functools.partial(self.values, params, state, batch.obs)
+        loss, metrics = self.loss(params, state, batch)
+        return self.with_extension_loss(loss, metrics, values, batch.obs)
 
     def loss(self, params: Any, state: DQNState, batch: Transitions) -> Any:
         next_q = self.values(state.target_params, state, batch.next_obs)

@@ -13,7 +13,7 @@ from jaxrl.agents.base import AgentState, GradientAgent, shared
 from jaxrl.parts import actors, batches, losses, networks, optimizers, schedules
 from jaxrl.parts.normalizers import RewardScaler, standardize
 from jaxrl.parts.schedules import Scheduled
-from jaxrl.parts.updates import Metrics, apply_gradients, gradient
+from jaxrl.parts.updates import Metrics, Obs, Params, minimize
 from jaxrl.sources import Rollout, Rollouts
 
 __all__ = ["PPO", "PPOState", "Sample"]
@@ -74,6 +74,7 @@ class PPO(GradientAgent):
     max_grad_norm: float | None = 0.5
 
     weights = ("params", "obs_normalizer", "reward_scaler.moments")
+    extension_hooks = (*GradientAgent.extension_hooks, "advantages")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,7 +87,7 @@ class PPO(GradientAgent):
             raise ConfigError("share_network=True leaves no critic_network. Set only one of them.")
 
     def source(self) -> Rollouts:
-        return Rollouts(num_envs=self.num_envs, rollout_length=self.rollout_length)
+        return self.extension_source(Rollouts.of(self))
 
     def model(self, spec: Spec) -> actors.ActorCritic:
         critic = None if self.share_network else self.make_torso(spec, self.critic_network)
@@ -110,26 +111,40 @@ class PPO(GradientAgent):
         columns = self.num_envs * spec.num_agents
         scaler = RewardScaler.init(columns) if self.normalize_reward else None
         opt_state = self.make_optimizer().init(params)
-        return PPOState.create(self, spec, params, opt_state, reward_scaler=scaler)
+        return PPOState.create(
+            self,
+            spec,
+            params,
+            opt_state,
+            reward_scaler=scaler,
+            extensions=self.init_extensions(key, spec),
+        )
 
     def act(self, state: PPOState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
         policy, _ = self.predict(state.params, state.spec, state.obs_normalizer(obs))
         action = policy.mode() if key is None else policy.sample(seed=key)
         return action, memory, policy.log_prob(action)
 
-    def update(self, state: PPOState, batch: Rollout, key: jax.Array, clock: Clock) -> Any:
-        def step(state: PPOState, minibatch: Sample) -> tuple[PPOState, Metrics]:
-            now = (clock.progress, state.updates)
-            grad = gradient(self.loss, key, state.updates)
-            grads, metrics = grad(state.params, state.spec, minibatch, now)
+    def learn(self, state: PPOState, batch: Rollout, key: jax.Array, clock: Clock) -> Any:
+        def loss(
+            params: Params, state: PPOState, sample: Sample, rows: jax.Array
+        ) -> tuple[jax.Array, Metrics]:
+            return self.with_extension_loss(
+                *self.loss(params, state.spec, sample, (clock.progress, state.updates)),
+                lambda: self.predict(params, state.spec, sample.obs)[0],
+                self.observations(batch, rows),
+            )
+
+        def step(state: PPOState, minibatch: tuple[Sample, jax.Array]) -> tuple[PPOState, Metrics]:
             optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
-            return apply_gradients(optimizer, state, grads), metrics
+            return minimize(optimizer, loss, state, *minibatch, key=key)
 
         if state.reward_scaler is not None:
             scaler = state.reward_scaler.update(batch.reward, batch.done, self.gamma)
             state = state.replace(reward_scaler=scaler)
             batch = batch.replace(reward=scaler(batch.reward))
-        rows, explained = self.samples(state, batch)
+        samples, explained = self.samples(state, batch)
+        rows = samples, jnp.arange(len(jax.tree.leaves(samples)[0]))
         state, metrics = batches.epochs(key, step, state, rows, self.num_minibatches, self.epochs)
         # The statistics move last, so that acting and learning saw the same inputs.
         state = state.replace(obs_normalizer=state.obs_normalizer.update(batch.obs))
@@ -149,13 +164,27 @@ class PPO(GradientAgent):
         )
         return samples, losses.explained_variance(value, target)
 
+    def observations(self, rollout: Rollout, rows: jax.Array) -> Obs:
+        """The raw observations behind these rows of `samples`."""
+        return batches.take(batches.flatten(rollout.obs), rows)
+
     def targets(
         self, rollout: Rollout, value: jax.Array, next_value: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """The advantages, and what the critic is to learn."""
         ends = rollout.terminated, rollout.truncated
         gae = losses.gae(rollout.reward, value, next_value, *ends, self.gamma, self.gae_lambda)
-        return standardize(gae) if self.normalize_advantage else gae, value + gae
+        return self.extended_advantages(gae), value + gae
+
+    def extended_advantages(self, gae: jax.Array) -> jax.Array:
+        """After the extensions' hooks, and standardised.
+
+        What the hooks cancel, as a cost does a reward, is not scaled up again.
+        """
+        advantage = self.extension_advantages(gae)
+        if not self.normalize_advantage:
+            return advantage
+        return standardize(advantage, at_least=None if advantage is gae else gae)
 
     def loss(self, params: Any, spec: Spec, sample: Sample, now: Now) -> tuple[jax.Array, Metrics]:
         return self.loss_of_outputs(*self.predict(params, spec, sample.obs), sample, now)

@@ -1,5 +1,6 @@
 """Soft Actor-Critic (Haarnoja et al., 2018, arXiv:1812.05905), also with discrete actions."""
 
+import functools
 import math
 from typing import Any
 
@@ -74,7 +75,7 @@ class SAC(GradientAgent):
 
     @property
     def pink_noise(self) -> bool:  # which `Replay.of` reads
-        return isinstance(self.noise, str) and self.noise == "pink"
+        return self.noise == "pink"
 
     def check(self, action_space: Any) -> None:
         super().check(action_space)
@@ -82,7 +83,7 @@ class SAC(GradientAgent):
             raise ConfigError(f"noise='pink' needs Box actions, but these are {action_space}.")
 
     def source(self) -> Replay:
-        return Replay.of(self)
+        return self.extension_source(Replay.of(self))
 
     def actor(self, spec: Spec) -> Any:
         return actors.SoftActor(spec.action, self.make_torso(spec))
@@ -105,7 +106,15 @@ class SAC(GradientAgent):
         }
         opt_state = {name: self.optimizer_of(name, 0.0).init(p) for name, p in params.items()}
         own = {"target_params": params["critic"], "reward_unit": RewardUnit.init()}
-        return SACState.create(self, spec, params, opt_state, obs_epsilon=1e-3, **own)
+        return SACState.create(
+            self,
+            spec,
+            params,
+            opt_state,
+            obs_epsilon=1e-3,
+            extensions=self.init_extensions(key, spec),
+            **own,
+        )
 
     def act(self, state: SACState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
         policy = self.actor(state.spec).apply(state.params["actor"], self.inputs(state, obs))
@@ -116,9 +125,10 @@ class SAC(GradientAgent):
         return policy.from_noise(noise)
 
     def observe(self, state: SACState, rollout: Rollout, clock: Clock) -> SACState:
+        state = super().observe(state, rollout, clock)
         return state.replace(obs_normalizer=state.obs_normalizer.update(rollout.obs))
 
-    def update(self, state: SACState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: SACState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
         def update_actor(state: SACState) -> Any:
             grads, more = gradient(self.actor_loss, last)(state.params, state, batch, last)
             for part in ("actor", "temperature") if self.learn_temperature else ("actor",):
@@ -183,9 +193,10 @@ class SAC(GradientAgent):
         wanted: Any = self.wanted_entropy(spec)
         if (mask := spec.allowed(obs)) is not None:  # Fewer actions allow less entropy.
             wanted *= jnp.log(mask.sum(axis=1)).mean() / math.log(max(mask.shape[1], 2))
-        zero = params["temperature"] - fixed["temperature"]  # so the actor gets no gradient of it
+        temperature_loss = params["temperature"] * jax.lax.stop_gradient(entropy.mean() - wanted)
         metrics = {"actor_loss": loss, "entropy": entropy.mean()}
-        return loss + zero * (entropy.mean() - wanted), metrics
+        policy = functools.partial(self.actor(spec).apply, params["actor"], obs)
+        return self.with_extension_loss(loss + temperature_loss, metrics, policy, batch.obs)
 
     def value_with_bonus(
         self, state: SACState, actor: Any, critic: Any, obs: Any, keys: Any

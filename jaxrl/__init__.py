@@ -30,7 +30,7 @@ from jaxrl._utils.errors import CheckpointError, ConfigError, NonFiniteError
 from jaxrl._utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from jaxrl import agents, data, envs, loggers, parts, plots, sources, stats, tuning
+    from jaxrl import agents, data, envs, extensions, loggers, parts, plots, sources, stats, tuning
 
 __all__ = [
     "Agent",
@@ -55,6 +55,7 @@ __all__ = [
     "envs",
     "estimate_return",
     "evaluate",
+    "extensions",
     "field",
     "load",
     "load_policy",

@@ -79,7 +79,7 @@ class MaxInfo(SAC):
         gain = state.gains.normalize(self.gain(state, actor, obs, action_key))
         return value + self.beta(state) * gain, entropy
 
-    def update(self, state: Any, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: Any, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
         def model_loss(params: Any, state: MaxInfoState) -> Any:
             predicted = self.model(state.spec).apply(params, obs, batch.action)
             loss = jnp.square(predicted - state.outcomes.normalize(outcome, _NOISE)[None]).mean()
@@ -93,7 +93,7 @@ class MaxInfo(SAC):
         gain = self.gain(state, state.params["actor"], obs, keys[0])
         wanted = self.gain(state, state.target_actor, obs, keys[1])
         moments = {"gains": state.gains.update(gain), "outcomes": state.outcomes.update(outcome)}
-        state, metrics = super().update(state.replace(**moments), batch, key, clock)
+        state, metrics = super().learn(state.replace(**moments), batch, key, clock)
         state, more = minimize(self.optimizer_of("model", rate), model_loss, state, part="model")
         # As for the temperature: the weight falls while the policy gains more than its average.
         excess = (gain - wanted).mean() / state.gains.std

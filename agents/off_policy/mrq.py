@@ -121,7 +121,9 @@ class MRQ(GradientAgent):
         opt_state = {name: self.make_optimizer().init(part) for name, part in params.items()}
         fixed = {"encoder": params["encoder"], "scale": jnp.float32(0)}
         own: Any = {"fixed": fixed, "target_params": params | fixed, "reward_size": Moments.init()}
-        return MRQState.create(self, spec, params, opt_state, **own)
+        return MRQState.create(
+            self, spec, params, opt_state, extensions=self.init_extensions(key, spec), **own
+        )
 
     def embed(self, params: Any, state: MRQState, obs: Any) -> Any:
         return self.encoder(state.spec).apply(params, self.inputs(state, obs), method="state")
@@ -156,12 +158,13 @@ class MRQ(GradientAgent):
         return _action(spec, outputs, obs), memory, ()
 
     def observe(self, state: MRQState, rollout: Rollout, clock: Clock) -> MRQState:
+        state = super().observe(state, rollout, clock)
         size = state.reward_size.update(jnp.abs(rollout.reward))
         scale = jnp.where(state.updates == 0, jnp.maximum(size.mean, 1e-8), state.fixed["scale"])
         own = {"reward_size": size, "fixed": state.fixed | {"scale": scale}}
         return state.replace(obs_normalizer=state.obs_normalizer.update(rollout.obs), **own)
 
-    def update(self, state: MRQState, batch: Sequences, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: MRQState, batch: Sequences, key: jax.Array, clock: Clock) -> Any:
         rate = self.learning_rate_at(state, clock)
         keys = jax.random.split(key, 3)
         optimizer = self.make_optimizer(rate)
@@ -219,7 +222,12 @@ class MRQ(GradientAgent):
         action = self.relaxed(state.spec, outputs, batch.obs, key)
         q = self.values(state.params | state.fixed, state.spec, z, action)
         loss = 1e-5 * jnp.square(outputs).mean() - q.mean()
-        return loss, {"actor_loss": loss}
+        policy = (
+            action
+            if isinstance(state.spec.action, Box)
+            else actors.masked(outputs, state.spec.allowed(batch.obs))
+        )
+        return self.with_extension_loss(loss, {"actor_loss": loss}, lambda: policy, batch.obs)
 
 
 def _vector(spec: Spec, action: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxrl import ConfigError, Spec, field
 from jaxrl.agents.dqn import DQN, DQNState
-from jaxrl.parts import actors, critics, losses, networks, recurrent
+from jaxrl.parts import actors, batches, critics, losses, networks, recurrent
 from jaxrl.parts.recurrent import Memory
 from jaxrl.sources import Replay, Sequences
 
@@ -67,6 +67,13 @@ class RecurrentDQN(DQN):
         epsilon = self.epsilon(state.progress)
         mask = state.spec.allowed(obs)
         return actors.epsilon_greedy(q[0], epsilon, key, mask), memory, ()
+
+    def extended_loss(self, params: Any, state: DQNState, batch: Any) -> tuple[jax.Array, Any]:
+        def values() -> jax.Array:
+            return batches.flatten(self.unroll(params, state, batch.memory, batch.obs)[0])
+
+        loss, metrics = self.loss(params, state, batch)
+        return self.with_extension_loss(loss, metrics, values, batches.flatten(batch.obs))
 
     def loss(self, params: Any, state: DQNState, batch: Sequences) -> Any:  # type: ignore[override]
         obs = jax.tree.map(lambda x, y: jnp.concatenate([x[:1], y]), batch.obs, batch.next_obs)

@@ -3,6 +3,7 @@
 DDPG is `TD3(num_critics=1, policy_delay=1, target_noise=0)`.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -62,10 +63,10 @@ class TD3(GradientAgent):
 
     @property
     def pink_noise(self) -> bool:  # which `Replay.of` reads
-        return isinstance(self.noise, str) and self.noise == "pink"
+        return self.noise == "pink"
 
     def source(self) -> Replay:
-        return Replay.of(self)
+        return self.extension_source(Replay.of(self))
 
     def actor(self, spec: Spec) -> Any:
         return actors.DeterministicActor(spec.action, self.make_torso(spec))
@@ -81,7 +82,14 @@ class TD3(GradientAgent):
             "critic": networks.init(self.critic(spec), critic_key, spec, action),
         }
         opt_state = {name: self.make_optimizer().init(part) for name, part in params.items()}
-        return TD3State.create(self, spec, params, opt_state, target_params=params)
+        return TD3State.create(
+            self,
+            spec,
+            params,
+            opt_state,
+            target_params=params,
+            extensions=self.init_extensions(key, spec),
+        )
 
     def act(self, state: TD3State, memory: Any, obs: Any, key: jax.Array | None) -> Any:
         action = self.actor(state.spec).apply(state.params["actor"], self.inputs(state, obs))
@@ -93,12 +101,16 @@ class TD3(GradientAgent):
         return jnp.clip(self.act(state, (), obs, None)[0] + self.exploration_noise * noise, -1, 1)
 
     def observe(self, state: TD3State, rollout: Rollout, clock: Clock) -> TD3State:
+        state = super().observe(state, rollout, clock)
         return state.replace(obs_normalizer=state.obs_normalizer.update(rollout.obs))
 
-    def update(self, state: TD3State, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: TD3State, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
         def loss(params: Any, state: TD3State) -> Any:
             value = self.actor_loss(params, state, batch)
-            return value, {"actor_loss": value}
+            policy = functools.partial(
+                self.actor(state.spec).apply, params, self.inputs(state, batch.obs)
+            )
+            return self.with_extension_loss(value, {"actor_loss": value}, policy, batch.obs)
 
         def update_actor(state: TD3State) -> Any:
             state, metrics = minimize(optimizer, loss, state, part="actor", key=key)

@@ -25,6 +25,7 @@ class BC(GradientAgent):
     learning_rate_decay: float = 1.0
 
     needs_bounds = True
+    extension_hooks = ("loss", "update")
 
     def source(self) -> Offline:
         return Offline.of(self, gamma=getattr(self, "gamma", 0.99))  # Cloning reads no discount.
@@ -39,7 +40,14 @@ class BC(GradientAgent):
     def init(self, key: jax.Array, spec: Spec) -> AgentState:
         params = networks.init(self.actor(spec), key, spec)
         opt_state = self.make_optimizer().init(params)
-        return AgentState.create(self, spec, params, opt_state, obs_epsilon=1e-3)
+        return AgentState.create(
+            self,
+            spec,
+            params,
+            opt_state,
+            obs_epsilon=1e-3,
+            extensions=self.init_extensions(key, spec),
+        )
 
     def observe_data(self, state: AgentState, data: Dataset) -> AgentState:
         return state.replace(obs_normalizer=state.obs_normalizer.update(data.obs))
@@ -48,7 +56,7 @@ class BC(GradientAgent):
         policy = self.policy(state.params, state, obs)
         return policy.mode() if key is None else policy.sample(seed=key), memory, ()
 
-    def update(self, state: AgentState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: AgentState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
         optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
         return minimize(optimizer, self.loss, state, batch, key=key)
 
@@ -56,4 +64,6 @@ class BC(GradientAgent):
         policy = self.policy(params, state, batch.obs)
         loss = -policy.log_prob(batch.action).mean()
         error = losses.action_error(policy.mode(), batch.action)
-        return loss, {"actor_loss": loss, "action_error": error}
+        return self.with_extension_loss(
+            loss, {"actor_loss": loss, "action_error": error}, lambda: policy, batch.obs
+        )

@@ -4,6 +4,7 @@ With box actions it is SAC with a penalty on Q, and with discrete ones double DQ
 `calibrate=True` is Cal-QL (Nakamoto et al., 2023, arXiv:2303.05479).
 """
 
+import functools
 import math
 from typing import Any
 
@@ -77,9 +78,14 @@ class CQL(GradientAgent):
         super().__post_init__()
         RewardUnit.check(self.reward_unit)
 
+    @property
+    def extension_hooks(self) -> tuple[str, ...]:  # type: ignore[override]
+        """Cal-QL's floor is of the data's own rewards."""
+        return ("observe", "loss", "update") if self.calibrate else super().extension_hooks
+
     def source(self) -> Offline | Mixed:
         source = Mixed.of(self).replace(random_warmup=False) if self.online else Offline.of(self)
-        return source.replace(with_extras=("return_to_go",)) if self.calibrate is True else source
+        return source.replace(with_extras=("return_to_go",)) if self.calibrate else source
 
     def actor(self, spec: Spec) -> Any:
         return actors.SoftActor(spec.action, self.make_torso(spec))
@@ -106,7 +112,15 @@ class CQL(GradientAgent):
         opt_state = {name: self.optimizer_of(name, 0.0).init(p) for name, p in learned.items()}
         own = {"target_params": params["critic"], "lagrange": zero}
         own |= {"reward_unit": RewardUnit.init(), "least_error": jnp.float32(1)}
-        return CQLState.create(self, spec, params, opt_state, obs_epsilon=1e-3, **own)
+        return CQLState.create(
+            self,
+            spec,
+            params,
+            opt_state,
+            obs_epsilon=1e-3,
+            extensions=self.init_extensions(key, spec),
+            **own,
+        )
 
     def observe_data(self, state: CQLState, data: Dataset) -> CQLState:
         unit = RewardUnit.of(data, self.reward_unit)
@@ -125,7 +139,7 @@ class CQL(GradientAgent):
         policy = self.actor(spec).apply(state.params["actor"], obs)
         return policy.mode() if key is None else policy.sample(seed=key), memory, ()
 
-    def update(self, state: CQLState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: CQLState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
         params = state.params | {"lagrange": state.lagrange}
         opt_state = dict(state.opt_state)
         grads, metrics = gradient(self.loss, key)(params, state, batch, key)
@@ -145,6 +159,7 @@ class CQL(GradientAgent):
     def loss(self, params: Any, state: CQLState, batch: Transitions, key: jax.Array) -> Any:
         """A sum of losses. Each takes its own part from `params`, and the rest from `state`."""
         obs, next_obs = self.inputs(state, batch.obs), self.inputs(state, batch.next_obs)
+        raw_obs = batch.obs
         batch = batch.replace(obs=obs, next_obs=next_obs)
         if isinstance(state.spec.action, Discrete):
             q, gap, next_q, metrics = self.discrete_values(params["critic"], state, batch)
@@ -160,7 +175,16 @@ class CQL(GradientAgent):
         if self.target_gap is not None:
             loss += (params["lagrange"] - state.lagrange) * (self.target_gap - gap)
         own = {"critic_loss": critic_loss, "q_value": q.mean(), "gap": gap, "cql_weight": weight}
-        return loss, metrics | own
+        policy = functools.partial(self.policy, params, state.spec, obs)
+        return self.with_extension_loss(loss, metrics | own, policy, raw_obs)
+
+    def policy(self, params: Any, spec: Spec, obs: Any) -> Any:
+        """The actor's distribution, or with discrete actions their values."""
+        if isinstance(spec.action, Box):
+            return self.actor(spec).apply(params["actor"], obs)
+        return actors.masked(
+            self.critic(spec).apply(params["critic"], obs).mean(axis=0), spec.allowed(obs)
+        )
 
     def discrete_values(self, params: Any, state: CQLState, batch: Transitions) -> Any:
         """Each critic's Q of the data's actions, the penalty, the next state's value, metrics."""
@@ -174,7 +198,7 @@ class CQL(GradientAgent):
         values = critic(params, batch.obs)
         q = critics.chosen(values, batch.action)
         error = losses.action_error(values.mean(axis=0).argmax(axis=1), batch.action)
-        if self.calibrate is True:  # Of the greedy policy's action, which is the highest.
+        if self.calibrate:  # Of the greedy policy's action, which is the highest.
             floor = self.value_floor(state, batch)[None, :, None]
             is_low = (values == values.max(axis=2, keepdims=True)) & (values < floor)
             values = jnp.where(is_low, floor, values)
@@ -210,7 +234,7 @@ class CQL(GradientAgent):
         flat = jnp.full((count, shape[0]), -math.prod(shape[1:]) * math.log(2), jnp.float32)
         of_policy = draw(batch.obs, keys[2], count), draw(batch.next_obs, keys[3], count)
         actions, log_densities = map(jnp.concatenate, zip((uniform, flat), *of_policy, strict=True))
-        floor = self.value_floor(state, batch) if self.calibrate is True else None
+        floor = self.value_floor(state, batch) if self.calibrate else None
         rows = batch.obs, actions.swapaxes(0, 1), log_densities.T, floor
 
         def soft_maximum(weights: Any, rows: tuple[Any, ...]) -> jax.Array:  # (critic, batch)

@@ -84,7 +84,15 @@ class CRR(GradientAgent):
         }
         opt_state = {name: self.make_optimizer().init(part) for name, part in params.items()}
         own = {"target_params": params["critic"], "reward_unit": RewardUnit.init()}
-        return CRRState.create(self, spec, params, opt_state, obs_epsilon=1e-3, **own)
+        return CRRState.create(
+            self,
+            spec,
+            params,
+            opt_state,
+            obs_epsilon=1e-3,
+            extensions=self.init_extensions(key, spec),
+            **own,
+        )
 
     def observe_data(self, state: CRRState, data: Dataset) -> CRRState:
         unit = RewardUnit.of(data, self.reward_unit)
@@ -109,7 +117,7 @@ class CRR(GradientAgent):
         q = self.q_values(params, spec, tiled, actions.reshape(-1, *spec.action.shape))
         return q.min(axis=0).reshape(count, -1).mean(axis=0)
 
-    def update(self, state: CRRState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: CRRState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
         spec = state.spec
         keys = jax.random.split(key, 4)
         obs, next_obs = self.inputs(state, batch.obs), self.inputs(state, batch.next_obs)
@@ -130,7 +138,9 @@ class CRR(GradientAgent):
             policy = self.actor(spec).apply(params, obs)
             loss = -(weight * policy.log_prob(batch.action)).mean()
             error = losses.action_error(policy.mode(), batch.action)
-            return loss, {"actor_loss": loss, "action_error": error}
+            return self.with_extension_loss(
+                loss, {"actor_loss": loss, "action_error": error}, lambda: policy, batch.obs
+            )
 
         optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
         state, of_critic = minimize(optimizer, critic_loss, state, part="critic", key=keys[2])

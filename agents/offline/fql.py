@@ -84,7 +84,15 @@ class FQL(GradientAgent):
         }
         opt_state = {name: self.make_optimizer().init(part) for name, part in params.items()}
         own = {"target_params": params["critic"], "reward_unit": RewardUnit.init()}
-        return FQLState.create(self, spec, params, opt_state, obs_epsilon=1e-3, **own)
+        return FQLState.create(
+            self,
+            spec,
+            params,
+            opt_state,
+            obs_epsilon=1e-3,
+            extensions=self.init_extensions(key, spec),
+            **own,
+        )
 
     def observe_data(self, state: FQLState, data: Dataset) -> FQLState:
         unit = RewardUnit.of(data, self.reward_unit)
@@ -97,7 +105,7 @@ class FQL(GradientAgent):
         action = self.actor(state.spec).apply(state.params["actor"], self.inputs(state, obs), noise)
         return jnp.clip(action, -1, 1), memory, ()
 
-    def update(self, state: FQLState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: FQLState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
         actor = self.actor(state.spec).apply
         critic = self.critic(state.spec).apply
         obs = self.inputs(state, batch.obs)
@@ -129,7 +137,12 @@ class FQL(GradientAgent):
             distance = losses.action_error(action, cloned)
             loss = self.distill_weight * distance - q_of(action).mean() / size
             error = losses.action_error(jnp.clip(action, -1, 1), batch.action)
-            return loss, {"actor_loss": loss, "distill_loss": distance, "action_error": error}
+            return self.with_extension_loss(
+                loss,
+                {"actor_loss": loss, "distill_loss": distance, "action_error": error},
+                lambda: action,
+                batch.obs,
+            )
 
         optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
         state, of_critic = minimize(optimizer, critic_loss, state, part="critic", key=keys[3])

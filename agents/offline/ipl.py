@@ -24,6 +24,7 @@ class IPL(IQL):
     num_pairs: int = field(default=16, static=True, min=1, help="Comparisons in an update.")
 
     learns_reward: ClassVar[bool] = True
+    extension_hooks = ("loss", "update")
     # These fields of IQL have nothing to act on.
     reward_unit: ClassVar[str] = "raw"  # type: ignore[misc]
     reward_scale: ClassVar[float] = 1.0  # type: ignore[misc]

@@ -90,7 +90,15 @@ class IQL(GradientAgent):
         }
         opt_state = {name: self.make_optimizer().init(part) for name, part in params.items()}
         own = {"target_params": params["critic"], "reward_unit": RewardUnit.init()}
-        return IQLState.create(self, spec, params, opt_state, obs_epsilon=1e-3, **own)
+        return IQLState.create(
+            self,
+            spec,
+            params,
+            opt_state,
+            obs_epsilon=1e-3,
+            extensions=self.init_extensions(key, spec),
+            **own,
+        )
 
     def observe_data(self, state: IQLState, data: Dataset) -> IQLState:
         unit = RewardUnit.of(data, self.reward_unit)
@@ -100,7 +108,7 @@ class IQL(GradientAgent):
         policy = self.actor(state.spec).apply(state.params["actor"], self.inputs(state, obs))
         return policy.mode() if key is None else policy.sample(seed=key), memory, ()
 
-    def update(self, state: IQLState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: IQLState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
         spec = state.spec
         value = self.value(state.spec).apply
         obs = self.inputs(state, batch.obs)
@@ -121,7 +129,9 @@ class IQL(GradientAgent):
             policy = self.actor(spec).apply(params, obs)
             loss = -(weight * policy.log_prob(batch.action)).mean()
             error = losses.action_error(policy.mode(), batch.action)
-            return loss, {"actor_loss": loss, "action_error": error}
+            return self.with_extension_loss(
+                loss, {"actor_loss": loss, "action_error": error}, lambda: policy, batch.obs
+            )
 
         target_q = self.q_values(state.target_params, state, batch).min(axis=0)
         rate = self.learning_rate_at(state, clock)

@@ -3,6 +3,7 @@
 MOPO (Yu et al., 2020) is `RAVL(num_critics=2, uncertainty_penalty=1)`.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -111,7 +112,16 @@ class RAVL(GradientAgent):
         }
         opt_state = {name: self.optimizer_of(name, 0.0).init(p) for name, p in params.items()}
         own = {"target_params": params["critic"], "reward_unit": RewardUnit.init()}
-        return RAVLState.create(self, spec, params, opt_state, 1e-3, outcomes=outcomes, **own)
+        return RAVLState.create(
+            self,
+            spec,
+            params,
+            opt_state,
+            1e-3,
+            outcomes=outcomes,
+            extensions=self.init_extensions(key, spec),
+            **own,
+        )
 
     def observe_data(self, state: RAVLState, data: Dataset) -> RAVLState:
         unit = RewardUnit.of(data, self.reward_unit)
@@ -145,9 +155,14 @@ class RAVL(GradientAgent):
         steps = jax.lax.scan(step, start, jax.random.split(key, (self.horizon, 2)))[1]
         return batches.flatten(steps)  # type: ignore[no-any-return]
 
-    def update(self, state: RAVLState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: RAVLState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
         def model_loss(params: Any, state: RAVLState) -> Any:
             return model.loss(params, state.outcomes, obs, batch.action, outcomes, ended)
+
+        def actor_loss(params: Any, state: RAVLState) -> Any:
+            policy = functools.partial(self.actor(state.spec).apply, params, obs)
+            loss, metrics = self.actor_loss(params, state, mixed, keys[2])
+            return self.with_extension_loss(loss, metrics, policy, batch.obs)
 
         def step(part: str, loss: Any, state: RAVLState, *args: Any) -> Any:
             return minimize(self.optimizer_of(part, rate), loss, state, *args, part=part, key=key)
@@ -170,7 +185,7 @@ class RAVL(GradientAgent):
             batch.replace(obs=obs, next_obs=next_obs, info=()),
         )
         state, of_critic = step("critic", self.critic_loss, state, mixed, keys[1])
-        state, of_actor = step("actor", self.actor_loss, state, mixed, keys[2])
+        state, of_actor = step("actor", actor_loss, state)
         excess = of_actor["entropy"] + math.prod(state.spec.action.shape)
         state = apply_gradients(
             self.optimizer_of("temperature", rate), state, excess, "temperature"

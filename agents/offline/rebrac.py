@@ -53,7 +53,12 @@ class ReBRAC(TD3BC):
         size = replicas.mean(jnp.abs(q_of(fixed)).mean()) + 1e-6
         distance = _squared_distance(action, batch.action)
         loss = (self.actor_penalty * distance - q_of(action) / size).mean()
-        return loss, {"actor_loss": loss, "action_error": losses.action_error(action, batch.action)}
+        return self.with_extension_loss(
+            loss,
+            {"actor_loss": loss, "action_error": losses.action_error(action, batch.action)},
+            lambda: action,
+            batch.obs,
+        )
 
 
 def _squared_distance(first: jax.Array, second: jax.Array) -> jax.Array:

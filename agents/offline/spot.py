@@ -74,7 +74,7 @@ class SPOT(TD3BC):
         kl = (jnp.square(mean) + jnp.expm1(2 * log_std)) / 2 - log_std
         return jnp.square(decoded - networks.flat(action)).mean() + self.kl_weight * kl.mean()
 
-    def update(self, state: Any, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: Any, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
         def vae_loss(params: Any, state: Any) -> Any:
             obs = self.inputs(state, batch.obs)
             loss = self.negative_elbo(params, state.spec, obs, batch.action, keys[0])
@@ -85,7 +85,7 @@ class SPOT(TD3BC):
         state, metrics = minimize(self.make_optimizer(rate), vae_loss, state, part="vae", key=key)
         weight = self.density_weight * (1 - self.density_decay * clock.progress)
         batch = batch.replace(extras=(weight, keys[1]))  # for `actor_loss`
-        state, more = super().update(state, batch, keys[2], clock)
+        state, more = super().learn(state, batch, keys[2], clock)
         return state, metrics | more
 
     def actor_loss(self, params: Any, state: Any, batch: Transitions) -> Any:
@@ -100,4 +100,9 @@ class SPOT(TD3BC):
         (weight, key) = batch.extras
         unlikely = self.negative_elbo(state.params["vae"], state.spec, obs, action, key)
         loss = weight * unlikely - q.mean() / size
-        return loss, {"actor_loss": loss, "action_error": losses.action_error(action, batch.action)}
+        return self.with_extension_loss(
+            loss,
+            {"actor_loss": loss, "action_error": losses.action_error(action, batch.action)},
+            lambda: action,
+            batch.obs,
+        )

@@ -72,7 +72,15 @@ class TD3BC(GradientAgent):
         }
         opt_state = {name: self.make_optimizer().init(part) for name, part in params.items()}
         own = {"reward_unit": RewardUnit.init(), "least_error": jnp.float32(1), "obs_epsilon": 1e-3}
-        return TD3BCState.create(self, spec, params, opt_state, target_params=params, **own)
+        return TD3BCState.create(
+            self,
+            spec,
+            params,
+            opt_state,
+            target_params=params,
+            extensions=self.init_extensions(key, spec),
+            **own,
+        )
 
     def observe_data(self, state: TD3BCState, data: Dataset) -> TD3BCState:
         unit = RewardUnit.of(data, self.reward_unit)
@@ -87,7 +95,7 @@ class TD3BC(GradientAgent):
         action = self.actor(state.spec).apply(state.params["actor"], self.inputs(state, obs))
         return action if key is None else self.noisy(action, key), memory, ()
 
-    def update(self, state: TD3BCState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: TD3BCState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
         def update_actor(state: TD3BCState) -> Any:
             step = optimizer, self.actor_loss, state, batch
             state, metrics = minimize(*step, part="actor", key=key)
@@ -124,4 +132,6 @@ class TD3BC(GradientAgent):
         error = losses.action_error(action, batch.action)
         alpha = self.alpha * state.least_error if self.adaptive_alpha else self.alpha
         loss = error - alpha * q.mean() / size
-        return loss, {"actor_loss": loss, "action_error": error}
+        return self.with_extension_loss(
+            loss, {"actor_loss": loss, "action_error": error}, lambda: action, batch.obs
+        )

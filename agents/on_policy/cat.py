@@ -9,7 +9,6 @@ from jaxrl import Clock, Spec, field
 from jaxrl.agents.base import cost_of
 from jaxrl.agents.ppo import PPO, PPOState
 from jaxrl.parts import losses, replicas, schedules
-from jaxrl.parts.normalizers import standardize
 from jaxrl.parts.schedules import Scheduled
 from jaxrl.sources import Rollout
 
@@ -38,7 +37,7 @@ class CaT(PPO):
         own = {"violation_scale": jnp.float32(0), "lowest_reward": jnp.float32(0)}
         return CaTState(**vars(super().init(key, spec)), **own)
 
-    def update(self, state: Any, batch: Rollout, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: Any, batch: Rollout, key: jax.Array, clock: Clock) -> Any:
         violation = jax.nn.relu(cost_of(self, batch))
         largest, lowest = replicas.mean((violation.max(), batch.reward.min()))
         scale = self.violation_decay * state.violation_scale + (1 - self.violation_decay) * largest
@@ -47,7 +46,7 @@ class CaT(PPO):
         ending = most * jnp.minimum(violation / (scale + 1e-12), 1)
         lowest = jnp.minimum(state.lowest_reward, lowest)
         state = state.replace(violation_scale=scale, lowest_reward=lowest)
-        state, metrics = super().update(state, batch.replace(info={"ending": ending}), key, clock)
+        state, metrics = super().learn(state, batch.replace(info={"ending": ending}), key, clock)
         return state, metrics | {"termination_probability": ending.mean()}
 
     def samples(self, state: Any, rollout: Rollout) -> Any:
@@ -67,4 +66,4 @@ class CaT(PPO):
         ends = (rollout.terminated, rollout.truncated)
         gamma = self.gamma * (1 - rollout.info["ending"])
         gae = losses.gae(rollout.reward, value, next_value, *ends, gamma, self.gae_lambda)
-        return standardize(gae) if self.normalize_advantage else gae, value + gae
+        return self.extended_advantages(gae), value + gae

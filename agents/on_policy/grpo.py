@@ -52,6 +52,8 @@ class GRPO(GradientAgent):
     learning_rate_decay: float = 1.0
     max_grad_norm: float | None = 0.5
 
+    extension_hooks = ("rewards", "update")
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, known in ("baseline", losses.BASELINES), ("ratio", ("step", "episode")):
@@ -76,14 +78,20 @@ class GRPO(GradientAgent):
 
     def init(self, key: jax.Array, spec: Spec) -> AgentState:
         params = networks.init(self.actor(spec), key, spec)
-        return AgentState.create(self, spec, params, self.make_optimizer().init(params))
+        return AgentState.create(
+            self,
+            spec,
+            params,
+            self.make_optimizer().init(params),
+            extensions=self.init_extensions(key, spec),
+        )
 
     def act(self, state: AgentState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
         policy = self.policy(state.params, state.spec, state.obs_normalizer(obs))
         action = policy.mode() if key is None else policy.sample(seed=key)
         return action, memory, policy.log_prob(action)
 
-    def update(self, state: AgentState, batch: Episodes, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: AgentState, batch: Episodes, key: jax.Array, clock: Clock) -> Any:
         returns = batch.returns(self.gamma).reshape(-1, self.group_size)
         magnitude = batch.replace(reward=abs(batch.reward)).returns(self.gamma)
         magnitude = magnitude.reshape(returns.shape)

@@ -46,6 +46,7 @@ class Gumbel(GradientAgent):
     max_grad_norm: float | None = 0.5
 
     action_spaces = (Discrete,)
+    extension_hooks = ("observe", "loss", "update")  # The search sees the env's rewards.
     weights: ClassVar[Any] = ("params", "obs_normalizer", "reward_scaler.moments")
 
     def __post_init__(self) -> None:
@@ -67,7 +68,14 @@ class Gumbel(GradientAgent):
         params = networks.init(self.model(spec), key, spec)
         scaler = RewardScaler.init(self.num_envs) if self.normalize_reward else None
         opt_state = self.make_optimizer().init(params)
-        return PPOState.create(self, spec, params, opt_state, reward_scaler=scaler)
+        return PPOState.create(
+            self,
+            spec,
+            params,
+            opt_state,
+            reward_scaler=scaler,
+            extensions=self.init_extensions(key, spec),
+        )
 
     def act(self, state: PPOState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
         prior, _ = self.predict(state.params, state, obs)
@@ -112,7 +120,7 @@ class Gumbel(GradientAgent):
             )
         return found.action, found.action_weights
 
-    def update(self, state: PPOState, batch: Rollout, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: PPOState, batch: Rollout, key: jax.Array, clock: Clock) -> Any:
         def critic(obs: Any) -> jax.Array:
             return self.predict(state.params, state, obs)[1]
 
@@ -142,7 +150,10 @@ class Gumbel(GradientAgent):
         prior, value = self.predict(params, state, obs)
         actor_loss = -(improved * prior.logits).sum(axis=1).mean()
         value_loss = optax.l2_loss(value, target).mean()
-        metrics = {"actor_loss": actor_loss, "value_loss": value_loss}
-        return actor_loss + self.value_coef * value_loss, metrics | {
-            "entropy": prior.entropy().mean()
+        metrics = {
+            "actor_loss": actor_loss,
+            "value_loss": value_loss,
+            "entropy": prior.entropy().mean(),
         }
+        loss = actor_loss + self.value_coef * value_loss
+        return self.with_extension_loss(loss, metrics, lambda: prior, obs)

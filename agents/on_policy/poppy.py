@@ -82,6 +82,7 @@ class Poppy(GradientAgent):
     normalize_obs: ClassVar[bool] = False  # type: ignore[misc]
 
     action_spaces = (Discrete,)
+    extension_hooks = ()
 
     def source(self) -> Instances:
         return Instances.of(self)
@@ -106,7 +107,13 @@ class Poppy(GradientAgent):
         parent = decoder.init(keys[1], cities, None)
         clones = jax.tree.map(lambda x: jax.lax.broadcast(x, [self.num_decoders]), parent)
         params = {"encoder": own, "decoders": clones}
-        return AgentState.create(self, spec, params, self.make_optimizer().init(params))
+        return AgentState.create(
+            self,
+            spec,
+            params,
+            self.make_optimizer().init(params),
+            extensions=self.init_extensions(key, spec),
+        )
 
     def solve(self, params: Any, spec: Spec, coordinates: jax.Array, key: Any) -> Any:
         """Tours shaped (decoder, instance, start, city), their lengths and log-probabilities."""
@@ -138,7 +145,7 @@ class Poppy(GradientAgent):
         free = jnp.take_along_axis(obs["action_mask"], tour, axis=1)
         return tour[rows, free.argmax(axis=1)], tour, ()
 
-    def update(self, state: AgentState, batch: Any, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: AgentState, batch: Any, key: jax.Array, clock: Clock) -> Any:
         def loss(params: Any) -> Any:
             _, lengths, log_prob = self.solve(params, state.spec, batch["coordinates"], key)
             best, second = jnp.sort(lengths, axis=0)[:2]

@@ -47,7 +47,7 @@ class PQN(GradientAgent):
         batches.check_minibatches(self.num_minibatches, self.num_envs, self.rollout_length)
 
     def source(self) -> Rollouts:
-        return Rollouts(num_envs=self.num_envs, rollout_length=self.rollout_length)
+        return self.extension_source(Rollouts.of(self))
 
     def model(self, spec: Spec) -> critics.QNetwork:
         return critics.QNetwork(spec.action, self.make_torso(spec, layer_norm=self.layer_norm))
@@ -63,7 +63,14 @@ class PQN(GradientAgent):
     def init(self, key: jax.Array, spec: Spec) -> PQNState:
         params = networks.init(self.model(spec), key, spec)
         opt_state = self.make_optimizer().init(params)
-        return PQNState.create(self, spec, params, opt_state, progress=jnp.float32(0))
+        return PQNState.create(
+            self,
+            spec,
+            params,
+            opt_state,
+            progress=jnp.float32(0),
+            extensions=self.init_extensions(key, spec),
+        )
 
     def act(self, state: PQNState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
         values = self.values(state.params, state, obs)
@@ -71,7 +78,7 @@ class PQN(GradientAgent):
         action = actors.epsilon_greedy(values, self.epsilon(state.progress), key, mask)
         return action, memory, values.max(axis=1)
 
-    def update(self, state: PQNState, batch: Rollout, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: PQNState, batch: Rollout, key: jax.Array, clock: Clock) -> Any:
         def max_q(obs: Any) -> jax.Array:
             return self.values(state.params, state, obs).max(axis=1)
 
@@ -91,6 +98,9 @@ class PQN(GradientAgent):
         return state.replace(progress=next_progress), metrics
 
     def loss(self, params: Any, state: PQNState, obs: Any, action: Any, target: jax.Array) -> Any:
-        q = critics.chosen(self.values(params, state, obs), action)
+        values = self.values(params, state, obs)
+        q = critics.chosen(values, action)
         loss = optax.l2_loss(q, target).mean()
-        return loss, {"critic_loss": loss, "q_value": q.mean()}
+        return self.with_extension_loss(
+            loss, {"critic_loss": loss, "q_value": q.mean()}, lambda: values, obs
+        )

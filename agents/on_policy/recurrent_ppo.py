@@ -90,6 +90,9 @@ class RecurrentPPO(PPO):
         samples = Sample(history, *swap((rollout.action, log_prob, advantage, target)))
         return samples, losses.explained_variance(value, target)
 
+    def observations(self, rollout: Rollout, rows: jax.Array) -> Any:
+        return batches.flatten(swap(batches.take(swap(rollout.obs), rows)))
+
     def loss(self, params: Any, spec: Spec, sample: Sample, now: Any) -> tuple[jax.Array, Any]:
         steps = batches.flatten(swap(sample[1:]))
         return super().loss(params, spec, Sample(sample.obs, *steps), now)

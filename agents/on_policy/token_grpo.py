@@ -82,6 +82,7 @@ class TokenGRPO(GradientAgent):
     normalize_obs: ClassVar[bool] = False  # type: ignore[misc]
 
     action_spaces = (MultiDiscrete,)
+    extension_hooks = ("rewards", "update")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -133,7 +134,14 @@ class TokenGRPO(GradientAgent):
             params = jax.tree.map(jnp.float32, model.params)
         opt_state = self.make_optimizer().init(params)
         cloning = jnp.bool_(True)
-        return TokenGRPOState.create(self, spec, params, opt_state, cloning=cloning)
+        return TokenGRPOState.create(
+            self,
+            spec,
+            params,
+            opt_state,
+            cloning=cloning,
+            extensions=self.init_extensions(key, spec),
+        )
 
     def act(self, state: TokenGRPOState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
         model = self.model(state.params, state.spec)
@@ -144,7 +152,7 @@ class TokenGRPO(GradientAgent):
         eos = obs["eos_token"]
         return jnp.where(until_eos(drawn, eos), drawn, eos[:, None]), memory, ()
 
-    def update(self, state: TokenGRPOState, batch: Episodes, key: jax.Array, clock: Clock) -> Any:
+    def learn(self, state: TokenGRPOState, batch: Episodes, key: jax.Array, clock: Clock) -> Any:
         def step(state: TokenGRPOState, minibatch: Sample) -> Any:
             optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
             return minimize(optimizer, self.loss, state, minibatch)

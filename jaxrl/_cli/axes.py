@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from jaxrl import tuning
-from jaxrl._cli import flags
+from jaxrl._cli import agent_flags, flags
 from jaxrl._utils.errors import ConfigError
 
 _RANGES = {"linear": tuning.Uniform, "log": tuning.LogUniform}
@@ -17,7 +17,9 @@ def axis(text: str) -> tuple[str, list[Any]]:
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE,VALUE")
     name = name.replace("-", "_")
-    return name, [_value(name, each.strip()) for each in values.split(",") if each.strip()]
+    return name, [
+        _value(name, each.strip()) for each in re.split(r",(?![^(]*\))", values) if each.strip()
+    ]
 
 
 def span(text: str) -> tuple[str, Any]:
@@ -53,6 +55,12 @@ def as_range(name: str, given: Any) -> Any:
 
 
 def _value(name: str, text: str) -> Any:
+    if name == "extensions":  # none,Novelty,Novelty+CostLimit
+        return (
+            ()
+            if text.lower() == "none"
+            else tuple(map(agent_flags.extension, re.split(r"\+(?![^(]*\))", text)))
+        )
     if name.endswith("sizes") and re.fullmatch(r"\d+(x\d+)*", text):
         return tuple(map(int, text.split("x")))
     if re.fullmatch(r"[\d.]+[kKmMB]", text):

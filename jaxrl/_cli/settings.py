@@ -5,10 +5,11 @@ import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxrl._cli import flags
+from jaxrl._cli import agent_flags, flags
 from jaxrl._utils.errors import ConfigError, shallow, unknown
 
 _TABLES = ("grid", "space", "env_params")
+_RANGE_KEYS = {"linear", "log", "integer"}
 
 
 class Settings(NamedTuple):
@@ -79,13 +80,18 @@ def _checked(action: argparse.Action, value: Any) -> Any:
 
 
 def _flat(table: dict[str, Any]) -> list[tuple[str, Any]]:
-    """To TOML an unquoted `env.length` is a table within a table."""
+    """To TOML an unquoted `env.length` or `extensions.0.scale` is a table within a table."""
     pairs = []
     for name, value in table.items():
-        if name == "env" and isinstance(value, dict):
-            pairs += [(f"env.{inner}", each) for inner, each in value.items()]
+        if isinstance(value, dict) and (
+            name == "env" or (name.startswith("extensions") and not value.keys() & _RANGE_KEYS)
+        ):
+            inner = {f"{name}.{key}": each for key, each in value.items()}
+            pairs += inner.items() if name == "env" else _flat(inner)
         elif name in ("agent", "env") and not all(isinstance(x, str) for x in _each(value)):
             raise ConfigError(f"{name} = {value!r} must hold names.")
+        elif name == "extensions":
+            pairs.append((name, _extensions(value)))
         elif name == "steps":
             counts = [_count(x) if isinstance(x, str) else x for x in _each(value)]
             pairs.append((name, counts if isinstance(value, list) else counts[0]))
@@ -97,6 +103,16 @@ def _flat(table: dict[str, Any]) -> list[tuple[str, Any]]:
 
 def _each(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
+
+
+def _extensions(value: Any) -> Any:
+    """A config has a list of them, and an axis a list of such lists."""
+    if isinstance(value, list):
+        return tuple(map(_extensions, value))
+    try:
+        return agent_flags.extension(str(value))
+    except argparse.ArgumentTypeError as error:
+        raise ConfigError(f"extensions: {error}") from error
 
 
 def _count(text: str) -> int:

@@ -74,6 +74,11 @@ class Agent(Struct):
     #: The fields of the state that `init=` takes from an earlier run. Dots reach inside.
     weights: ClassVar[tuple[str, ...]] = ("params",)
 
+    @property
+    def all_extensions(self) -> tuple[Any, ...]:
+        """The extensions that it runs, whose states are `state.extensions`."""
+        return ()
+
     def source(self) -> Source:
         """Where this agent's batches come from."""
         raise NotImplementedError(f"{type(self).__name__} must define source()")

@@ -14,7 +14,7 @@ from jaxrl._core.env import Env
 from jaxrl._core.env_check import check_traced
 from jaxrl._core.spaces import Space
 from jaxrl._core.spec import Spec, fits
-from jaxrl._core.struct import fields, type_names
+from jaxrl._core.struct import every_field, field_types
 from jaxrl._utils.errors import ConfigError, whole
 
 #: Where to evaluate: one env, or several by name.
@@ -67,10 +67,8 @@ def checked_spec(agent: Agent, env: Env, reading: int) -> tuple[Env, Spec]:
 
 def _check_agent(agent: Agent, action_space: Space) -> None:
     agent.check(action_space)
-    for spec in fields(type(agent)):
-        name = spec.name
-        value = getattr(agent, spec.name)
-        is_number = isinstance(spec.default, float) or set(type_names(spec)) == {"float", "None"}
+    for name, spec, value in every_field(agent):
+        is_number = isinstance(spec.default, float) or field_types(spec) == {float, type(None)}
         if is_number and isinstance(value, np.ndarray | jax.Array) and value.ndim:
             raise ConfigError(
                 f"{name} has shape {value.shape}, but one run takes one value. To try several, use "

@@ -5,10 +5,10 @@ import dataclasses
 import functools
 import inspect
 import math
-import re
+import sys
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, dataclass_transform
 
 import jax
@@ -46,16 +46,10 @@ def is_static(spec: dataclasses.Field[Any]) -> bool:
     return not spec.metadata.get("pytree_node", True)
 
 
-def type_names(spec: dataclasses.Field[Any]) -> set[str]:
-    """The alternatives of a field's annotation, as text: it may be a string that cannot resolve."""
-    if isinstance(spec.type, str):
-        return {name.strip() for name in re.split(r"\|(?![^\[]*\])", spec.type)}
+def field_types(spec: dataclasses.Field[Any]) -> set[Any]:
+    """The alternatives of a field's annotation, as in {float, NoneType}."""
     is_union = typing.get_origin(spec.type) in (typing.Union, types.UnionType)
-    kinds = typing.get_args(spec.type) if is_union else (spec.type,)
-    return {
-        "None" if kind is type(None) else kind.__name__ if type(kind) is type else str(kind)
-        for kind in kinds
-    }
+    return set(typing.get_args(spec.type) if is_union else [spec.type])
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(field,))
@@ -91,6 +85,43 @@ def fields(struct: Any) -> tuple[dataclasses.Field[Any], ...]:
     return dataclasses.fields(struct)
 
 
+def every_field(struct: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any], Any]]:
+    """The name, declaration and value of each field. An extension's are "extensions.0.scale"."""
+    for spec in fields(struct):
+        value = getattr(struct, spec.name)
+        yield prefix + spec.name, spec, value
+        for i, item in enumerate(value if isinstance(value, tuple) else ()):
+            if isinstance(item, Struct):
+                yield from every_field(item, f"{prefix}{spec.name}.{i}.")
+
+
+def replace_at(node: Any, changes: Mapping[str, Any]) -> Any:
+    """`replace` for a `Struct` or a tuple, where dots reach inside, as in "extensions.0.scale"."""
+    if isinstance(node, tuple | list):
+        values = {str(i): item for i, item in enumerate(node)}
+    else:
+        values = {spec.name: getattr(node, spec.name) for spec in fields(node)}
+    inner: dict[str, dict[str, Any]] = {}
+    for path, value in changes.items():
+        name, _, rest = path.partition(".")
+        if name not in values and isinstance(node, tuple | list):
+            raise ConfigError(f"There is no entry {name} among {len(node)}, which count from 0.")
+        if name not in values:
+            raise unknown(f"{type(node).__name__} field", name, values)
+        if rest:
+            inner.setdefault(name, {})[rest] = value
+        else:
+            values[name] = value
+    for name, more in inner.items():
+        if not isinstance(values[name], Struct | tuple | list):
+            raise ConfigError(f"{name}={limits.shown(values[name])} has no field {min(more)}.")
+        try:
+            values[name] = replace_at(values[name], more)
+        except ConfigError as error:
+            raise ConfigError(f"{name}: {error}") from error
+    return tuple(values.values()) if isinstance(node, tuple | list) else node.replace(**values)
+
+
 def with_attributes(instance: Any, **values: Any) -> Any:
     """A shallow copy. `copy.copy` would recurse in a wrapper that passes attributes on."""
     other = object.__new__(type(instance))
@@ -119,11 +150,10 @@ def _inherit_declarations(cls: type) -> None:
 
 def _resolve_annotations(cls: type) -> None:
     """Under `from __future__ import annotations` they are text. What cannot resolve stays so."""
-    if as_text := [spec for spec in fields(cls) if isinstance(spec.type, str)]:
-        with contextlib.suppress(Exception):  # Evaluating them may raise anything.
-            hints = typing.get_type_hints(cls)
-            for spec in as_text:
-                spec.type = hints[spec.name]
+    for spec in (spec for spec in fields(cls) if isinstance(spec.type, str)):
+        alone = types.SimpleNamespace(__annotations__={spec.name: spec.type})
+        with contextlib.suppress(Exception):  # Evaluating one may raise anything.
+            spec.type = typing.get_type_hints(alone, vars(sys.modules[cls.__module__]))[spec.name]
 
 
 def _refusing_unknown(init: Callable[..., None]) -> Callable[..., None]:
@@ -161,7 +191,7 @@ def _register(cls: type) -> None:
 def _checked(spec: dataclasses.Field[Any], value: Any) -> Any:
     """`value` in its normal form, so that equal settings share one compiled program."""
     name = spec.name
-    kinds = type_names(spec)
+    kinds = field_types(spec)
     if isinstance(value, jax.core.Tracer):
         if is_static(spec):
             raise ConfigError(
@@ -169,35 +199,33 @@ def _checked(spec: dataclasses.Field[Any], value: Any) -> Any:
                 "traced by jit or vmap. Loop over its values in Python."
             )
         return value
-    if is_static(spec) or kinds & {"float", "int"}:
+    if is_static(spec) or kinds & {float, int}:
         shallow(name, value)
-    if value is None and "None" in kinds:
+    if value is None and types.NoneType in kinds:
         return None
-    kinds -= {"None"}
+    kinds -= {types.NoneType}
     low, high = spec.metadata.get("min"), spec.metadata.get("max")
     if is_static(spec):
-        if kinds == {"tuple[int, ...]"}:
+        if kinds == {tuple[int, ...]}:
             if not isinstance(value, list | tuple):
                 raise ConfigError(f"{name}={value!r} must be a list of whole numbers.")
             if len(value) > limits.LAYERS and name in limits.MOST:
                 raise ConfigError(f"{name} has over the limit of {limits.LAYERS:,} layers.")
             return tuple(whole(name, item, low or 0) for item in value)
-        if kinds == {"bool"}:
+        if kinds == {bool}:
             if not isinstance(value, bool | np.bool_):
                 raise ConfigError(f"{name}={value!r} must be True or False.")
             return bool(value)
-        if kinds == {"int"} and low is not None:
+        if kinds == {int} and low is not None:
             value = whole(name, value, low)
-    if callable(value) and kinds not in ({"float"}, {"int"}):
+    if callable(value) and kinds not in ({float}, {int}):
         # A plain function, such as an optax schedule, is no valid leaf.
         is_leaf = jax.tree_util.all_leaves([value])
         return jax.tree_util.Partial(value) if is_leaf and not is_static(spec) else value
-    if "float" in kinds:
+    if float in kinds:
         if isinstance(value, int | np.integer) and not isinstance(value, bool):
             value = float(value)
-        if kinds == {"float"} and not isinstance(
-            value, float | np.floating | np.ndarray | jax.Array
-        ):
+        if kinds == {float} and not isinstance(value, float | np.floating | np.ndarray | jax.Array):
             raise ConfigError(f"{name}={value!r} must be a number.")
     if low is not None or high is not None:
         _check_range(name, value, low, high)

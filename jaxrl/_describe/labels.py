@@ -56,6 +56,8 @@ def text(config: Mapping[str, Any]) -> str:
 
 def value(x: Any) -> str:
     """A number that was typed keeps its digits. One that was computed gets four."""
+    if isinstance(x, tuple) and any(isinstance(item, str) for item in x):
+        return f"({', '.join(map(value, x))})"
     if not isinstance(x, float):
         return str(x)
     return f"{x:.6g}" if float(f"{x:.6g}") == x else f"{x:.4g}"
@@ -80,11 +82,22 @@ def table(title: str, rows: Iterable[Sequence[Any]], header: Sequence[str] = ())
 def _filled(row: dict[str, Any], axes: Iterable[str], base: Mapping[str, Any]) -> dict[str, Any]:
     known = {name: base[name] for name in ("agent", "env", "steps") if base.get(name)}
     for owner, prefix in ("agent", ""), ("env", "env."):
-        node = row.get(owner, known.get(owner)) or {}
-        known |= {
-            prefix + n: x for n, x in (node.get("traced", {}) | node.get("static", {})).items()
-        }
+        known |= _within(row.get(owner, known.get(owner)), prefix)
+    known |= _within(row.get("extensions"), "extensions.")
     return {name: (known | row)[name] for name in axes if name in known or name in row}
+
+
+def _within(node: Any, prefix: str) -> dict[str, Any]:
+    """Everything inside a described object or tuple, by its dotted name."""
+    node = node.get("list", node) if isinstance(node, dict) else node
+    if isinstance(node, list):
+        parts = {str(i): item for i, item in enumerate(node) if isinstance(item, dict)}
+    else:
+        parts = node.get("traced", {}) | node.get("static", {}) if isinstance(node, dict) else {}
+    found = {prefix + name: part for name, part in parts.items()}
+    return found | {
+        n: x for name, part in found.items() for n, x in _within(part, f"{name}.").items()
+    }
 
 
 def _plain(node: Any) -> Any:
@@ -99,6 +112,12 @@ def _plain(node: Any) -> Any:
 def _told_apart(nodes: dict[str, Any]) -> dict[str, Any]:
     """Each of an axis's values as `_plain` has it. Objects of one name also say how they differ."""
     found = {key: _plain(node) for key, node in nodes.items()}
+    tuples = {key: x.get("list", x) if isinstance(x, dict) else x for key, x in nodes.items()}
+    tuples = {key: x for key, x in tuples.items() if isinstance(x, list)}
+    if items := {repr(x): x for each in tuples.values() for x in each if isinstance(x, dict)}:
+        names = _told_apart(items)  # as of extensions
+        for key, each in tuples.items():
+            found[key] = tuple(names.get(repr(x), _plain(x)) for x in each)
     namesakes: dict[str, list[str]] = {}
     for key, node in nodes.items():
         if isinstance(node, dict) and isinstance(found[key], str):

@@ -118,14 +118,16 @@ def _env(name: str, params: dict[str, Any]) -> Any:
 
 
 def _types() -> dict[str, Any]:
-    from jaxrl import agents, tuning
+    from jaxrl import agents, extensions, tuning
     from jaxrl.envs import probes
     from jaxrl.envs._wrappers import randomized
     from jaxrl.envs._wrappers import wrappers as _wrappers
     from jaxrl.parts import networks, recurrent, schedules, transformers
 
     public = [
-        getattr(module, name) for module in (agents, probes, tuning) for name in module.__all__
+        getattr(module, name)
+        for module in (agents, extensions, probes, tuning)
+        for name in module.__all__
     ]
     parts = (
         networks.MLP,

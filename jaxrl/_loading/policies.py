@@ -27,6 +27,7 @@ def load_policy(path: PathLike, *, agent: Agent | None = None) -> Policy:
     tracing.afresh()
     file = as_path("path", path)
     header, arrays = policy_file.read(file)
+    agent = policy_file.without_extensions(agent)
     with objects.naming_damage(file):
         described = header["agent"] if agent is not None else _for_acting(header["agent"])
         stored: Agent = objects.reopen("agent", described, agent, str(file))

@@ -11,6 +11,7 @@ from jaxrl._core import info, masks
 from jaxrl._core.agent import Agent
 from jaxrl._core.env import Env
 from jaxrl._loop.metrics import Totals
+from jaxrl._loop.warm_start import weight_fields
 from jaxrl._utils import leaves
 from jaxrl.parts import replicas
 
@@ -69,7 +70,7 @@ def merged(earlier: Health, later: Health) -> Health:
 def examine(agent: Agent, state: Any, first: dict[str, Any], iteration: jax.Array) -> Health:
     """Weights must be finite. The rest of an agent's state may hold infinity, but not NaN."""
     floats = _floats(state)
-    weights = leaves.under(floats, agent.weights)
+    weights = leaves.under(floats, weight_fields(agent))
     parts: dict[str, list[jax.Array]] = {}
     for name, leaf in floats.items():
         values = leaf if name in weights else jnp.clip(leaf, -1, 1)  # which keeps a NaN

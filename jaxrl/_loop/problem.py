@@ -85,7 +85,10 @@ class Problem(Struct):
             return self
         if isinstance(data, Dataset):
             scores.warn_of_friction(data._origin.name, self.evaluation_env)
-            needs_rewards = hasattr(self.agent, "gamma") and not self.agent.learns_reward
+            learners = self.agent, *self.agent.all_extensions
+            needs_rewards = hasattr(self.agent, "gamma") and not any(
+                x.learns_reward for x in learners
+            )
             if needs_rewards and needs.lacks_rewards(data) and self._is_held_to_checks:
                 raise ConfigError(
                     f"The data has no rewards for {type(self.agent).__name__} to learn from. Give "

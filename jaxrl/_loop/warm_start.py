@@ -28,7 +28,22 @@ def weights_of(earlier: Any, *agents: Agent) -> Weights | None:
                     f"init's weights were trained with {name}={old!r}, and would mean something "
                     f"else with {value!r}. Use the same, or train from scratch."
                 )
-    return _of(state, [field for agent in agents for field in _fields(agent, state)])
+    fields = [field for agent in agents for field in _fields(agent, state)]
+    # An extension takes the weights of one in the same place only if that is of its kind.
+    before = getattr(earlier, "agent", agents[0]).all_extensions
+    pairs = (
+        pair
+        for agent in agents
+        for pair in enumerate(zip(before, agent.all_extensions, strict=False))
+    )
+    unlike = tuple(f"extensions.{i}." for i, (old, new) in pairs if type(old) is not type(new))
+    return _of(state, [field for field in fields if not field.startswith(unlike)])
+
+
+def weight_fields(agent: Agent) -> list[str]:
+    """Its `weights`, and those of its extensions."""
+    numbered = enumerate(agent.all_extensions)
+    return [*agent.weights, *(f"extensions.{i}.{x}" for i, each in numbered for x in each.weights)]
 
 
 def apply(agent: Agent, state: Any, weights: Weights) -> Any:
@@ -50,7 +65,7 @@ def apply(agent: Agent, state: Any, weights: Weights) -> Any:
 def _fields(agent: Agent, state: Any) -> list[str]:
     """Its `weights`. Unless its own class names those, also what the user has added to them."""
     is_declared = "weights" in vars(type(agent))
-    return [*agent.weights, *([] if is_declared else _left_out(state, agent.weights))]
+    return [*weight_fields(agent), *([] if is_declared else _left_out(state, agent.weights))]
 
 
 def _left_out(state: Any, fields: Any) -> list[str]:

@@ -13,6 +13,7 @@ from jax.interpreters import partial_eval
 
 from jaxrl._core import first_reading
 from jaxrl._core.formats import VERSION
+from jaxrl._core.struct import with_attributes
 from jaxrl._describe import privacy
 from jaxrl._describe.description import describe
 from jaxrl._policy import spot_checks
@@ -27,21 +28,27 @@ def write(policy: Any, path: Path) -> None:
         raise files.not_ours(path, "policy")
     arrays = leaves.plain(policy.state)
     used = _used_to_act(policy)
+    agent = without_extensions(policy.agent)
     header = {
         "format": "jaxrl.policy",
         "version": VERSION,
         "reading": first_reading.reading_of(policy.spec),
-        "agent": describe(policy.agent),
+        "agent": describe(agent),
         "observation_space": describe(policy.spec.observation),
         "action_space": describe(policy.action_space),
         "frame_shapes": policy.frame_shapes,
         "columns": policy._columns,
-        "actions": spot_checks.recorded(policy) if spot_checks.is_own(policy.agent) else None,
+        "actions": spot_checks.recorded(policy) if spot_checks.is_own(agent) else None,
     }
     kept: dict[str, Any] = {f"state/{name}": x for name, x in arrays.items() if name in used}
     kept[_HEADER] = json.dumps(privacy.shareable(header, path.absolute().parent))
     with files.replacing(path) as partial, partial.open("wb") as file:
         np.savez_compressed(file, **kept)
+
+
+def without_extensions(agent: Any) -> Any:
+    """They only bear on learning, so a policy opens without them."""
+    return with_attributes(agent, extensions=()) if getattr(agent, "all_extensions", ()) else agent
 
 
 def _is_policy(path: Path) -> bool:

@@ -12,7 +12,7 @@ from jaxrl._core import checks, formats
 from jaxrl._core.agent import Agent
 from jaxrl._core.spaces import READING
 from jaxrl._core.spec import Spec
-from jaxrl._core.struct import fields
+from jaxrl._core.struct import fields, replace_at
 from jaxrl._loop.problem import Problem
 from jaxrl._utils import limits
 from jaxrl._utils.errors import ConfigError, shallow, unknown, whole, within_limit
@@ -107,13 +107,13 @@ def _agent(base: Any, config: Config) -> Agent:
     names = [spec.name for spec in fields(agent)]
     changes = {}
     for name, value in config.items():
-        if name in names and name not in _WHOLE:
+        if str(name).partition(".")[0] in names and name not in _WHOLE:
             changes[name] = value
         elif name in ("seed", "seeds"):
             raise ConfigError(f"{name} is no axis. Pass seeds=[...], which every config runs with.")
         elif name not in _WHOLE and not str(name).startswith(ENV):
             raise unknown(f"{type(agent).__name__} field or axis", name, [*names, *_WHOLE])
-    return agent.replace(**changes) if changes else agent
+    return replace_at(agent, changes) if changes else agent
 
 
 def _takes(agent: Agent, env: Any, data: Any) -> bool:

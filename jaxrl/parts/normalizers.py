@@ -19,13 +19,17 @@ _CLIP = 10.0  # standard deviations
 _UNITS = ("rms", "returns", "raw")
 
 
-def standardize(x: jax.Array) -> jax.Array:
+def standardize(x: jax.Array, at_least: jax.Array | None = None) -> jax.Array:
     """`x` with a mean of 0 and a standard deviation of 1, over all its entries and replicas.
+
+    If the array `at_least` has a larger standard deviation, that is the divisor.
 
     >>> print(normalizers.standardize(jnp.array([1.0, 3.0])))
     [-1.  1.]
     """
     mean, var = _mean_and_variance(x.ravel())
+    if at_least is not None:
+        var = jnp.maximum(var, _mean_and_variance(at_least.ravel())[1])
     return (x - mean) / (jnp.sqrt(var) + 1e-8)
 
 

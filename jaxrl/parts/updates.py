@@ -1,7 +1,7 @@
 """Gradient steps on an agent's state: one with `params`, `opt_state` and a count of `updates`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,14 @@ from jaxrl._core.clock import Clock
 from jaxrl.parts import optimizers
 from jaxrl.parts._layers.stateful import gradient
 
-__all__ = ["Metrics", "apply_gradients", "every", "gradient", "minimize"]
+__all__ = ["Metrics", "Obs", "Params", "apply_gradients", "every", "gradient", "minimize"]
 
 #: What `update` reports, by name: scalars, or a `jaxrl.Mean(total, weight)`.
 Metrics = dict[str, Any]
+#: A network's variables, as from `networks.init(...)`, or several of those by name.
+Params = dict[str, Any]
+#: A batch of observations: an array, or a dict or tuple of them, as from `spec.zeros(8)`.
+Obs: TypeAlias = Any
 
 
 def apply_gradients(

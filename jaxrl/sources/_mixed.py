@@ -1,6 +1,6 @@
-"""The source that draws from both a replay buffer and a data set."""
+"""The sources that give both the agent's own steps and those of a data set."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,9 @@ from jaxrl._utils.errors import ConfigError
 from jaxrl.sources import _lookahead
 from jaxrl.sources._buffers.buffer import ReplayBuffer
 from jaxrl.sources._offline import batch_of, check_data
+from jaxrl.sources._on_policy import Rollouts
 from jaxrl.sources._replay import Replay
+from jaxrl.sources._rollout import Rollout
 
 
 class Mixed(Replay):
@@ -89,3 +91,25 @@ class Mixed(Replay):
             return jnp.concatenate(parts, int(bool(self.sequence_length) and parts[0].ndim > 1))
 
         return jax.tree.map(joined, *parts), slots
+
+
+class WithDemonstrations(Rollouts):
+    """`Rollouts` whose `info["demonstrations"]` are as many `Transitions` from a `Dataset`."""
+
+    # What `batch_of` reads.
+    gamma: ClassVar[float] = 1.0
+    sequence_length: ClassVar[None] = None
+    with_extras: ClassVar[tuple[str, ...]] = ()
+
+    def check(self, env: Env | None, data: Any) -> None:
+        super().check(env, None)
+        check_data(data, self)
+
+    def prepare(self, env: Env | None, data: Any) -> Any:
+        return fitted(data, env)
+
+    def _batch(self, rollout: Rollout, env: Env, data: Any, key: jax.Array) -> Rollout:
+        key = jax.random.fold_in(key, 2**29)
+        rows = jax.random.randint(key, (rollout.reward.size,), 0, len(data), jnp.int32)
+        shown = batch_of(data, rows, env, self)
+        return rollout.replace(info=dict(rollout.info) | {"demonstrations": shown})

@@ -11,6 +11,7 @@ from jaxrl._core.source import Phases, Source
 from jaxrl._core.struct import field
 from jaxrl.sources._collecting import resets
 from jaxrl.sources._collecting.collector import Collector, check_online, first_memory
+from jaxrl.sources._rollout import Rollout
 
 
 class Rollouts(Source):
@@ -39,6 +40,9 @@ class Rollouts(Source):
     def _actor(self, agent: Agent) -> Agent:
         return agent
 
+    def _batch(self, rollout: Rollout, env: Env, data: Any, key: jax.Array) -> Rollout:
+        return rollout
+
     def init(
         self, agent: Agent, agent_state: Any, env: Env, data: Any, key: jax.Array
     ) -> Collector:
@@ -59,5 +63,6 @@ class Rollouts(Source):
         collector, rollout, episodes = source_state.collect(
             env, self._actor(agent), agent_state, collect_key, self.rollout_length
         )
-        agent_state, metrics = agent.update(agent_state, rollout, update_key, clock)
+        batch = self._batch(rollout, env, data, update_key)
+        agent_state, metrics = agent.update(agent_state, batch, update_key, clock)
         return agent_state, collector, joined(episodes, metrics)

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import (
-    ROOT,
     TASKS,
     WithCost,
     arrays,
@@ -831,7 +831,7 @@ def test_learns_in_bfloat16_with_float32_weights(case):
 
 @pytest.mark.parametrize("name", FILES)
 def test_an_agent_file_imports_only_public_names(name):
-    for node in ast.walk(ast.parse((ROOT / "agents" / f"{name}.py").read_text())):
+    for node in ast.walk(ast.parse(inspect.getsource(inspect.getmodule(CASES[name].agent)))):
         if isinstance(node, ast.Import):
             assert not any("._" in alias.name for alias in node.names)
         if isinstance(node, ast.ImportFrom):

@@ -89,10 +89,12 @@ def updated(agent, reward, cost, done, times=1):
 def test_the_multiplier_ascends_the_cost_of_whole_episodes(optimistic):
     agent = small("ppo_lagrangian", cost_limit=2, multiplier_rate=0.1, optimistic=optimistic)
     states, _ = updated(agent, [0.0] * 3, [1.0, 2.0, 4.0], [0, 1, 0], times=2)
-    unit = np.sqrt(states.cost_scaler.moments.var) + 2
+    unit = np.sqrt(states.extensions[0].cost_scaler.moments.var) + 2
     first, second = (np.array([1 + 2, 4 + 1 + 2]) - 2) / unit
     slopes = [2 * first, 2 * second - first] if optimistic else [first, second]
-    np.testing.assert_allclose(states.dual.multiplier, 0.1 * np.cumsum(slopes), rtol=1e-4)
+    np.testing.assert_allclose(
+        states.extensions[0].dual.multiplier, 0.1 * np.cumsum(slopes), rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import jaxrl
 from jaxrl import Box, Clock, ConfigError, Discrete, Spec, agents, envs
 from jaxrl.agents import RND, SAC, TD3, MaxInfo
 from jaxrl.envs import probes
+from jaxrl.extensions import Novelty, _stack
 from jaxrl.sources import Replay, Rollout
 from jaxrl.sources._exploration import PinkNoise
 
@@ -79,22 +80,21 @@ def rollout_of(obs, terminated):
 
 
 def test_rnds_intrinsic_return_runs_on_past_an_episodes_end():
-    class Told(RND):
-        def predict(self, params, spec, obs):
-            return None, jnp.zeros(len(obs))
+    class Told(Novelty):
+        def bonus(self, state, batch):
+            return jnp.full((3, 1), 2.0)
 
-        def intrinsic_value(self, params, spec, obs):
+        def value(self, params, state, obs):
             return obs[:, 0]
 
-    fields = {"gamma": 0.5, "intrinsic_gamma": 0.5, "gae_lambda": 1, "normalize_advantage": False}
-    agent = Told(**fields, normalize_obs=False, num_envs=1, rollout_length=3, num_minibatches=1)
+    sizes = {"num_envs": 1, "rollout_length": 3, "num_minibatches": 1}
+    agent = agents.PPO(**sizes, gae_lambda=1, extensions=(Told(gamma=0.5),))
     obs = jnp.array([0.0, 8, 0, 99])[:, None, None] * jnp.ones((1, 1, 3))
     rollout = rollout_of(obs, jnp.array([[True], [False], [True]]))
-    rollout = rollout.replace(info={"bonus": jnp.full((3, 1), 2.0), "obs": (), "embedding": ()})
-    rows, _ = jax.jit(lambda: agent.samples(agent.init(KEY, DISCRETE), rollout))()
-    assert_close(rows.ppo.target, np.array([1, 1.5, 1]))
-    assert_close(rows.intrinsic_target, np.array([4.5, 5, 6]))  # A start is worth 8, not 99.
-    assert_close(rows.ppo.advantage, np.array([1 + 4.5 / 2, 1.5 - 3 / 2, 1 + 6 / 2]))
+    (novelty,) = _stack.bound(agent)
+    found = novelty.advantages(agent.init(KEY, DISCRETE).extensions[0], rollout, jnp.ones((3, 1)))
+    returns = np.array([4.5, 5, 6])  # A start is worth 8, not 99.
+    assert_close(found[:, 0], 1 + (returns - np.array([0, 8, 0])) / 2)
 
 
 @pytest.mark.full
@@ -111,12 +111,10 @@ def test_rnds_bonus_falls_where_it_has_been():
     state, _ = jax.jit(agent.update)(before, rollout, KEY, Clock(jnp.int32(0), jnp.int32(10)))
 
     def error(obs):
-        obs, embed = state.novelty_moments.normalize(obs), agent.embedder(DISCRETE).apply
-        return np.mean(
-            (embed(state.params["predictor"], obs) - embed(state.target_params, obs)) ** 2
-        )
+        batch = rollout_of(jnp.stack([obs, obs]), jnp.zeros((1, len(obs)), bool))
+        return _stack.bound(agent)[0].bonus(state.extensions[0], batch).mean()
 
-    assert identical(state.target_params, before.target_params)
+    assert identical(state.extensions[0].target_params, before.extensions[0].target_params)
     assert error(normal(50, 3) + 4) > 20 * error(rollout.next_obs[0])
 
 

@@ -14,6 +14,7 @@ from jaxrl._data import preferences
 from jaxrl._storage import provenance
 from jaxrl.data import Dataset, with_preferences
 from jaxrl.envs import probes
+from jaxrl.extensions import _stack
 from jaxrl.sources import Preferences, Transitions
 
 KEY = jax.random.key(0)
@@ -38,14 +39,14 @@ def test_gail_follows_the_demonstrations_against_the_envs_reward():
 
 def test_gails_penalty_is_on_slopes_over_one():
     agent, spec = small("gail", hidden_sizes=()), jaxrl.Spec.of(probes.Bandit())
-    pairs = jnp.array([[0.0], [1.0]]), jnp.zeros((2, 1))  # the agent's, and then the expert's
+    pairs = [(jnp.full((1, 1), x), jnp.zeros((1, 1))) for x in (0.0, 1.0)]  # played, and shown
 
     @jax.jit
     def loss(weights):
         state = agent.init(KEY, spec)
-        own = state.params["discriminator"]
+        own = state.extensions[0].params["discriminator"]
         own = jax.tree.map(lambda x: weights.reshape(x.shape) if x.size == 2 else x, own)
-        return agent.discriminator_loss(own, state, pairs, KEY)[0]
+        return _stack.bound(agent)[0].discriminator_loss(own, spec, pairs, KEY)[0]
 
     assert loss(jnp.array([3.0, 4.0])) == pytest.approx(np.log(2 + 2 * np.exp(-3)) + 10 * 4**2)
     assert loss(jnp.array([0.3, 0.4])) == pytest.approx(np.log(2 + 2 * np.exp(-0.3)))

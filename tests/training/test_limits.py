@@ -13,7 +13,7 @@ from helpers import ROOT, Fixed, small
 import jaxrl
 from jaxrl import ConfigError, agents, envs
 from jaxrl._cli import main
-from jaxrl._core.struct import fields, is_static, type_names
+from jaxrl._core.struct import field_types, fields, is_static
 from jaxrl._describe import labels
 from jaxrl._describe.description import describe
 from jaxrl._parallel import compilation_cache
@@ -40,10 +40,10 @@ def test_the_manual_states_every_limit():
 def test_every_size_of_an_agent_has_a_limit(name):
     agent = agents.preset(name).agent
     for spec in filter(is_static, fields(agent)):
-        kinds = type_names(spec) - {"None"}
-        if kinds in ({"int"}, {"tuple[int, ...]"}) and spec.name != "buffer_size":  # memory's
+        kinds = field_types(spec) - {type(None)}
+        if kinds in ({int}, {tuple[int, ...]}) and spec.name != "buffer_size":  # memory's
             with pytest.raises(ConfigError, match=f"{spec.name}=.* over the limit"):
-                agent.replace(**{spec.name: 10**12 if kinds == {"int"} else (10**12,)})
+                agent.replace(**{spec.name: 10**12 if kinds == {int} else (10**12,)})
 
 
 def wrapped(depth):
