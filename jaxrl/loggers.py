@@ -86,7 +86,7 @@ class Logger:
 
 
 class TensorBoard(Logger):
-    """Writes each member's _events to a folder of its own. A run with `out` has one by default.
+    """Writes each member's events to a folder of its own. A run with `out` has one by default.
 
     >>> run = jaxrl.train(agent, env, steps=10_000, callback=loggers.TensorBoard("logs"))
     """
@@ -105,7 +105,7 @@ class TensorBoard(Logger):
         now = time.time()
         for run, record in zip(runs, _events.of_scalars(now, step, tags, values), strict=True):
             if run not in self._files:
-                self._files[run] = f"_events.out.tfevents.{now:.6f}"
+                self._files[run] = f"events.out.tfevents.{now:.6f}"
                 self._held[run] = [_events.of_start(now, step)]
             self._held.setdefault(run, []).append(record)
 
@@ -120,7 +120,7 @@ class TensorBoard(Logger):
                     file.write(b"".join(records))
             except OSError as error:
                 del self._files[run]  # it may end in half a record
-                message = f"Some _events were not written to {folder} ({error.strerror})."
+                message = f"Some events were not written to {folder} ({error.strerror})."
                 warn(message)
 
     def close(self) -> None:
