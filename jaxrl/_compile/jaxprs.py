@@ -13,10 +13,12 @@ from jaxrl._utils import leaves
 
 # Their rules for transformations are closures, new in each trace, and play no part in running.
 _WITH_RULES = "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"
-_keys: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
+#: A digest in which each object stands as a number, and the ((type, object), number) of those.
+Key = tuple[bytes, frozenset[tuple[Hashable, int]]]
+_keys: weakref.WeakKeyDictionary[Any, Key] = weakref.WeakKeyDictionary()
 
 
-def key(jaxpr: Any) -> Hashable:
+def key(jaxpr: Any) -> Key:
     """Of its operations and the values of its constants. Python callbacks go by their own `==`."""
     if jaxpr not in _keys:
         walk = _Walk()

@@ -10,7 +10,6 @@ import dataclasses
 import enum
 import functools
 import hashlib
-import inspect
 import math
 import numbers
 import os
@@ -100,18 +99,21 @@ def _object(node: Any) -> dict[str, Any]:
     else:
         name = str(getattr(node, "__name__", kind.__name__))
         return {"type": name, "own": True, **_fields({}, _arguments(node)), **_fingerprint(node)}
-    own = {} if kind.__module__.startswith("jaxrl.") else {"own": True}
-    return {"type": kind.__name__, **own, **_fields(traced, static), **_fingerprint(node)}
+    mark = {} if kind.__module__.startswith("jaxrl.") else {"own": True}
+    return {"type": kind.__name__, **mark, **_fields(traced, static), **_fingerprint(node)}
 
 
 def _fingerprint(node: Any) -> dict[str, Any]:
-    if not callable(node) or isinstance(node, type) or dataclasses.is_dataclass(node):
+    is_function = callable(node) and not (isinstance(node, type) or dataclasses.is_dataclass(node))
+    if not (is_function or fingerprints.is_optimizer(node)):
         return {}
+    outer = _within.get()[:-1]
     # A partial is taken whole, and a host env's function would start simulators.
-    if any(isinstance(each, functools.partial | HostEnv) for each in _within.get()[:-1]):
+    if any(isinstance(each, functools.partial | HostEnv) for each in outer):
         return {}
+    env = next((each for each in reversed(outer) if isinstance(each, Env)), None)
     with contextlib.suppress(Exception):
-        return {"fingerprint": fingerprints.of(node)}
+        return {"jaxpr": fingerprints.of(node, env)}
     return {}
 
 
@@ -121,12 +123,12 @@ def _arguments(function: Any, depth: int = 4) -> dict[str, Any]:
     They are also all that version 1 of the formats knows of it.
     """
     found = {}
-    if depth and inspect.isfunction(function) and str(function.__module__).startswith("optax."):
-        with contextlib.suppress(ValueError):  # from a dict whose keys cannot be sorted
-            for name, value in leaves.named(fingerprints.captured(function)).items():
-                if isinstance(value, int | float):
-                    found[name] = value
-                found |= {f"{name}/{n}": x for n, x in _arguments(value, depth - 1).items()}
+    with contextlib.suppress(ValueError):  # from a dict whose keys cannot be sorted
+        closure = fingerprints.optax_closure(function) if depth else {}
+        for name, value in leaves.named(closure).items():
+            if isinstance(value, int | float):
+                found[name] = value
+            found |= {f"{name}/{n}": x for n, x in _arguments(value, depth - 1).items()}
     return found
 
 
@@ -163,10 +165,12 @@ def edits(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[str]:
         for key in old:
             yield from edits(old[key], new.get(key), (*path, key))
     elif isinstance(old, dict) and isinstance(new, dict) and _kind(old) == _kind(new):
-        if "fingerprint" in old and "fingerprint" in new:
-            if fingerprints.differ(old["fingerprint"], new["fingerprint"]):
+        if "fingerprint" in old:  # as up to jaxrl 0.2, of code that is no longer read
+            return
+        if "jaxpr" in old and "jaxpr" in new:
+            if fingerprints.differ(old["jaxpr"], new["jaxpr"]):
                 yield ".".join(path)
-        elif "fingerprint" in new:  # and `old` is of version 1
+        elif "jaxpr" in new and not old["traced"]:  # a function, as version 1 has it
             if leaves.named(old["static"]).keys() != leaves.named(new["static"]).keys():
                 yield ".".join(path)
         elif "list" in old:
@@ -232,8 +236,6 @@ def brief(node: Any) -> str:
         return f"{node['withheld']} (which is not stored)"
     if "list" in node:
         return brief(node["list"])
-    return (
-        f"an array of shape {tuple(node['shape'])}"
-        if "shape" in node
-        else (str(node.get("float") or _kind(node)))
-    )
+    if "shape" in node:
+        return f"an array of shape {tuple(node['shape'])}"
+    return str(node.get("float") or _kind(node))

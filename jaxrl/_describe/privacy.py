@@ -35,7 +35,7 @@ def without_secrets(node: Any, secret: str | None = None) -> Any:
         return [without_secrets(each, secret) for each in node]
     if not isinstance(node, dict) or is_withheld(node):
         return node
-    notation = ("type", "dtype", "fingerprint", "float") if _is_description(node) else ()
+    notation = ("type", "dtype", "jaxpr", "fingerprint", "float") if _is_description(node) else ()
     return {
         n: x if n in notation else without_secrets(x, secret or (n if _SECRET.search(n) else None))
         for n, x in node.items()

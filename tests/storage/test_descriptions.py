@@ -51,13 +51,17 @@ def shipped():
     return found
 
 
+def on_leaves(function):
+    return lambda tree, *_: jax.tree.map(function, tree)
+
+
 SHIPPED = shipped()
 OPTIMIZERS = "inner", "tx", "optimizer", "base_optimizer", "fast_optimizer", "adv_optimizer"
 FUNCTIONS = "f", "measure", "should_transform_fn", "step_size_fn"
 #: Two values for each argument that is not a plain number.
 PAIRS = {
     **dict.fromkeys(OPTIMIZERS, (optax.sgd(0.1), optax.sgd(0.1, nesterov=True, momentum=0.5))),
-    **dict.fromkeys(FUNCTIONS, (lambda x, *_: x > 2, lambda x, *_: x < 2)),
+    **dict.fromkeys(FUNCTIONS, (on_leaves(lambda x: x > 2), on_leaves(lambda x: x < 2))),
     **dict.fromkeys(["mask", "freeze_mask"], ({"a": True, "b": False}, {"a": False, "b": True})),
     "boundaries": ([5], [6]),
     "boundaries_and_scales": ({5: 0.5}, {6: 0.5}),
@@ -67,7 +71,7 @@ PAIRS = {
     "interpolate_type": ("linear", "cosine"),
     "key": (0, 1),
     "measure_name": ("a", "b"),
-    "measures": ({"a": jnp.max}, {"a": jnp.min}),
+    "measures": ({"a": on_leaves(jnp.max)}, {"a": on_leaves(jnp.min)}),
     "param_labels": ({"w": "a"}, {"w": "b"}),
     "schedules": [[optax.constant_schedule(1), optax.constant_schedule(x)] for x in (2, 3)],
     "transforms": [{"a": optax.sgd(0.1), "b": optax.sgd(x)} for x in (0.2, 0.3)],
@@ -81,11 +85,19 @@ WRAPPED = {
 }
 #: With the other arguments at their defaults, these make no difference to what optax returns.
 UNUSED = {(name, "nesterov") for name in ("sgd", "dpsgd", "rmsprop")}
-UNUSED |= {("scale_by_learning_rate", "flip_sign")}
+UNUSED |= {("scale_by_learning_rate", "flip_sign"), ("scale_by_lion", "smooth_beta")}
+#: These name weights or entries of the state, and no jaxpr has names.
+NAMES = {("partition", "param_labels"), ("multi_transform", "param_labels")}
+NAMES |= {("snapshot", "measure_name")}
+#: Their updates need more than gradients and plain weights, so only Python's numbers are noticed.
+UNTRACED = {"lookahead", "momo", "momo_adam", "polyak_sgd", "reduce_on_plateau", "sophia"}
+UNTRACED |= {
+    f"scale_by_{x}" for x in ("backtracking_linesearch", "zoom_linesearch", "polyak", "muon")
+}
 
 
-def choices(function):
-    """Two values for each argument. Floats are NumPy's, whose names a description does not list."""
+def choices(function, number):
+    """Two values for each argument. A description lists no `number` that is NumPy's."""
     for name, parameter in inspect.signature(function).parameters.items():
         default = parameter.default
         if name in PAIRS and (
@@ -94,13 +106,13 @@ def choices(function):
             yield name, PAIRS[name]
         elif default is parameter.empty:
             is_count = any(word in name for word in ("steps", "period", "errors"))
-            yield name, (20, 21) if is_count else (np.float32(0.5), np.float32(0.25))
+            yield name, (20, 21) if is_count else (number(0.5), number(0.25))
         elif isinstance(default, bool):
             yield name, (default, not default)
         elif isinstance(default, int):
             yield name, (default, default + 1)
         elif isinstance(default, float) and np.isfinite(default):
-            yield name, (np.float32(default), np.float32(default * 0.75 or 0.01))
+            yield name, (number(default), number(default * 0.75 or 0.01))
 
 
 def agent_with(made):
@@ -110,16 +122,16 @@ def agent_with(made):
 @pytest.mark.parametrize("name", SHIPPED)
 def test_every_argument_of_all_that_optax_ships_is_noticed(name):
     function = WRAPPED.get(name, SHIPPED[name])
-    pairs = dict(choices(function))
-    usual = {argument: pair[0] for argument, pair in pairs.items()}
-    record = stored(agent_with(function(**usual)))
-    assert complaint(record, agent_with(function(**usual))) is None
+    pairs = dict(choices(function, float if name in UNTRACED else np.float32))
+    defaults = {argument: pair[0] for argument, pair in pairs.items()}
+    record = stored(agent_with(function(**defaults)))
+    assert complaint(record, agent_with(function(**defaults))) is None
     missed = {
         (name, argument)
         for argument, pair in pairs.items()
-        if not complaint(record, agent_with(function(**usual | {argument: pair[1]})))
+        if not complaint(record, agent_with(function(**defaults | {argument: pair[1]})))
     }
-    assert missed <= UNUSED
+    assert missed <= UNUSED | NAMES, missed
 
 
 def script(code, x):
@@ -157,11 +169,12 @@ SCRIPTS = [
     "agent = PPO(optimizer=lambda rate: optax.MultiSteps(optax.adam(rate), X))",
     "agent = PPO(optimizer=optax.MultiSteps(optax.adam(0.1), X).gradient_transformation())",
     "agent = PPO(optimizer=optax.adam(optax.exponential_decay(0.1, X, 0.5)))",
-    "mask = lambda p: jax.tree.map(lambda x: x.ndim > X, p)\n"
+    "mask = lambda p: jax.tree.map(lambda x: x.ndim >= X, p)\n"
     "agent = PPO(optimizer=functools.partial(optax.adamw, mask=mask))",
-    "mask = lambda p: {'actor': options.rate > 2, 'critic': p['critic'] is None}\n"
-    "agent = PPO(optimizer=optax.masked(optax.sgd(0.1), mask))",
-    "agent = PPO(network=linen.Dense(3, kernel_init=linen.initializers.orthogonal(X)))",
+    "parts = {'a': optax.adam(optax.linear_schedule(X, 0, 9)), 'c': optax.sgd(0.1)}\n"
+    "both = optax.partition(parts, {'actor': 'a', 'critic': 'c'})\n"
+    "agent = PPO(optimizer=lambda rate: optax.chain(optax.clip(1), both))",
+    "agent = PPO(activation=lambda x: jax.nn.relu(jax.pure_callback(abs, x, x)) * X)",
 ]
 
 
@@ -176,7 +189,8 @@ def test_a_function_of_your_own_is_noticed(code):
     "code",
     [
         "agent = PPO(learning_rate=lambda count: X + count)",
-        "agent = PPO(optimizer=optax.stateless(lambda grads, params: grads['w'] + params['w']))",
+        "add = lambda x, y: x + y\n"
+        "agent = PPO(optimizer=optax.stateless(lambda *trees: jax.tree.map(add, *trees)))",
     ],
 )
 def test_an_edited_formula_is_noticed(code):
@@ -184,25 +198,69 @@ def test_an_edited_formula_is_noticed(code):
 
 
 def test_a_keyword_that_only_one_env_was_given_is_noticed():
-    usual, light = (jaxrl.envs.make("gymnasium/Pendulum-v1", **more) for more in ({}, {"g": 3.0}))
-    for old, new in (usual, light), (light, usual):
+    plain, light = (jaxrl.envs.make("gymnasium/Pendulum-v1", **more) for more in ({}, {"g": 3.0}))
+    for old, new in (plain, light), (light, plain):
         with pytest.warns(UserWarning, match=r"another env\.g"):
             objects.for_resume("env", stored(old), new, "The run")
 
 
-def test_under_other_versions_the_numbers_decide():
+def test_an_envs_function_is_noticed():
+    def guided(x):
+        weights = np.full(4, x, np.float32)
+        return jaxrl.envs.jump_start(jaxrl.envs.make("CartPole-v1"), lambda obs: obs @ weights > 0)
+
+    def rewarded(x):
+        def reward(prompt, completion):
+            return (x * jnp.arange(4))[completion].sum()
+
+        return jaxrl.envs.from_prompts([[1]], reward, vocab_size=4, completion_length=2)
+
+    for make in guided, rewarded:
+        assert complaint(stored(make(2)), make(2)) is None
+        assert "was trained with another" in complaint(stored(make(2)), make(3))
+
+
+def test_a_function_that_does_not_trace_is_known_by_its_name():
+    code = "def mask(p): return {'actor': X > 2, 'critic': p['critic'] is None}\n"
+    code += "agent = PPO(optimizer=optax.masked(optax.sgd(0.1), mask))"
+    assert complaint(stored(script(code, 2)), script(code, 3)) is None
+    code = "def first(x): return x['actor']\nagent = PPO(activation=first)"
+    renamed = script(code.replace("first", "second"), 2)
+    assert "first and is now your own second" in complaint(stored(script(code, 2)), renamed)
+
+
+def test_under_other_versions_a_jaxpr_is_not_compared():
     record = stored(script(SCRIPTS[1], 2))
-    fingerprint = record["traced"]["learning_rate"]["fingerprint"]
-    fingerprint |= {"exact": "other", "versions": {"jax": "0.0.1"}}
-    assert complaint(record, script(SCRIPTS[1], 2)) is None
-    assert complaint(record, script(SCRIPTS[1], 3))
+    record["traced"]["learning_rate"]["jaxpr"]["versions"]["jax"] = "0.0.1"
+    assert complaint(record, script(SCRIPTS[1], 3)) is None
+
+
+def test_neither_the_precision_nor_the_caches_change_a_description(no_compiling):
+    agent = PPO(activation=lambda x: nn.gelu(x) * (x @ x), optimizer=optax.adamw(0.1))
+    with no_compiling():
+        record = stored(agent)
+    jax.clear_caches()
+    with jax.default_matmul_precision("bfloat16"):
+        assert stored(agent) == record
+
+
+@pytest.mark.parametrize("code", SCRIPTS)
+def test_a_fingerprint_of_an_earlier_release_gives_no_warning(code):
+    def as_released(node):
+        if node.pop("jaxpr", None) and not node["traced"]:
+            node["fingerprint"] = {"exact": "0", "numbers": "0", "versions": {}}
+        return node
+
+    record = json.loads(json.dumps(stored(script(code, 2))), object_hook=as_released)
+    assert complaint(record, script(code, 2)) is None
 
 
 @pytest.mark.full
 def test_another_process_gives_the_same_descriptions(python):
     code = "import json, test_descriptions as t\n"
     code += "print(json.dumps([t.stored(t.script(code, 2)) for code in t.SCRIPTS]))"
-    records = json.loads(python("-c", code, PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}").stdout)
+    path = f"{ROOT}:{ROOT}/tests:{ROOT}/tests/storage"
+    records = json.loads(python("-c", code, PYTHONPATH=path).stdout)
     assert records == [stored(script(code, 2)) for code in SCRIPTS]
 
 
