@@ -1,10 +1,8 @@
 """The public surface: that it changes only on purpose, is documented, and is layered."""
 
 import argparse
-import doctest
 import inspect
 import re
-import warnings
 
 import pytest
 import surface as reference
@@ -81,31 +79,3 @@ def test_the_reference_lists_each_public_module():
     pages = "".join(page.read_text("utf-8") for page in (ROOT / "docs" / "api").glob("*.md"))
     listed = set(re.findall(r"^::: (\S+)", pages, re.M))
     assert {module.__name__ for module in reference.surface()} <= listed
-
-
-@pytest.fixture(scope="module")
-def given():
-    names = {}
-    page = (ROOT / "docs" / "api" / "index.md").read_text("utf-8")
-    exec(
-        re.search(r"```python\n(.*?)```", page, re.S)[1].replace("jaxrl.setup()", ""), names
-    )  # which would outlast the test
-    return names
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("path", [p for p, (*_, x) in NAMES.items() if reference.is_defined(x)])
-def test_the_examples_in_docstrings_run(path, given, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    _, name, value = NAMES[path]
-    within = reference.members(value).values() if inspect.isclass(value) else []
-    runner, examples = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS), []
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        for each in filter(callable, [value, *within]):
-            text = inspect.cleandoc(each.__doc__ or "")
-            test = doctest.DocTestParser().get_doctest(text, dict(given), name, None, 0)
-            examples += test.examples  # with those marked SKIP, which older runners do not count
-            runner.run(test)
-    assert examples
-    assert runner.failures == 0

@@ -2,10 +2,12 @@ import contextlib
 import ctypes
 import gc
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -20,7 +22,7 @@ jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore Ctrl-C.
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parent
 AFRESH = tracing.afresh
 COMPILE = "/jax/core/compile/backend_compile_duration"
 CACHE_SETTINGS = "JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"
@@ -46,8 +48,16 @@ def pytest_configure(config):
         jax.config.update(name.lower(), value)
 
 
+def pytest_ignore_collect(collection_path):
+    """Looking for examples imports a module, and some need an extra or are scripts."""
+    if collection_path.suffix == ".py" and not collection_path.name.startswith("test_"):
+        return ">>> " not in collection_path.read_text("utf-8") or None
+
+
 def group(item):
-    """Tests of one file and one case share compiled programs."""
+    """Tests of one file and one case share compiled programs, as do the docstrings' examples."""
+    if isinstance(item, pytest.DoctestItem):
+        return "examples", None
     return item.path.stem, getattr(item, "callspec", None) and item.callspec.params.get("case")
 
 
@@ -59,7 +69,7 @@ def pytest_collection_modifyitems(items):
         marks = {mark.name for mark in item.iter_markers()}
         if "costly" in marks and case != "ppo":
             marks.add("full" if "in_depth" in marks else "release")
-        if "brief" in marks and "every_agent" not in marks:
+        if file == "examples" or ("brief" in marks and "every_agent" not in marks):
             marks.add("full")
         if "release" in marks:
             item.add_marker(pytest.mark.release)
@@ -89,6 +99,23 @@ def traces_afresh(request):
     edits = request.node.get_closest_marker("edits_code")
     with mock.patch.object(tracing, "afresh", AFRESH if edits else tracing.afresh):
         yield
+
+
+@pytest.fixture(scope="session")
+def example_names(doctest_namespace):
+    """Those that the reference says its examples assume."""
+    page = (ROOT / "docs" / "api" / "index.md").read_text("utf-8")
+    code = re.search(r"```python\n(.*?)```", page, re.S)[1]
+    exec(code.replace("jaxrl.setup()", ""), doctest_namespace)  # which would outlast the examples
+
+
+@pytest.fixture(autouse=True)
+def examples_run_as_a_user_would(request):
+    if isinstance(request.node, pytest.DoctestItem):
+        request.getfixturevalue("example_names")
+        request.node.dtest.globs.clear()  # A user lacks the names of the example's module.
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+        warnings.simplefilter("error", UserWarning)  # pytest restores the filters after each test
 
 
 @pytest.fixture
