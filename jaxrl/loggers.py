@@ -120,8 +120,7 @@ class TensorBoard(Logger):
                     file.write(b"".join(records))
             except OSError as error:
                 del self._files[run]  # it may end in half a record
-                message = f"Some events were not written to {folder} ({error.strerror})."
-                warn(message)
+                warn(f"Some events were not written to {folder} ({error.strerror}).")
 
     def close(self) -> None:
         self.flush()
@@ -144,7 +143,8 @@ class WandB(Logger):
     def __call__(self, report: Report) -> None:
         if report.name not in self._runs:
             self._runs[report.name] = self._start(report)
-        self._runs[report.name].log(_defined(report), step=report.step, commit=True)
+        defined = {name: x for name, x in report.metrics.items() if not math.isnan(x)}
+        self._runs[report.name].log(defined, step=report.step, commit=True)
 
     def close(self) -> None:
         while self._runs:
@@ -168,7 +168,3 @@ class WandB(Logger):
             options.setdefault("resume", "allow")
         options.setdefault("settings", {"quiet": True, "console": "off"})
         return self._wandb.init(**options, reinit="create_new")
-
-
-def _defined(report: Report) -> dict[str, float]:
-    return {name: value for name, value in report.metrics.items() if not math.isnan(value)}

@@ -17,19 +17,14 @@ def through(fast: Callable[[], Result], plain: Callable[[], Result]) -> Result:
     """
     if jax.config.jax_debug_key_reuse:  # type: ignore[attr-defined]
         return fast()  # That check cannot look into a custom rule, and takes it to use every key.
-    (first, shapes) = jax.make_jaxpr(fast, return_shape=True)()
+    first, shapes = jax.make_jaxpr(fast, return_shape=True)()
     second = jax.make_jaxpr(plain)()
-
-    def run(jaxpr: Any, consts: Any) -> Any:
-        return jax.core.eval_jaxpr(jaxpr, consts)
-
-    run_fast, run_plain = (functools.partial(run, each.jaxpr) for each in (first, second))
+    run_fast = functools.partial(jax.core.eval_jaxpr, first.jaxpr)
+    run_plain = functools.partial(jax.core.eval_jaxpr, second.jaxpr)
     either = jax.custom_jvp(lambda consts, _: run_fast(consts))
     either.defjvp(lambda consts, tangents: jax.jvp(run_plain, consts[1:], tangents[1:]))
-    result: Result = jax.tree.unflatten(
-        jax.tree.structure(shapes), either(list(first.consts), list(second.consts))
-    )
-    return result
+    outputs = either(list(first.consts), list(second.consts))
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
 def bounded_loop(start: Any, end: Any, most: int, step: Callable[..., Any], carry: Any) -> Any:

@@ -45,8 +45,7 @@ def exact_scan(step: Step, start: Any, xs: Any) -> tuple[Any, Any]:
     if not split.is_a_loop:
         return jax.lax.scan(step, start, xs)
     drawn = jax.vmap(split.ahead)(xs)
-    shared = split.shared
-    groups = [[i for i, is_so in enumerate(shared) if is_so == each] for each in set(shared)]
+    groups = [[i for i, x in enumerate(split.shared) if x == each] for each in set(split.shared)]
     words = [_as_words(x) for x in drawn]
     rows = [jnp.hstack([words[i].reshape(split.length, -1) for i in group]) for group in groups]
 
@@ -113,6 +112,8 @@ class _Split:
         self._outputs = self._sort(self._jaxpr, names)
         read = [var for each in _needed(self._rest, self._outputs) for var in each.invars]
         self._drawn = list({var: None for var in read + self._outputs if _any([var], self._of_x)})
+        #: For each result of `ahead`, whether it is free of the step's closed-over tracers.
+        self.shared = [var not in self._of_consts for var in self._drawn]
 
     def ahead(self, x: Any) -> list[Any]:
         given = dict(zip(self._x, jax.tree.leaves(x), strict=True))
@@ -123,11 +124,6 @@ class _Split:
         given: Any = dict(zip((*self._carry, *self._drawn), values, strict=True))
         outputs = self._run(self._rest, given, self._outputs)
         return jax.tree.unflatten(jax.tree.structure(self._shapes), outputs)
-
-    @property
-    def shared(self) -> list[bool]:
-        """For each result of `ahead`, whether it is free of the step's closed-over tracers."""
-        return [var not in self._of_consts for var in self._drawn]
 
     def _sort(self, jaxpr: Any, names: dict[core.Var, Any]) -> list[Any]:
         """Files each equation under new variables, and returns those of the outputs."""

@@ -74,5 +74,4 @@ def write(array: jax.Array, rows: jax.Array, first: jax.Array, axis: int = 0) ->
     function.def_vmap(batched)
     differentiable = jax.custom_jvp(lambda *args: function(*args))  # as a `custom_vmap` is not
     differentiable.defjvp(lambda args, tangents: jax.jvp(plain, args, tangents))
-    written: jax.Array = differentiable(array, rows, first)
-    return written
+    return differentiable(array, rows, first)

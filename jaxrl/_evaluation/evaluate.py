@@ -79,8 +79,9 @@ def scored(
         played = python_env.run_episodes(policy, env._for_scoring(), seed, episodes, samples)
         found = {name: jnp.asarray(values) for name, values in played.items()}
     else:
-        options = {"episodes": episodes, "samples": samples, "info": bool(info)}
-        found = _compiled_episodes(policy, env, seed, **options)
+        found = _compiled_episodes(
+            policy, env, seed, episodes=episodes, samples=samples, info=bool(info)
+        )
     faults = {name: found.pop(name, False) for name in (masks.EMPTY, _OUTSIDE, _ENDLESS)}
     if not isinstance(found[RETURN], jax.core.Tracer):
         masks.check_none_empty(env, faults[masks.EMPTY])

@@ -98,8 +98,8 @@ def _actions(policy: Any, space: Any, obs: Any, key: jax.Array | None) -> np.nda
     pieces = []
     for start in range(0, len(jax.tree.leaves(obs)[0]), _ROWS):
         rows = jax.tree.map(lambda x, i=start: x[i : i + _ROWS], obs)
-        own = None if key is None else jax.random.fold_in(key, start)
-        pieces.append(np.asarray(act(policy, space, None, (), rows, own)[0]))
+        rows_key = None if key is None else jax.random.fold_in(key, start)
+        pieces.append(np.asarray(act(policy, space, None, (), rows, rows_key)[0]))
     action = np.concatenate(pieces)
     if action[0].size != np.prod(space.shape) or not np.isfinite(action).all():
         raise ConfigError(f"The policy must give a finite action of {space}, not {action[0]}.")
@@ -122,7 +122,8 @@ def _fit(
     steps: int,
 ) -> jax.Array:
     (obs, action), reward, _, terminated = rows
-    spaces, init_key, key = (spec.observation, spec.action), *jax.random.split(key)
+    spaces = spec.observation, spec.action
+    init_key, key = jax.random.split(key)
     normalizer = ObsNormalizer.init(spaces, epsilon=1e-3)
     normalizer = normalizer.update((obs, to_agent_action(action_space, action)))
     model = critics.StateValue(networks.torso("auto", spaces, sizes, "relu", layer_norm=True))
@@ -139,15 +140,15 @@ def _fit(
     extremes = jnp.concatenate([lasting, jnp.where(terminated.any(), extremes, lasting)])
 
     def value(params: Any, pair: Any) -> jax.Array:
-        return centre + unit * model.apply(params, inputs(pair))  # type: ignore[no-any-return]
+        return centre + unit * model.apply(params, inputs(pair))
 
     def bounded(params: Any, pair: Any) -> jax.Array:  # by what any policy could get
         return jnp.clip(value(params, pair), extremes.min(), extremes.max())
 
     def loss(params: Any, target: Any, batch: Any) -> jax.Array:
         now, reward, then, terminated = batch
-        wanted = reward + jnp.where(terminated, 0, gamma * bounded(target, then))
-        return jnp.square((value(params, now) - wanted) / unit).mean()
+        td_target = reward + jnp.where(terminated, 0, gamma * bounded(target, then))
+        return jnp.square((value(params, now) - td_target) / unit).mean()
 
     def step(carry: Any, key: jax.Array) -> Any:
         params, target, opt_state = carry

@@ -60,10 +60,10 @@ def steps(
             check_inside(env.action_space, is_outside(env.action_space, action))
             got = simulators.step(action)
             ends = got.terminated, got.truncated | (elapsed == limit)
-            reward = last_reward(got.reward, got.next_obs, ends[0] | ends[1])
-            reward = np.where(running, reward, 0)
+            done = ends[0] | ends[1]
+            reward = np.where(running, last_reward(got.reward, got.next_obs, done), 0)
             yield Step(running, obs, action, reward, got.next_obs, *ends, got.info, got.reported)
-            running = running & ~(ends[0] | ends[1])
+            running = running & ~done
             if not running.any():
                 return
     raise endless(env)
@@ -94,9 +94,8 @@ def run_episodes(
     width = env.width or SIDE_BY_SIDE
     for start in range(0, episodes, width):
         count = env.width or min(width, episodes - start)
-        seed = seed_from(key, start)
         memory = policy.init_memory(count) if isinstance(policy, Policy) else ()
-        parts.append(_summary(steps(env, act, memory, count, seed, cut_at=cut_at)))
+        parts.append(_summary(steps(env, act, memory, count, seed_from(key, start), cut_at=cut_at)))
     found = {name: np.concatenate([part[name] for part in parts])[:episodes] for name in parts[0]}
     unreported = {f"final_{name}" for name in REPORTED if name not in env.info_keys}
     return {
@@ -114,15 +113,15 @@ def mean_returns(
     means = []
     for first in range(0, len(policies), together):
         some = policies[first : first + together]
-        own = keys[first : first + together]
+        their_keys = keys[first : first + together]
         if len(some) == 1:
-            found = run_episodes(some[0], env, own[0], episodes, cut_at=cut_at)
+            found = run_episodes(some[0], env, their_keys[0], episodes, cut_at=cut_at)
             means.append(float(found[RETURN].mean()))
             continue
         returns = []
         for start in range(0, episodes, SIDE_BY_SIDE):
             count = min(SIDE_BY_SIDE, episodes - start)
-            seeds = [seed_from(k, start) for k in own]
+            seeds = [seed_from(k, start) for k in their_keys]
             stacked, memory = _stacked(some, count=count)
             act = functools.partial(_step_each, stacked)
             played = steps(env, act, memory, count, *seeds, cut_at=cut_at)

@@ -84,8 +84,14 @@ class Adam(Operation):
         steps = count.astype(jnp.float32) + 1
         scalars = jnp.stack([rate, max_norm, 1 - self.b1**steps, 1 - self.b2**steps], axis=1)
         mu, nu = tuple(moments[: len(moments) // 2]), tuple(moments[len(moments) // 2 :])
-        numbers = {"B1": self.b1, "B2": self.b2, "EPS": self.eps, "EPS_ROOT": self.eps_root}
-        constants: dict[str, Any] = {**self._pieces(), **numbers, "CLIPS": self.clips}
+        constants = {
+            **self._pieces(),
+            "B1": self.b1,
+            "B2": self.b2,
+            "EPS": self.eps,
+            "EPS_ROOT": self.eps_root,
+            "CLIPS": self.clips,
+        }
         reads = scalars, tuple(grads)
         return Launch(step, len(rate), self.warps, constants, reads, (tuple(params), mu, nu))
 

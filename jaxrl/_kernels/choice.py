@@ -71,8 +71,7 @@ def may_fuse() -> bool:
 
 
 def card() -> Card | None:
-    found: Card | None = _fusing.value
-    return found
+    return _fusing.value
 
 
 def _find_card() -> Card | str:
@@ -124,7 +123,7 @@ def approved(operation: Op, card: Card) -> Op | None:
             return None
         if (variant := fitting.result()) and card.is_present:
             checks[variant] = _checked(variant, card)
-        return variant  # type: ignore[no-any-return]
+        return variant
 
 
 @contextlib.contextmanager

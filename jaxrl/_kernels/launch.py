@@ -50,8 +50,12 @@ class Launch(NamedTuple):
     def options(self, card: Card) -> dict[str, Any]:
         # The oldest PTX that knows the card, since XLA's assembler may be older than Triton's.
         ptx = 87 if card.capability in (80, 86, 87, 89, 90, 100, 120) else 88
-        more = {"num_stages": 1, "enable_fp_fusion": True}
-        return {"num_warps": self.warps, "ptx_version": ptx} | more
+        return {
+            "num_warps": self.warps,
+            "ptx_version": ptx,
+            "num_stages": 1,
+            "enable_fp_fusion": True,
+        }
 
 
 class Usage(NamedTuple):

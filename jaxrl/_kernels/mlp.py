@@ -173,12 +173,12 @@ class Backward(Forward):
         inputs, *others = self.layout.blocks
         return self._last_block(inputs) if self.of_inputs else inputs, *others
 
-    def wanted(self, of_x: Any, *of_weights: Any) -> list[Any]:
+    def selected(self, of_x: Any, *of_weights: Any) -> list[Any]:
         return [of_x] * self.of_inputs + list(of_weights) * self.of_weights
 
     def reference(self, *arrays: Any) -> list[Any]:
         _, pull_back = jax.vjp(super().reference, *arrays[:-1])
-        return self.wanted(*pull_back([arrays[-1]]))
+        return self.selected(*pull_back([arrays[-1]]))
 
     def launch(self, x: Any, *more: Any) -> Launch:
         from jaxrl._kernels.triton_mlp import backward
@@ -258,28 +258,27 @@ def _jvp(arrays: Any, tangents: Any, operation: Forward, card: Card) -> Any:
         _explain(layout, "the kernel of its gradient would spill registers")
         return jax.jvp(operation.on_xla, list(arrays), tangents)
     results = _forward_p.bind(*arrays, operation=operation, card=card)
-    wanted = approved.wanted(*tangents)
-    return results, _tangent_p.bind(*arrays, *wanted, operation=approved, card=card)
+    moved = approved.selected(*tangents)
+    return results, _tangent_p.bind(*arrays, *moved, operation=approved, card=card)
 
 
-def _count(operation: Backward) -> int:
-    """Of the forward pass's arrays."""
-    return 1 + sum(map(len, operation.layout.shapes))
+def _operands(given: Any, operation: Backward) -> tuple[Any, Any]:
+    """The forward pass's arrays, and the tangents of those that have one."""
+    count = 1 + sum(map(len, operation.layout.shapes))
+    return given[:count], given[count:]
 
 
 def _tangent(*given: Any, operation: Backward, card: Card) -> list[Any]:
-    arrays = given[: _count(operation)]
-    moved = given[_count(operation) :]
+    arrays, moved = _operands(given, operation)
     tangents = [jnp.zeros_like(x) for x in arrays]
-    for place, tangent in zip(operation.wanted(*range(len(arrays))), moved, strict=True):
+    for place, tangent in zip(operation.selected(*range(len(arrays))), moved, strict=True):
         tangents[place] = tangent
     forward = jax.vmap(functools.partial(Forward.reference, operation))
     return list(jax.jvp(forward, list(arrays), tangents)[1])
 
 
 def _transpose(cotangents: Any, *given: Any, operation: Backward, card: Card) -> list[Any]:
-    arrays = given[: _count(operation)]
-    moved = given[_count(operation) :]
+    arrays, moved = _operands(given, operation)
     if isinstance(cotangents[0], ad.Zero):
         return [None] * len(given)
     grads = _backward_p.bind(*arrays, *cotangents, operation=operation, card=card)

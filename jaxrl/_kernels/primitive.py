@@ -96,8 +96,8 @@ def _varying_alike(arrays: list[jax.Array]) -> list[jax.Array]:
     varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
     every = frozenset().union(*varying)
     return [
-        x if own == every else jax.lax.pcast(x, tuple(every - own), to="varying")
-        for x, own in zip(arrays, varying, strict=True)
+        x if axes == every else jax.lax.pcast(x, tuple(every - axes), to="varying")
+        for x, axes in zip(arrays, varying, strict=True)
     ]
 
 
@@ -106,7 +106,7 @@ def operations_in(jaxpr: Any) -> set[Operation]:
 
     @functools.cache
     def search(jaxpr: Any) -> set[Operation]:
-        own = {each.params["operation"] for each in jaxpr.eqns if each.primitive in _PRIMITIVES}
-        return own.union(*map(search, core.subjaxprs(jaxpr)))
+        found = {each.params["operation"] for each in jaxpr.eqns if each.primitive in _PRIMITIVES}
+        return found.union(*map(search, core.subjaxprs(jaxpr)))
 
     return set() if choice.failures else search(jaxpr)

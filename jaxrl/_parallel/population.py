@@ -40,14 +40,12 @@ class Population(Struct):
     @classmethod
     def single(cls, problem: Problem, seed: int) -> "Population":
         values, structure = jax.tree.flatten(problem)
-        batched = [None] * len(values)
-        replicated = [_strong(leaf) for leaf in values]
         return cls(
             seeds=np.uint32(seed),
             replica=None,
             count=np.int32(1),
-            batched=batched,
-            replicated=replicated,
+            batched=[None] * len(values),
+            replicated=[_strong(leaf) for leaf in values],
             structure=structure,
             mesh=None,
         )
@@ -97,17 +95,15 @@ class Population(Struct):
     @property
     def first_problem(self) -> Problem:
         pairs = zip(self.batched, self.replicated, strict=True)
-        problem: Problem = self.structure.unflatten([b if a is None else a[0] for a, b in pairs])
-        return problem
+        return self.structure.unflatten([b if a is None else a[0] for a, b in pairs])
 
     def put(self, batched: Any, replicated: Any) -> tuple[Any, Any]:
         """Place per-member and replicated arrays, or `ShapeDtypeStruct`s, on the devices."""
-        mesh = self.mesh
 
         def place(leaf: Any, *axes: str) -> Any:
-            sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec(*axes))
+            sharding = None if self.mesh is None else NamedSharding(self.mesh, PartitionSpec(*axes))
             if isinstance(leaf, jax.ShapeDtypeStruct):
-                return leaf if mesh is None else leaf.update(sharding=sharding)
+                return leaf if sharding is None else leaf.update(sharding=sharding)
             if isinstance(leaf, LazyArray):
                 if sharding is None:
                     return jax.device_put(np.asarray(leaf))
@@ -141,11 +137,10 @@ class Population(Struct):
     def rows(self) -> dict[Any, range]:
         """The members or replicas on each of this process's devices, without those that fill up."""
         share = np.size(self.seeds) // len(self.devices)
-        me = jax.process_index()
         return {
             device: range(i * share, min((i + 1) * share, int(self.count)))
             for i, device in enumerate(self.devices)
-            if device.process_index == me
+            if device.process_index == jax.process_index()
         }
 
     def shards(self, array: Any, copy: bool = False, count: int | None = None) -> Shards:
@@ -229,24 +224,16 @@ def join(batched: TrainState, clock: Any) -> TrainState:
 def member_state(state: TrainState, index: int) -> TrainState:
     """One member's state out of a population's, free of the population's devices. A copy."""
     if state.key.ndim == 0:
-        return jax.tree.map(lambda x: by_bits(lambda x: jax.device_put(np.array(x)), x), state)  # type: ignore[no-any-return]
+        return jax.tree.map(lambda x: by_bits(lambda x: jax.device_put(np.array(x)), x), state)
 
     def take(leaf: Any) -> jax.Array:
         if not isinstance(leaf, jax.Array):
             return jax.device_put(np.array(leaf[index]))
         # From its own shard: gathering them all would copy every member's replay buffer.
-        start, shard = max(
-            (
-                (s.index[0].start or 0, s)
-                for s in leaf.addressable_shards
-                if (s.index[0].start or 0) <= index
-            ),
-            key=lambda pair: pair[0],
-        )
-        on_host = shard.device.platform == "cpu"  # where NumPy gets a view, and nothing compiles
-        return jax.device_put(
-            np.array((np.asarray(shard.data) if on_host else shard.data)[index - start])
-        )
+        shard = next(s for s in leaf.addressable_shards if index in range(len(leaf))[s.index[0]])
+        # On CPU NumPy gets a view, and nothing compiles.
+        rows = np.asarray(shard.data) if shard.device.platform == "cpu" else shard.data
+        return jax.device_put(np.array(rows[index - (shard.index[0].start or 0)]))
 
     batched, clock = split(state)
     batched = jax.tree.map(lambda leaf: by_bits(take, leaf), batched)

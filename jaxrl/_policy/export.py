@@ -49,12 +49,10 @@ class _Program:
 
     def __init__(self, policy: Any) -> None:
         self.policy = policy
-        spaces = policy.spec.observation
-        structure = jax.tree.structure(spaces, is_space)
-        shapes = policy.frame_shapes or [x.shape for x in jax.tree.leaves(spaces, is_space)]
-        pairs = zip(shapes, jax.tree.leaves(spaces, is_space), strict=True)
+        spaces, structure = jax.tree.flatten(policy.spec.observation, is_space)
+        pairs = zip(policy.frame_shapes or [x.shape for x in spaces], spaces, strict=True)
         obs = unprivileged(jax.tree.unflatten(structure, [_like(a, b.dtype) for a, b in pairs]))
-        self.spaces = unprivileged(spaces)
+        self.spaces = unprivileged(policy.spec.observation)
         self.first = jax.tree.map(lambda x: x[0], policy.init_memory())
         memory = jax.eval_shape(lambda: self.first)
         stacks = map_spaces(lambda s: _like(s.shape, s.dtype), self.spaces)
@@ -87,11 +85,11 @@ class _Program:
 
         spaces = jax.tree.leaves(self.spaces, is_space)
         obs = jax.tree.unflatten(jax.tree.structure(obs), map(pushed, spaces, jax.tree.leaves(obs)))
-        own = memory.get("agent", self.first)
-        action, own = self._step(
-            jax.tree.map(lambda *x: jnp.where(started, *x), own, self.first), obs
+        agent_memory = memory.get("agent", self.first)
+        action, agent_memory = self._step(
+            jax.tree.map(lambda *x: jnp.where(started, *x), agent_memory, self.first), obs
         )
-        after = {"agent": own, "frames": _one_or_all(stacks), "started": jnp.bool_(True)}
+        after = {"agent": agent_memory, "frames": _one_or_all(stacks), "started": jnp.bool_(True)}
         return action, {name: after[name] for name in memory}
 
     def _step(self, memory: Any, obs: Any) -> Any:
@@ -101,10 +99,9 @@ class _Program:
     def check(self, run: Callable[[dict[str, Any]], Any], target: str) -> None:
         """Raise a `ConfigError` unless `run`, from batches of `inputs`, acts as the policy does."""
         count = spot_checks.COUNT
-        policy = self.policy
         inputs = jax.tree.map(lambda x: np.zeros((count, *x.shape), x.dtype), self.inputs)
-        memory = policy.init_memory(count)
-        wanted = []
+        memory = self.policy.init_memory(count)
+        expected = []
         got = []
         stack = None
         for step in range(spot_checks.STEPS + 1):
@@ -112,15 +109,15 @@ class _Program:
             inputs["obs"] = jax.tree.map(_newest, drawn, self.inputs["obs"])
             stack = jax.tree.map(_stacked, drawn, inputs["obs"], *[stack] * (stack is not None))
             with jax.default_matmul_precision("highest"):
-                action, memory = policy.step(memory, stack)
+                action, memory = self.policy.step(memory, stack)
             ours = run(inputs)
             if "memory" in inputs:
                 ours, inputs["memory"] = ours
-            wanted.append(np.asarray(action))
+            expected.append(np.asarray(action))
             got.append(np.asarray(ours))
-        if not spot_checks.agree(policy, np.concatenate(wanted), np.concatenate(got)):
+        if not spot_checks.agree(self.policy, np.concatenate(expected), np.concatenate(got)):
             raise ConfigError(
-                f"As {target}, this {type(policy.agent).__name__} policy would choose other "
+                f"As {target}, this {type(self.policy.agent).__name__} policy would choose other "
                 "actions than it does, so no file was written. Try another format, or `save` it."
             )
 

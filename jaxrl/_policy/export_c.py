@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._policy.export_graph import FLOAT, INT, REDUCTIONS, Graph, Inexpressible, Node, Port
+from jaxrl._policy.export_graph import FLOAT, INT, REDUCTIONS, Graph, Inexpressible, Node
 from jaxrl._utils.errors import ConfigError
 
 _FUNCTIONS = "exp", "log", "tanh", "sqrt", "erf", "sin", "cos", "floor"
@@ -118,23 +118,23 @@ class _Writer:
             yield f"{_type(dtype)} {name}[{size}];"
 
     def statements(self) -> Iterator[str]:
-        graph = self.graph
-        readers: list[Any] = [*graph.nodes, *(Node("", [x.value], 0, INT) for x in graph.outputs)]
+        readers: list[Any] = [
+            *self.graph.nodes,
+            *(Node("", [x.value], 0, INT) for x in self.graph.outputs),
+        ]
         last = {x: node for node in readers for x in node.inputs if isinstance(x, Node)}
-        for port in graph.inputs:
+        for port in self.graph.inputs:
             if port.value in last:
                 given = f"({_type(port.value.dtype)}){_identifier(port.name)}[i]"
                 yield _loop(port.value.size, f"{self.allocate(port.value)}[i] = {given};")
             else:
                 yield f"(void){_identifier(port.name)};"
-        for node in graph.nodes:
+        for node in self.graph.nodes:
             yield from self.written(node, self.allocate(node))
             self.names = {x: name for x, name in self.names.items() if last[x] is not node}
-        yield from map(self.returned, graph.outputs)
-
-    def returned(self, port: Port) -> str:
-        value = f"({_type(port.dtype)}){self.at(port.value)}"
-        return _loop(port.value.size, f"{_identifier(port.name)}[i] = {value};")
+        for port in self.graph.outputs:
+            value = f"({_type(port.dtype)}){self.at(port.value)}"
+            yield _loop(port.value.size, f"{_identifier(port.name)}[i] = {value};")
 
     def allocate(self, node: Node) -> str:
         """A buffer that nothing will read again, or else a new one."""
@@ -154,36 +154,34 @@ class _Writer:
         return f"c{len(self.constants) - 1}[{index}]"
 
     def written(self, node: Node, out: str) -> Iterator[str]:
-        op = node.op
         inputs = node.inputs
-        if op == "conv":
+        if node.op == "conv":
             raise Inexpressible("a convolution")
-        if op == "concatenate":
+        if node.op == "concatenate":
             starts = itertools.accumulate((x.size for x in inputs), initial=0)
             for x, start in zip(inputs, starts, strict=False):
                 yield _loop(x.size, f"{out}[{start} + i] = {self.at(x)};")
-        elif op == "take":
+        elif node.op == "take":
             index = node.params["index"].astype(INT)
             steps = np.unique(np.diff(index))
             place = f"{index[0]} + {steps[0]} * i" if len(steps) == 1 else self.at(index)
             yield _loop(node.size, f"{out}[i] = {self.at(inputs[0], place)};")
-        elif op == "lookup":
+        elif node.op == "lookup":
             yield _loop(node.size, f"{out}[i] = {self.at(inputs[0], self.at(inputs[1]))};")
-        elif op == "matmul":
+        elif node.op == "matmul":
             _, rows, terms, columns = node.params["sizes"]
             x = self.at(inputs[0], f"i * {terms} + k")
             y = self.at(inputs[1], f"(i / {rows} * {terms} + k) * {columns} + j")
             yield _loop(node.size, f"{out}[i] = 0;")
             row = _loop(columns, f"{out}[i * {columns} + j] += {x} * {y};", "j")
             yield _loop(node.size // columns, _loop(terms, row, "k"))
-        elif op in REDUCTIONS:
+        elif node.op in REDUCTIONS:
             yield from self.reduction(node, out)
         else:
-            operands = list(map(self.at, inputs))
-            formula = _FORMULAS[op]
-            if op in ("max", "min") and node.dtype == FLOAT:  # As in JAX, a NaN is passed on.
+            formula = _FORMULAS[node.op]
+            if node.op in ("max", "min") and node.dtype == FLOAT:  # As in JAX, a NaN is passed on.
                 formula = "{1} != {1} || " + formula
-            value = formula.format(*operands, type=_type(node.dtype))
+            value = formula.format(*map(self.at, inputs), type=_type(node.dtype))
             yield _loop(node.size, f"{out}[i] = {value};")
 
     def reduction(self, node: Node, out: str) -> Iterator[str]:

@@ -33,17 +33,16 @@ class _Writer:
             return helper.make_tensor_value_info(port.name, kind, ["batch", *port.shape])
 
         helper = self.onnx.helper
-        graph = self.graph
-        for port in graph.inputs:
+        for port in self.graph.inputs:
             x = self.reshaped(port.name, port.value.size)
             self.names[port.value] = self.cast(x, port.value.dtype, port.dtype)
-        for node in graph.nodes:
+        for node in self.graph.nodes:
             self.names[node] = self.written(node)
-        for port in graph.outputs:
+        for port in self.graph.outputs:
             x = self.cast(self.batched(port.value), port.dtype, port.value.dtype)
             self.reshaped(x, *port.shape)
             self.nodes[-1].output[0] = port.name
-        ports = (list(map(declared, each)) for each in (graph.inputs, graph.outputs))
+        ports = (list(map(declared, each)) for each in (self.graph.inputs, self.graph.outputs))
         return helper.make_model(
             helper.make_graph(self.nodes, "policy", *ports, self.constants),
             opset_imports=[helper.make_opsetid("", _OPSET)],
@@ -82,58 +81,56 @@ class _Writer:
         return self.add("Expand", x, self.add("Concat", size, [x.size], axis=0))
 
     def written(self, node: Node) -> str:
-        op = node.op
         inputs = node.inputs
-        params = node.params
-        name = _NAMES.get(op, op.title().replace("_", ""))
+        name = _NAMES.get(node.op, node.op.title().replace("_", ""))
         if not any(isinstance(x, Node) for x in inputs):
             inputs = list(map(self.batched, inputs))
-        if op == "take" and "axes" in params:
-            axes = [0, *(int(i) + 1 for i in params["axes"])]
-            x = self.add("Transpose", self.reshaped(inputs[0], *params["shape"]), perm=axes)
+        if node.op == "take" and "axes" in node.params:
+            axes = [0, *(int(i) + 1 for i in node.params["axes"])]
+            x = self.add("Transpose", self.reshaped(inputs[0], *node.params["shape"]), perm=axes)
             return self.reshaped(x, node.size)
-        if op == "take":
-            return self.add("Gather", inputs[0], params["index"].astype(INT), axis=1)
-        if op == "lookup" and isinstance(inputs[0], Node):
+        if node.op == "take":
+            return self.add("Gather", inputs[0], node.params["index"].astype(INT), axis=1)
+        if node.op == "lookup" and isinstance(inputs[0], Node):
             return self.add("GatherElements", *inputs, axis=1)
-        if op == "lookup":
+        if node.op == "lookup":
             return self.add("Gather", *inputs, axis=0)
-        if op == "concatenate":
+        if node.op == "concatenate":
             return self.add("Concat", *map(self.batched, inputs), axis=1)
-        if op == "matmul":
+        if node.op == "matmul":
             return self.matmul(node)
-        if op == "conv":
+        if node.op == "conv":
             return self.convolution(node)
-        if op in REDUCTIONS:
+        if node.op in REDUCTIONS:
             rows = self.reshaped(inputs[0], node.size, inputs[0].size // node.size)
-            if op.startswith("arg"):
+            if node.op.startswith("arg"):
                 return self.cast(self.add(name, rows, axis=2, keepdims=0), INT)
             return self.add(name, rows, [2], keepdims=0)
-        if op == "convert":
+        if node.op == "convert":
             return self.cast(inputs[0], node.dtype)
-        if op == "select":
+        if node.op == "select":
             return self.add("Where", self.cast(inputs[0], bool), inputs[2], inputs[1])
-        if op in _COMPARISONS:
-            return self.cast(self.add(_COMPARISONS[op], *inputs), INT)
+        if node.op in _COMPARISONS:
+            return self.cast(self.add(_COMPARISONS[node.op], *inputs), INT)
         return self.add(name, *inputs)
 
     def matmul(self, node: Node) -> str:
-        (x, y) = node.inputs
-        (batch, rows, terms, columns) = node.params["sizes"]
+        x, y = node.inputs
+        batch, rows, terms, columns = node.params["sizes"]
         if batch == rows == 1 and not isinstance(y, Node):  # a plain layer
             return self.add("MatMul", x, y.reshape(terms, columns))
-        x, y = self.reshaped(x, batch, rows, terms), self.reshaped(y, batch, terms, columns)
+        x = self.reshaped(x, batch, rows, terms)
+        y = self.reshaped(y, batch, terms, columns)
         return self.reshaped(self.add("MatMul", x, y), node.size)
 
     def convolution(self, node: Node) -> str:
-        params = node.params
         result = self.add(
             "Conv",
-            self.add("Reshape", node.inputs[0], [-1, *params["shape"][1:]]),
-            params["kernel"],
-            strides=params["window_strides"],
-            pads=np.transpose(params["padding"]).ravel().tolist(),
-            dilations=params["rhs_dilation"],
-            group=params["feature_group_count"],
+            self.add("Reshape", node.inputs[0], [-1, *node.params["shape"][1:]]),
+            node.params["kernel"],
+            strides=node.params["window_strides"],
+            pads=np.transpose(node.params["padding"]).ravel().tolist(),
+            dilations=node.params["rhs_dilation"],
+            group=node.params["feature_group_count"],
         )
         return self.add("Reshape", result, [-1, node.size])

@@ -71,8 +71,7 @@ def _run(closed: Any, args: Sequence[Any], float_types: set[str]) -> list[Any]:
         return np.asarray(var.val, var.aval.dtype) if hasattr(var, "val") else values[var]
 
     whole = getattr(closed, "jaxpr", closed)
-    jaxpr: Any
-    jaxpr, _ = partial_eval.dce_jaxpr(whole, [True] * len(whole.outvars), instantiate=True)
+    jaxpr: Any = partial_eval.dce_jaxpr(whole, [True] * len(whole.outvars), instantiate=True)[0]
     given = *getattr(closed, "consts", ()), *args
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
     for eqn in jaxpr.eqns:
@@ -98,8 +97,9 @@ def _bind(eqn: Any, args: Sequence[Any], **changes: Any) -> list[Any]:
 
 
 #: What both formats have, beside `convert`, `round` and `select`.
-_ELEMENTWISE = "add sub mul div neg max min abs eq lt le exp log tanh logistic sqrt pow erf sin cos"
-_ELEMENTWISE += " floor"
+_ELEMENTWISE = (
+    "add sub mul div neg max min abs eq lt le exp log tanh logistic sqrt pow erf sin cos floor"
+)
 _REWRITES: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(elementwise, name) for name in _ELEMENTWISE.split()},
     "gt": lambda x, y: elementwise("lt", y, x),
@@ -122,23 +122,28 @@ _LOGIC: dict[str, Callable[..., Any]] = {
     "not": lambda x: elementwise("sub", 1, x),
 }
 _OTHERS = "select_n", "round", "convert_element_type", "integer_pow"
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "custom_vmap_call": "call"}
-_CALLS |= dict.fromkeys(["closed_call", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr")
+_CALLS = {
+    **dict.fromkeys(["jit", "remat2"], "jaxpr"),
+    **dict.fromkeys(["closed_call", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
+    "custom_vmap_call": "call",
+}
 #: How many operands hold values that are moved. The others say where to.
-_MOVES = dict.fromkeys(["broadcast_in_dim", "copy", "reshape", "rev", "slice", "squeeze"], 1)
-_MOVES |= dict.fromkeys(["dynamic_slice", "gather", "split", "stop_gradient", "tile", "unstack"], 1)
-_MOVES |= {"pad": 2, "dynamic_update_slice": 2, "concatenate": 10**9, "stack": 10**9}
+_MOVES = {
+    **dict.fromkeys(["broadcast_in_dim", "copy", "reshape", "rev", "slice", "squeeze"], 1),
+    **dict.fromkeys(["dynamic_slice", "gather", "split", "stop_gradient", "tile", "unstack"], 1),
+    **dict.fromkeys(["pad", "dynamic_update_slice"], 2),
+    **dict.fromkeys(["concatenate", "stack"], 10**9),
+}
 
 
 def _apply(eqn: Any, args: list[Any]) -> list[Any]:
     name = eqn.primitive.name
-    params = eqn.params
     out = eqn.outvars[0].aval
     avals = [var.aval for var in eqn.invars]
     if name in _MOVES and not any(isinstance(x, Node) for x in args[_MOVES[name] :]):
         return _move(eqn, args[: _MOVES[name]], args[_MOVES[name] :])
     if name == "transpose":
-        return [transposed(args[0], avals[0].shape, params["permutation"])]
+        return [transposed(args[0], avals[0].shape, eqn.params["permutation"])]
     if name in _STRUCTURED:
         return [_STRUCTURED[name](eqn, *args)]
     if name not in (*_REWRITES, *_LOGIC, *_OTHERS):
@@ -148,7 +153,7 @@ def _apply(eqn: Any, args: list[Any]) -> list[Any]:
         return [_LOGIC[name](*args)]
     if name == "select_n" and len(args) == 3:
         return [elementwise("select", *args)]
-    if name == "round" and params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+    if name == "round" and eqn.params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
         return [elementwise("round", *args)]
     if name == "convert_element_type":
         return [_converted(args[0], avals[0].dtype, out)]
@@ -157,7 +162,7 @@ def _apply(eqn: Any, args: list[Any]) -> list[Any]:
     if is_whole and (may_wrap or name in ("div", "integer_pow")):
         raise Inexpressible(f"the operation `{name}` on {out.dtype}")
     if name == "integer_pow":
-        return [elementwise("pow", *args, params["y"])]
+        return [elementwise("pow", *args, eqn.params["y"])]
     if name not in _REWRITES or len({type_of(aval) for aval in avals}) > 1:
         raise Inexpressible(f"the operation `{name}`")
     return [_REWRITES[name](*args)]
@@ -200,18 +205,18 @@ def _complex(eqn: Any, args: list[Any]) -> list[Any]:
             return x
         return _Complex(np.real(x), np.imag(x)) if np.iscomplexobj(x) else _Complex(x, x)
 
+    def widened(x: Any, var: Any) -> Any:
+        return broadcast(x, var.aval.shape, eqn.outvars[0].aval.shape)
+
     name = eqn.primitive.name
     split = list(map(parts, args))
     if name == "complex":
-        full = eqn.outvars[0].aval.shape
-        pairs = zip(args, eqn.invars, strict=True)
-        return [_Complex(*(broadcast(x, var.aval.shape, full) for x, var in pairs))]
+        return [_Complex(*map(widened, args, eqn.invars))]
     if name in ("real", "imag"):
         return [getattr(args[0], name)]
     if name == "mul":
         (a, b), (c, d) = (
-            [broadcast(x, var.aval.shape, eqn.outvars[0].aval.shape) for x in each]
-            for each, var in zip(split, eqn.invars, strict=True)
+            [widened(x, var) for x in each] for each, var in zip(split, eqn.invars, strict=True)
         )
         products = [elementwise("mul", x, y) for x, y in ((a, c), (b, d), (a, d), (b, c))]
         return [_Complex(elementwise("sub", *products[:2]), elementwise("add", *products[2:]))]
@@ -222,7 +227,7 @@ def _complex(eqn: Any, args: list[Any]) -> list[Any]:
 
 def _matmul(eqn: Any, x: Any, y: Any) -> Node:
     """Of operands shaped (batch, rows, terms) and (batch, terms, columns)."""
-    (summed, paired) = eqn.params["dimension_numbers"]
+    summed, paired = eqn.params["dimension_numbers"]
     shapes = [v.aval.shape for v in eqn.invars]
     if {type_of(x), type_of(y)} != {FLOAT}:
         raise Inexpressible("a matmul of integers")
@@ -247,14 +252,13 @@ def _reduce(eqn: Any, x: Node) -> Node:
 
 
 def _pool(eqn: Any, x: Node) -> Node:
-    params = eqn.params
     op = eqn.primitive.name.replace("_window", "")
-    if {*params["base_dilation"], *params["window_dilation"]} != {1} or x.dtype != FLOAT:
+    if {*eqn.params["base_dilation"], *eqn.params["window_dilation"]} != {1} or x.dtype != FLOAT:
         raise Inexpressible("pooling that is dilated, or of integers")
     index = np.arange(x.size).reshape(eqn.invars[0].aval.shape)
-    index = np.pad(index, params["padding"], constant_values=x.size)
-    windows = np.lib.stride_tricks.sliding_window_view(index, params["window_dimensions"])
-    windows = windows[tuple(slice(None, None, step) for step in params["window_strides"])]
+    index = np.pad(index, eqn.params["padding"], constant_values=x.size)
+    windows = np.lib.stride_tricks.sliding_window_view(index, eqn.params["window_dimensions"])
+    windows = windows[tuple(slice(None, None, step) for step in eqn.params["window_strides"])]
     padded = join([x, np.array([0 if op == "reduce_sum" else -np.inf], FLOAT)])
     return Node(op, [take(padded, windows)], eqn.outvars[0].aval.size, FLOAT)
 
@@ -262,7 +266,7 @@ def _pool(eqn: Any, x: Node) -> Node:
 def _lookup(eqn: Any, table: Any, ids: Node) -> Node:
     """A gather at indices that vary, as in an embedding. They are clipped to the table."""
     axes = eqn.params["dimension_numbers"]
-    (source, given) = (v.aval for v in eqn.invars)
+    source, given = (v.aval for v in eqn.invars)
     places = np.arange(source.size, dtype=INT).reshape(source.shape)
     (index,) = _bind(eqn, [places, np.zeros(given.shape, INT)], fill_value=-1)
     rows = np.arange(0, given.size, given.shape[-1]).reshape(given.shape[:-1])
@@ -278,15 +282,17 @@ def _lookup(eqn: Any, table: Any, ids: Node) -> Node:
 
 def _convolution(eqn: Any, x: Node, kernel: Any) -> Node:
     """With channels first."""
-    params = eqn.params
     axes = eqn.params["dimension_numbers"]
-    if isinstance(kernel, Node) or {*params["lhs_dilation"], params["batch_group_count"]} != {1}:
+    is_plain = {*eqn.params["lhs_dilation"], eqn.params["batch_group_count"]} == {1}
+    if isinstance(kernel, Node) or not is_plain:
         raise Inexpressible("a convolution that is transposed, or whose kernel varies")
     shape = eqn.invars[0].aval.shape
     out = eqn.outvars[0].aval
-    own: dict[str, Any] = {"shape": [shape[i] for i in axes.lhs_spec]}
-    own["kernel"] = np.asarray(kernel).astype(FLOAT).transpose(axes.rhs_spec)
-    node = Node("conv", [transposed(x, shape, axes.lhs_spec)], out.size, FLOAT, params | own)
+    params = eqn.params | {
+        "shape": [shape[i] for i in axes.lhs_spec],
+        "kernel": np.asarray(kernel).astype(FLOAT).transpose(axes.rhs_spec),
+    }
+    node = Node("conv", [transposed(x, shape, axes.lhs_spec)], out.size, FLOAT, params)
     return transposed(
         node, [out.shape[i] for i in axes.out_spec], np.argsort(axes.out_spec).tolist()
     )

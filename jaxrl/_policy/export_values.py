@@ -39,28 +39,27 @@ def run(graph: Graph, inputs: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _value(node: Node, count: int, *inputs: Any) -> Any:
-    op = node.op
-    params = node.params
-    if op == "take":
-        return inputs[0][:, params["index"]]
-    if op == "lookup":
+    if node.op == "take":
+        return inputs[0][:, node.params["index"]]
+    if node.op == "lookup":
         return np.take_along_axis(inputs[0], inputs[1], axis=1)
-    if op == "concatenate":
+    if node.op == "concatenate":
         return np.concatenate(inputs, axis=1)
-    if op == "matmul":
-        batch, rows, terms, columns = params["sizes"]
+    if node.op == "matmul":
+        batch, rows, terms, columns = node.params["sizes"]
         left = inputs[0].reshape(count, batch, rows, terms)
         return left @ inputs[1].reshape(count, batch, terms, columns)
-    if op == "conv":
+    if node.op == "conv":
         return jax.lax.conv_general_dilated(
-            inputs[0].reshape(-1, *params["shape"][1:]),
-            params["kernel"],
-            params["window_strides"],
-            params["padding"],
-            rhs_dilation=params["rhs_dilation"],
-            feature_group_count=params["feature_group_count"],
+            inputs[0].reshape(-1, *node.params["shape"][1:]),
+            node.params["kernel"],
+            node.params["window_strides"],
+            node.params["padding"],
+            rhs_dilation=node.params["rhs_dilation"],
+            feature_group_count=node.params["feature_group_count"],
             precision="highest",
         )
-    if op in REDUCTIONS:
-        return getattr(np, op.removeprefix("reduce_"))(inputs[0].reshape(count, node.size, -1), 2)
-    return _FUNCTIONS[op](*inputs)
+    if node.op in REDUCTIONS:
+        rows = inputs[0].reshape(count, node.size, -1)
+        return getattr(np, node.op.removeprefix("reduce_"))(rows, axis=2)
+    return _FUNCTIONS[node.op](*inputs)

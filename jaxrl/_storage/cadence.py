@@ -1,5 +1,6 @@
 """When the next checkpoint is due."""
 
+import contextlib
 import datetime
 import math
 import re
@@ -23,10 +24,8 @@ def checked(every: Any) -> int | str | None:
         if match := re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(s|m|min|h)", every):
             return f"{float(match[1]) * _SECONDS[match[2]]:f}".rstrip("0").rstrip(".") + "s"
     else:
-        try:
+        with contextlib.suppress(ConfigError):
             return whole("checkpoint_every", every)
-        except ConfigError:
-            pass
     raise ConfigError(
         f"checkpoint_every={every!r} must be a time such as '30s', '10m' or '2h', or a whole "
         "number of steps."

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -97,28 +97,26 @@ class Saving:
 
         from jaxrl._storage import handlers
 
-        hosts = self._hosts
-        written = self._written
         arrays = handlers.Arrays(self._hosts)
-        names = list(checkpoint.arrays)
+        keys = _keys(checkpoint.arrays)
 
         def seal() -> None:
-            unfinished = written.with_name(written.name + _UNFINISHED)
+            unfinished = self._written.with_name(self._written.name + _UNFINISHED)
             _blank_note(unfinished / _ORBAX)
             known = {f"{_ORBAX}/{name}": crc for name, crc in arrays.sums.items()}
             sums = checksums.of_files(unfinished, unfinished / _ORBAX, known)
-            contents = {"arrays": names, "crc32": sums, "notes": checkpoint.notes}
+            contents = {"arrays": list(keys), "crc32": sums, "notes": checkpoint.notes}
             checksums.write_contents(unfinished, contents)
 
-        others = Series(written.parent).steps() if keep and hosts.is_primary else []
+        others = Series(self._written.parent).steps() if keep and self._hosts.is_primary else []
         options = ocp.CheckpointManagerOptions(
             max_to_keep=keep,
-            step_name_format=_Names(step, written.name, others),
+            step_name_format=_Names(step, self._written.name, others),
             create=False,
             temporary_path_class=handlers.TemporaryPath,
             save_root_metadata=False,
             lightweight_initialize=True,
-            multiprocessing_options=handlers.options_of(hosts),
+            multiprocessing_options=handlers.options_of(self._hosts),
             async_options=ocp.AsyncOptions(
                 timeout_secs=handlers.SECONDS,
                 # A process that fails would never come to these. The handler has the one needed.
@@ -128,11 +126,12 @@ class Saving:
             ),
         )
         # Orbax finds the parts of its packed layout by a glob, which "[64,64]" in a path breaks.
-        handler = handlers.of_trees(arrays, hosts, packed=not glob.has_magic(str(written)))
+        packed = not glob.has_magic(str(self._written))
+        handler = handlers.of_trees(arrays, self._hosts, packed)
         manager = ocp.CheckpointManager(
-            written.parent, options=options, item_handlers={_ORBAX: handler}
+            self._written.parent, options=options, item_handlers={_ORBAX: handler}
         )
-        tree = dict(zip(_keys(names), checkpoint.arrays.values(), strict=True))
+        tree = {keys[name]: array for name, array in checkpoint.arrays.items()}
         items = ocp.args.Composite(**{_ORBAX: ocp.args.PyTreeSave(tree)})
         manager.save(step, args=items, force=True)
         self._manager = manager
@@ -189,9 +188,8 @@ def read(path: Path, hosts: Hosts = ALONE) -> Checkpoint:
         raise ConfigError(f"{path} cannot be read ({refusal}).")
     if damage := hosts.first_text(damage):
         raise Damaged(f"{path} is damaged ({damage}).")
-    keys = dict(zip(contents["arrays"], _keys(contents["arrays"]), strict=True))
-    handler = handlers.of_trees(handlers.Arrays(ALONE), ALONE)
-    with contextlib.closing(handler):
+    keys = _keys(contents["arrays"])
+    with contextlib.closing(handlers.of_trees(handlers.Arrays(ALONE), ALONE)) as handler:
         by_key = handler.restore(epath.Path((path / _ORBAX).resolve()))
     return Checkpoint({name: by_key[key] for name, key in keys.items()}, contents["notes"])
 
@@ -217,8 +215,7 @@ class Series:
                 faults.append(str(error))
                 continue
             if faults:
-                message = f"{' '.join(faults)} Falling back to the checkpoint at step {step:,}."
-                warn(message)
+                warn(f"{' '.join(faults)} Falling back to the checkpoint at step {step:,}.")
             return checkpoint
         if faults:
             raise ConfigError(
@@ -260,10 +257,11 @@ def _is_step(name: str) -> bool:
     return bool(re.fullmatch("0|[1-9][0-9]*", name))
 
 
-def _keys(names: Any) -> list[str]:
+def _keys(names: Iterable[str]) -> dict[str, str]:
     """Orbax makes paths of its keys, and the name of a metric or a layer can be any text."""
-    keys = [f"{i}.{re.sub('[^A-Za-z0-9_]', '.', name)[:150]}" for i, name in enumerate(names)]
-    return [f"{key}_" if key.endswith("__lock") else key for key in keys]  # a reserved suffix
+    keys = {n: f"{i}.{re.sub('[^A-Za-z0-9_]', '.', n)[:150]}" for i, n in enumerate(names)}
+    # That suffix is reserved.
+    return {name: f"{key}_" if key.endswith("__lock") else key for name, key in keys.items()}
 
 
 def _discard(path: Path) -> None:

@@ -34,8 +34,7 @@ class Folder:
         self._place(path)
 
     def _place(self, path: Path) -> None:
-        outer = self._outer
-        self.name: str = str(path) if outer is None else os.path.join(outer.name, path.name)
+        self.name: str = os.path.join(self._outer.name, path.name) if self._outer else str(path)
         self.path = path.absolute()  # a callback may change the working directory
         self.record_file = self.path / "run.json"
         self.metrics_file = self.path / "metrics.csv"

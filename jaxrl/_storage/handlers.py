@@ -83,22 +83,20 @@ class Arrays(ocp.type_handlers.NumpyHandler):
     async def _write_all(self, values: Any, infos: Any) -> None:
         """Every process comes to the barrier, even one whose disk has refused."""
         root = Path(infos[0].parent_dir)
-        hosts = self._hosts
-        receipts = [root / f"written-{index}.json" for index in range(hosts.count)]
+        receipts = [root / f"written-{index}.json" for index in range(self._hosts.count)]
         try:
             # Else the first error would abandon the other writes, and each print a traceback.
             writes = map(self._write, values, infos)
             for error in filter(None, await asyncio.gather(*writes, return_exceptions=True)):
                 raise error
-            own = root / f"ocdbt.process_{jax.process_index()}"
-            self.sums = checksums.of_files(root, own)
-            if not hosts.is_primary:
-                receipts[hosts.index].write_text(json.dumps(self.sums))
+            self.sums = checksums.of_files(root, root / f"ocdbt.process_{jax.process_index()}")
+            if not self._hosts.is_primary:
+                receipts[self._hosts.index].write_text(json.dumps(self.sums))
         finally:
             ocp.multihost.sync_global_processes(
-                "jaxrl:written", timeout=SECONDS, processes=options_of(hosts).active_processes
+                "jaxrl:written", timeout=SECONDS, processes=options_of(self._hosts).active_processes
             )
-        for receipt in receipts[1:] if hosts.is_primary else ():
+        for receipt in receipts[1:] if self._hosts.is_primary else ():
             self.sums |= json.loads(receipt.read_text())
             receipt.unlink()
 

@@ -83,14 +83,16 @@ def of_process(devices: Sequence[Any]) -> dict[str, Any]:
 def of_data(data: Any) -> dict[str, Any] | None:
     if data is None:
         return None
-    record: dict[str, Any] = {"fingerprint": fingerprint(data)}
-    if isinstance(data, Dataset):
-        record["transitions"] = len(data)
-        record["observation_space"] = describe(data.observation_space)
-        record["action_space"] = describe(data.action_space)
-        record["columns"] = describe(tuple(map(tuple, data._origin.columns)))
-        record["loaded_with"] = describe(data._origin.loaded_with)
-    return record
+    if not isinstance(data, Dataset):
+        return {"fingerprint": fingerprint(data)}
+    return {
+        "fingerprint": fingerprint(data),
+        "transitions": len(data),
+        "observation_space": describe(data.observation_space),
+        "action_space": describe(data.action_space),
+        "columns": describe(tuple(map(tuple, data._origin.columns))),
+        "loaded_with": describe(data._origin.loaded_with),
+    }
 
 
 def fingerprint(data: Any) -> str:

@@ -33,7 +33,7 @@ class Reporter:
     def __init__(
         self, experiment: Experiment, callbacks: Sequence[Callback], progress: bool | None
     ) -> None:
-        self._experiment = experiment
+        self._configs = experiment.configs
         self._callbacks = callbacks
         self._next_flush = time.monotonic() + _FLUSH_SECONDS
         self._loggers = [each for each in callbacks if isinstance(each, Logger)]
@@ -77,8 +77,7 @@ class Reporter:
             logger.close()
 
     def _report(self, member: Member, step: int, metrics: dict[str, float]) -> Report:
-        experiment = self._experiment
-        problem = member.problem
-        config = dict(experiment.configs[member.config]) if experiment.configs else {}
+        config = dict(self._configs[member.config]) if self._configs else {}
         name = self._names[member.number]
+        problem = member.problem
         return Report(name, config, member.seed, step, metrics, problem.agent, problem.simulator)

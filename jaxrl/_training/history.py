@@ -89,7 +89,7 @@ class History:
         before = [-np.inf] * self.members
         for member, best in self.best_steps.items():
             before[member] = self.returns[best][member]
-        return np.flatnonzero(self.returns[step] > before).tolist()  # type: ignore[no-any-return]
+        return np.flatnonzero(self.returns[step] > before).tolist()
 
     def keep_best(self, step: int, members: list[int], arrays: dict[str, Shards]) -> None:
         self._keep(np.setdiff1d(list(self.best_steps), members), arrays)
@@ -127,9 +127,8 @@ class History:
                 rows = others[(first <= others) & (others < first + len(piece))] - first
                 piece[rows] = self.best[name][first : first + len(piece)][rows]
         is_stop = any(name.startswith(_AT_STOP) for name in arrays)
-        self.best = {
-            n: x for n, x in self.best.items() if n.startswith(_AT_STOP) != is_stop
-        } | arrays
+        other_kind = {n: x for n, x in self.best.items() if n.startswith(_AT_STOP) != is_stop}
+        self.best = other_kind | arrays
 
     def reached(self, schedule: EvalSchedule, until: float = np.inf) -> np.ndarray:
         """For each member, whether it has had the return at which to stop."""
@@ -252,8 +251,8 @@ class History:
 
     def stored(self) -> tuple[Arrays, dict[str, Any]]:
         """As arrays, and notes for JSON."""
-        arrays = {"logs": list(self.logs.values()), "returns": list(self.returns.values())}
-        arrays["by_env"] = list(self.by_env.values())
+        curves = {"logs": self.logs, "returns": self.returns, "by_env": self.by_env}
+        arrays = {name: np.array(list(by_step.values())) for name, by_step in curves.items()}
         notes = {
             "envs": self.envs,
             "best_steps": list(self.best_steps.items()),
@@ -266,9 +265,7 @@ class History:
             "timing": self.timing._asdict(),
         }
         best = {_BEST + name: x for name, x in self.best.items()}
-        return {
-            name: np.array(rows) for name, rows in arrays.items() if np.size(rows)
-        } | best, notes
+        return {name: x for name, x in arrays.items() if x.size} | best, notes
 
     @classmethod
     def from_stored(cls, arrays: Arrays, notes: dict[str, Any]) -> "History":

@@ -72,30 +72,30 @@ def after_training(
     if len(snapshot.members) == len(experiment.members) and not hosts.several:
         return snapshot
     room = budget * len(snapshot.members)
-    (own, clock) = split(snapshot.state)
+    batched, clock = split(snapshot.state)
     room = min(room, _share_in_a_job(experiment, snapshot)) if hosts.several else room
 
     def exceeds(tree: Any, limit: float) -> bool:
         return bool(hosts.all_max(leaves.size_in_bytes((tree, history.best)) > limit)[0])
 
     source = None
-    if exceeds(own, room):
+    if exceeds(batched, room):
         is_copied = experiment.continues and not hosts.several
         if stored := None if saved is None or is_copied else saved(snapshot.members[0].number):
             source = stored.state.source
-        is_wanted = hosts.several and not exceeds(own, _FOR_ONE * _free_on_disk())
-        if stored or not (is_wanted or experiment.continues):
-            own = own.replace(source=None)
-    on_disk = exceeds(own, room)
+        fits_on_disk = hosts.several and not exceeds(batched, _FOR_ONE * _free_on_disk())
+        if stored or not (fits_on_disk or experiment.continues):
+            batched = batched.replace(source=None)
+    on_disk = exceeds(batched, room)
 
     def keep(leaf: Any) -> Any:
         if leaves.is_key(leaf):
             return by_bits(lambda x: _whole(population.shards(x), hosts, False), leaf)
         return _whole(leaf if isinstance(leaf, Shards) else population.shards(leaf), hosts, on_disk)
 
-    own, history.best = jax.tree.map(keep, (own, history.best))
-    own = own if source is None else own.replace(source=source)
-    return dataclasses.replace(snapshot, state=join(own, jax.tree.map(np.array, clock)))
+    batched, history.best = jax.tree.map(keep, (batched, history.best))
+    batched = batched if source is None else batched.replace(source=source)
+    return dataclasses.replace(snapshot, state=join(batched, jax.tree.map(np.array, clock)))
 
 
 def _share_in_a_job(experiment: Experiment, snapshot: Snapshot) -> float:
@@ -118,14 +118,14 @@ def _whole(shards: Shards, hosts: Hosts, on_disk: bool) -> Any:
 def _pieces(shards: Shards, hosts: Hosts) -> Iterator[tuple[int, np.ndarray]]:
     """All the bytes of an array, with their offsets. Several hosts pass them a few MB at a time."""
     row = shards.nbytes // len(shards)
-    own = {
+    local = {
         n * row: np.ascontiguousarray(x).ravel().view(np.uint8) for n, x in shards.pieces.items()
     }
     if hosts == ALONE:
-        yield from own.items()
+        yield from local.items()
         return
     size = _PIECE if shards.share * row > _LEAST_FILE else _LEAST_FILE  # Each size is a program.
-    mine = [(n + i, x[i : i + size]) for n, x in own.items() for i in range(0, len(x), size)]
+    mine = [(n + i, x[i : i + size]) for n, x in local.items() for i in range(0, len(x), size)]
     mine += [(0, np.empty(0, np.uint8))] * (hosts.all_max(len(mine))[0] - len(mine))
     for offset, piece in mine:
         message = np.zeros(16 + size, np.uint8)

@@ -15,22 +15,22 @@ def table(
     So does a member that has `ended` sooner than the other seeds.
     """
     furthest = [
-        max((steps for steps, _ in members[i : i + seeds]), key=lambda own: own.max(initial=-1))
+        max((steps for steps, _ in members[i : i + seeds]), key=lambda x: x.max(initial=-1))
         for i in range(0, len(members), seeds)
     ]
     steps = np.zeros((len(furthest), max(map(len, furthest))), np.int64)
-    for row, own in zip(steps, furthest, strict=True):
-        row[:] = own.max(initial=0)
-        row[: len(own)] = own
+    for row, config_steps in zip(steps, furthest, strict=True):
+        row[:] = config_steps.max(initial=0)
+        row[: len(config_steps)] = config_steps
     shape = len(steps), seeds, steps.shape[1]
     names = {name: None for _, curves in members for name in curves}
     values = {name: np.full(shape, np.nan, np.float32) for name in names}
-    for number, (own, curves) in enumerate(members):
+    for number, (taken, curves) in enumerate(members):
         config, seed = divmod(number, seeds)
-        wanted = np.minimum(steps[config], own[-1]) if ended[number] else steps[config]
-        reached = np.isin(wanted, own)
+        points = np.minimum(steps[config], taken[-1]) if ended[number] else steps[config]
+        reached = np.isin(points, taken)
         for name, curve in curves.items():
-            values[name][config, seed, reached] = curve[own.searchsorted(wanted[reached])]
+            values[name][config, seed, reached] = curve[taken.searchsorted(points[reached])]
     return steps, values
 
 
@@ -39,14 +39,14 @@ def length(steps: np.ndarray, values: np.ndarray) -> int:
     return int(np.count_nonzero(np.diff(steps, prepend=-np.isfinite(values).any().astype(int))))
 
 
-def ranked(merits: np.ma.MaskedArray, ties: np.ndarray | None = None) -> np.ndarray:
+def ranked(scores: np.ma.MaskedArray, ties: np.ndarray | None = None) -> np.ndarray:
     """Rows of (config, seed), best first: by how many seeds have a value, then by their mean."""
-    keys = [-np.ma.filled(merits.mean(axis=1), -np.inf), -merits.count(axis=1)]
+    keys = [-np.ma.filled(scores.mean(axis=1), -np.inf), -scores.count(axis=1)]
     return np.lexsort(keys if ties is None else [-ties, *keys])
 
 
-def median(merits: np.ma.MaskedArray) -> int:
+def median(scores: np.ma.MaskedArray) -> int:
     """The index of the median of those that are not masked: the lower of two."""
-    if merits.count() == 0:
+    if scores.count() == 0:
         raise ConfigError("Every member has failed or has no finite value, so none is best.")
-    return int(merits.argsort(kind="stable")[(merits.count() - 1) // 2])
+    return int(scores.argsort(kind="stable")[(scores.count() - 1) // 2])

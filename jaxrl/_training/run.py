@@ -66,7 +66,7 @@ class Run:
                 f"The best evaluation was at step {step:,}, whose policy this run has not stored. "
                 "Use .policy, which is the last."
             )
-        return policy_file.with_unused(self.policy, self._best[1], "the best evaluation")  # type: ignore[no-any-return]
+        return policy_file.with_unused(self.policy, self._best[1], "the best evaluation")
 
     def to_frame(self, metrics: bool = False) -> Any:
         """A pandas frame with a row per evaluation: `seed`, `step` and `return`.
@@ -116,39 +116,28 @@ class Run:
 
     def _traces(self, metric: str | None, trials: bool = False) -> Traces:
         name, steps, values = curve(self, metric, self.env is not None)
-        return Traces(
-            name,
-            [
-                Trace(
-                    type(self.agent).__name__,
-                    place(self.env),
-                    {},
-                    steps,
-                    values[None],
-                    self.finished,
-                    (self.seed,),
-                )
-            ],
-        )
+        agent = type(self.agent).__name__
+        trace = Trace(agent, place(self.env), {}, steps, values[None], self.finished, (self.seed,))
+        return Traces(name, [trace])
 
 
 def run_of(snapshot: Snapshot, index: int, timing: Timing) -> Run:
     member = snapshot.members[index]
     state = snapshot.state_of(index)
-    history = snapshot.history
     problem = member.problem
-    own = history.curves(index)
+    history = snapshot.history
+    logged = history.curves(index)
     by_name = dict(zip(problem.eval_names, problem.evaluation_envs, strict=False))
     return Run(
-        **own._asdict(),
-        policy=loop.policy(member.problem, state),
+        **logged._asdict(),
+        policy=loop.policy(problem, state),
         state=state,
         timing=timing,
-        agent=member.problem.agent,
-        env=member.problem.simulator,
+        agent=problem.agent,
+        env=problem.simulator,
         eval_env=by_name or problem.eval_env,
         seed=member.seed,
-        finished=(snapshot.finished or index in history.stops) and own.failure is None,
+        finished=(snapshot.finished or index in history.stops) and logged.failure is None,
         _best=history.best_of(index),
     )
 

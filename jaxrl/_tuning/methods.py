@@ -1,6 +1,5 @@
 """Ways to search. Each is a pure function from the rounds so far to the next, so it resumes."""
 
-import dataclasses
 import math
 import warnings
 from collections.abc import Mapping
@@ -165,8 +164,8 @@ class Optuna(Method):
             points = self._ask(problem, rounds, min(self.batch, problem.trials - done))
         finally:
             optuna.logging.set_verbosity(verbosity)
-        first = _first(points, [problem.steps], min(self.batch, problem.trials) * problem.seeds)
-        return dataclasses.replace(first, trials=[done + number for number in first.trials])
+        width = min(self.batch, problem.trials) * problem.seeds
+        return Round(list(range(done, done + len(points))), points, [problem.steps], width=width)
 
     def _ask(self, problem: SearchProblem, rounds: list[Round], count: int) -> list[Point]:
         """From a new study that is told the rounds so far, so that Optuna need store nothing."""
@@ -181,8 +180,7 @@ class Optuna(Method):
             low, high = map(each._value, each._extremes())
             return kind(low, high, log=isinstance(each, LogUniform))
 
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that an option is experimental
+        with warnings.catch_warnings(action="ignore"):  # that an option is experimental
             # The liar keeps the trials of one batch apart.
             seed = int(problem.random(rounds).integers(2**31))
             sampler = samplers.TPESampler(
@@ -191,9 +189,9 @@ class Optuna(Method):
         study = create_study(direction="maximize", sampler=sampler)
         space = {name: distribution(each) for name, each in problem.space.items()}
         for each in rounds:
-            for point, merit in zip(each.points, each.merits.filled(-np.inf).mean(1), strict=True):
+            for point, score in zip(each.points, each.merits.filled(-np.inf).mean(1), strict=True):
                 study.enqueue_trial(point)
-                study.tell(study.ask(space), float(merit))
+                study.tell(study.ask(space), float(score))
         return [study.ask(space).params for _ in range(count)]
 
 

@@ -17,9 +17,8 @@ class Round:
 
     trials: list[int]  # the number of each point
     points: list[Point]
-    budgets: list[
-        int
-    ]  # as for an `EvalSchedule`: the search's, and then where it has paused and will
+    #: As for an `EvalSchedule`: the search's, and then where it has paused and will.
+    budgets: list[int]
     parents: list[int] | None = None  # for each, the row of the round before that it goes on from
     width: int | None = None  # members in a batch
     is_test: bool = False
@@ -28,8 +27,7 @@ class Round:
 
     @property
     def merits(self) -> np.ma.MaskedArray:
-        merits: np.ma.MaskedArray = np.ma.masked_invalid(np.array(self.scores, float))
-        return merits
+        return np.ma.masked_invalid(np.array(self.scores, float))
 
     def scored(self, curves: np.ndarray) -> "Round":
         """With the results in `curves`, shaped (point, seed, step)."""
@@ -41,9 +39,9 @@ class Round:
 def ranked(rounds: list[Round]) -> list[tuple[int, int]]:
     """The index of each round and row, best first."""
     places = [(i, row) for i, each in enumerate(rounds) for row in range(len(each.points))]
-    merits = np.ma.concatenate([each.merits for each in rounds])
+    scores = np.ma.concatenate([each.merits for each in rounds])
     areas = np.concatenate([each.areas or [] for each in rounds])
-    return [places[i] for i in ragged.ranked(merits, areas)]
+    return [places[i] for i in ragged.ranked(scores, areas)]
 
 
 def best_rows(one: Round) -> list[int]:

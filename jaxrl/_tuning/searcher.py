@@ -52,26 +52,24 @@ class Searcher:
     def run(self, devices: list[Any], callbacks: list[Callback], progress: bool | None) -> Search:
         if self._finished:
             return self.stored()
-        study = self._study
-        hosts = Hosts.of(devices)
+        self._hosts = Hosts.of(devices)
         sweep = None
-        self._hosts = hosts
         try:
             index = self._ended()
             sweep = self._reopen(index - 1) if index and self._rounds[index].parents else None
             if self._is_new:
-                self._rounds = [each for each in [study.next_round([])] if each]
+                self._rounds = [each for each in [self._study.next_round([])] if each]
                 self._check(devices)
             if self._folder is not None:
-                hosts.on_primary(lambda: self._begin(devices))
+                self._hosts.on_primary(lambda: self._begin(devices))
             while not self._finished:
-                experiment = study.experiment(self._rounds, index, sweep)
+                experiment = self._study.experiment(self._rounds, index, sweep)
                 writer = self._writer(experiment)
                 signals = Signals()
                 sweep = run_experiment(experiment, devices, writer, callbacks, progress, signals)
                 if sweep.finished:
                     self._end_round(index, sweep)
-                    hosts.on_primary(self._write)
+                    self._hosts.on_primary(self._write)
                 if signals.received or not sweep.finished:
                     break
                 index += 1
@@ -88,7 +86,7 @@ class Searcher:
     def _check(self, devices: list[Any]) -> None:
         """What tracing finds, in the first round and in any other program that may come."""
         study = self._study
-        first = self._study.experiment(self._rounds, 0)
+        first = study.experiment(self._rounds, 0)
         experiments = [first] if len(study.extremes.groups) == 1 else [first, study.extremes]
         for experiment in experiments:
             for group in experiment.groups:

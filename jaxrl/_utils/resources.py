@@ -34,15 +34,15 @@ def cores() -> int:
 def _cgroups(controller: str) -> list[Path]:
     """The folders of this process's control group and of all above it, any of which may limit it.
 
-    A container has its own at the root. Under SLURM or systemd it lies deep within.
+    A container has its group at the root. Under SLURM or systemd it lies deep within.
     """
     root = Path("/sys/fs/cgroup")
     found = [root, root / controller]
     for line in _read("/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers == "" or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            found += [root / controllers / each for each in (own, *own.parents)]
+            group = Path(path.lstrip("/"))
+            found += [root / controllers / each for each in (group, *group.parents)]
     return list(dict.fromkeys(found))
 
 
