@@ -81,7 +81,7 @@ def _checked(action: argparse.Action, value: Any) -> Any:
 
 def _flat(table: dict[str, Any]) -> list[tuple[str, Any]]:
     """To TOML an unquoted `env.length` or `extensions.0.scale` is a table within a table."""
-    pairs = []
+    pairs: list[tuple[str, Any]] = []
     for name, value in table.items():
         if isinstance(value, dict) and (
             name == "env" or (name.startswith("extensions") and not value.keys() & _RANGE_KEYS)

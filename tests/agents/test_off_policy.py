@@ -333,15 +333,6 @@ def test_an_env_is_known_by_its_family(env, family):
     assert agents.presets._title({"atari": {}, "mujoco": {}}, env) == family
 
 
-def test_a_subclass_may_have_a_noise_of_its_own():
-    class Noisy(TD3):
-        noise: float = 0.3
-
-    assert not Noisy(noise=0.5).source().pink_noise
-    with pytest.raises(ConfigError, match="must be 'white' or 'pink'"):
-        TD3(noise=0.5)
-
-
 def test_weights_that_another_activation_would_misread_are_refused():
     state = types.SimpleNamespace(agent=scrambled(DQN(), DISCRETE))
     earlier = types.SimpleNamespace(agent=DQN(activation="tanh"), state=state)

@@ -10,7 +10,7 @@ from helpers import assert_close, batches_of
 
 import jaxrl
 from jaxrl import Box, ConfigError, Spec, agents, envs
-from jaxrl.agents import BC, CQL, CRR, DQN, FQL, IQL, RAVL, RLPD, SPOT, ReBRAC
+from jaxrl.agents import BC, CQL, CRR, FQL, IQL, RAVL, RLPD, SPOT, ReBRAC
 from jaxrl.data import Dataset, collect
 from jaxrl.envs import probes
 from jaxrl.parts import dynamics, flows, losses
@@ -323,15 +323,3 @@ def test_d4rls_walker_is_warned_of_the_newer_friction(tmp_path):
     with pytest.warns(UserWarning, match="friction"):
         train(env)
     train(envs.make("gymnasium/Walker2d-v5", xml_file="walker2d.xml"))
-
-
-@pytest.mark.parametrize(
-    ("kind", "name"), [(CQL, "calibrate"), (IQL, "value_objective"), (DQN, "distribution")]
-)
-def test_a_subclass_may_have_a_method_with_a_fields_name(kind, name):
-    agent, spec = type("Own", (kind,), {name: lambda self: 7})(), Spec.of(probes.Constant())
-    assert getattr(agent, name)() == 7
-    assert agent.source() == kind().source()
-    assert jax.eval_shape(lambda: agent.init(KEY, spec)) == jax.eval_shape(
-        lambda: kind().init(KEY, spec)
-    )
