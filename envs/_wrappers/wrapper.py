@@ -148,10 +148,6 @@ class Wrapper(Env):
         frames = self.env._frame_shapes
         return frames if frames and shapes(self) == shapes(self.env) else None
 
-    def _as_first_read(self) -> Env:
-        inner = self.env._as_first_read()
-        return self if inner is self.env else self.replace(env=inner)
-
     @property
     def _has_viewer(self) -> bool:
         return self.env._has_viewer

@@ -119,7 +119,7 @@ class Hidden(Wrapper):
 
 class FrameStack(Wrapper):
     frames: int = field(static=True, min=1)
-    stacks_mask: bool = field(default=False, static=True)  # as in runs of format 1
+    stacks_mask: bool = field(default=False, static=True)  # as if it were any other entry
 
     @property
     def observation_space(self) -> Any:
@@ -177,10 +177,6 @@ class FrameStack(Wrapper):
     @property
     def _frame_shapes(self) -> tuple[tuple[int, ...], ...]:
         return tuple(x.shape for x in jax.tree.leaves(self.env.observation_space, is_space))
-
-    def _as_first_read(self) -> Env:
-        before = super()._as_first_read()
-        return before.replace(stacks_mask=True) if self._has_mask else before
 
 
 def _frame(space: Space, x: Any) -> jax.Array:

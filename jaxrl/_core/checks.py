@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core import first_reading, masks
 from jaxrl._core.agent import Agent
+from jaxrl._core.conventions import Conventions
 from jaxrl._core.env import Env
 from jaxrl._core.env_check import check_traced
 from jaxrl._core.spaces import Space
@@ -55,13 +55,11 @@ def check_is_agent(agent: Any) -> Agent:
     return agent
 
 
-def checked_spec(agent: Agent, env: Env, reading: int) -> tuple[Env, Spec]:
-    """`env` and its spec in this reading of its spaces, if `agent` can act there."""
-    env = first_reading.env_of(env) if reading == 1 else env
-    spec = first_reading.spec_of(env) if reading == 1 else Spec.of(env)
-    if reading > 1:
-        masks.check(env)
-    _check_agent(agent, first_reading.action_space(env.action_space, spec))
+def checked_spec(agent: Agent, env: Env, conventions: Conventions) -> tuple[Env, Spec]:
+    """`env` and its spec under these conventions, if `agent` can act there."""
+    env = conventions.env(env)
+    spec = conventions.spec(env)
+    _check_agent(agent, conventions.action_space(env.action_space, spec))
     return env, spec
 
 

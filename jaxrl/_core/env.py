@@ -158,10 +158,6 @@ class Env(Struct):
         """The results of `step`, and the info of the simulator that an adapter wraps."""
         raise ConfigError(f"{self.name} wraps no simulator, so leave out info.")
 
-    def _as_first_read(self) -> "Env":
-        """As it was for a run of format 1."""
-        return self
-
     @property
     def _has_viewer(self) -> bool:
         return False

@@ -1,5 +1,6 @@
 """Which observations are images, the range of their pixels, and where their channels are."""
 
+import functools
 from typing import Any
 
 import jax
@@ -21,11 +22,18 @@ def is_image(space: Space) -> bool:
     return all(isinstance(bound, np.ndarray) and (bound == x).all() for bound, x in bounds)
 
 
+@functools.singledispatch
+def has_channels(space: Space) -> bool:
+    """Whether a `CNN` is for it, and may move its channels."""
+    return isinstance(space, Box) and len(space.shape) in (3, 4)
+
+
+@functools.singledispatch
 def scaled(space: Box, x: jax.Array) -> jax.Array:
     """As float32. An image's bounds become 0 and 1, and those of uint8 are 0 and 255 at most."""
     is_bytes = x.dtype == np.uint8
     x = x.astype(jnp.float32)
-    if space._reading == 1 or not is_image(space) or space.dtype == bool:
+    if not is_image(space) or space.dtype == bool:
         return x / 255 if is_bytes and len(space.shape) > 1 else x
     low, high = space.low, space.high
     arrays: Any = np if isinstance(low, np.ndarray) and isinstance(high, np.ndarray) else jnp

@@ -1,5 +1,6 @@
 """Action masks: the entry "action_mask" of an observation, True where an action is allowed."""
 
+import functools
 from typing import Any
 
 import jax
@@ -13,6 +14,11 @@ MASK = "action_mask"
 EMPTY = "empty_action_mask"  # the metric: the share of steps at which nothing was allowed
 EMPTY_ADVICE = "End the episode there, or allow an action that does nothing."
 FLOOR = -1e9  # Unlike minus infinity, it gives 0 when a probability of 0 multiplies it.
+
+
+@functools.singledispatch
+def holds_flags(space: Any) -> bool:
+    return isinstance(space, Box) and space.dtype == bool
 
 
 def entry(obs: Any) -> Any:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy as np
 from jaxrl._utils.errors import ConfigError, whole
 
 PRIVILEGED = "privileged"
-READING = 2  # the version of the rules by which spaces are read. See `first_reading.py`.
+
 _INT = np.dtype("int32")
 
 
@@ -117,8 +117,6 @@ class Box:
     Box(-2.0, 2.0, (1,), float32)
     """
 
-    _reading: ClassVar[int] = READING
-
     def __init__(
         self,
         low: Any = -math.inf,
@@ -156,8 +154,7 @@ class Box:
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Box)
-            and (self.shape, self.dtype, self._reading)
-            == (other.shape, other.dtype, other._reading)
+            and (self.shape, self.dtype) == (other.shape, other.dtype)
             and bool(np.all(self.low == other.low) and np.all(self.high == other.high))
         )
 

@@ -1,6 +1,7 @@
 """From an env's declared spaces to what an agent sees, and from its actions back to the env's."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -10,7 +11,6 @@ import numpy as np
 
 from jaxrl._core import images, masks
 from jaxrl._core.spaces import (
-    READING,
     Box,
     Discrete,
     MultiDiscrete,
@@ -40,7 +40,6 @@ class Spec:
     observation: Any
     action: Space
     num_agents: int = dataclasses.field(default=1, repr=False)  # a batch has a row for each
-    _reading: int = dataclasses.field(default=READING, repr=False)  # of an action mask
 
     @classmethod
     def of(cls, env: Any) -> "Spec":
@@ -58,7 +57,7 @@ class Spec:
     @property
     def has_mask(self) -> bool:
         """Whether observations say which actions are allowed."""
-        return self._reading > 1 and masks.fits(self.observation, self.action)
+        return masks.fits(self.observation, self.action)
 
     def allowed(self, obs: Any) -> jax.Array | None:
         """The action masks of a batch of observations, or None if they have none.
@@ -101,7 +100,7 @@ def _chosen_from(space: Space) -> Space:
 
 
 def fits(first: Spec, second: Spec) -> bool:
-    """Whether a policy for the first can act in the second. It keeps its own way of reading."""
+    """Whether a policy for the first can act in the second."""
 
     def fit(ours: Space, theirs: Space) -> bool:
         if isinstance(ours, Box) and isinstance(theirs, Box):
@@ -118,9 +117,9 @@ def fits(first: Spec, second: Spec) -> bool:
         found = jax.tree.leaves_with_path(spec.observation, is_space)
         return {jax.tree_util.keystr(path): space for path, space in found}
 
-    if first._reading != second._reading and masks.entry(second.observation) is not None:
-        mask = masks.entry(first.observation)  # which one of them reads as any other entry
-        second = Spec(masks.with_entry(second.observation, mask), second.action)
+    entries = [masks.entry(spec.observation) for spec in (first, second)]
+    if first.has_mask != second.has_mask and None not in entries:  # To one it is a plain entry.
+        second = Spec(masks.with_entry(second.observation, entries[0]), second.action)
     ours, theirs = named(first), named(second)
     if ours.keys() != theirs.keys() or not all(fit(ours[name], theirs[name]) for name in ours):
         return False
@@ -129,12 +128,11 @@ def fits(first: Spec, second: Spec) -> bool:
     return first.action == second.action
 
 
+@functools.singledispatch
 def holds_quantities(space: Space) -> bool:
     """Whether a normaliser is for it: floats and raw bytes, but not images, flags or ids."""
     if not isinstance(space, Box) or len(space.shape) > 2:
         return False
-    if space._reading == 1:
-        return True
     is_bytes = space.dtype == np.uint8 and (_is_traced(space) or np.all(space.high >= 255))
     return not images.is_image(space) and bool(
         is_bytes or jnp.issubdtype(space.dtype, jnp.floating)
@@ -152,7 +150,7 @@ def encode(observation_space: Any, obs: Any) -> Any:
 
     def leaf(space: Space, x: jax.Array) -> jax.Array:
         if isinstance(space, Box):
-            return x.astype(jnp.int32) if _holds_ids(space) else images.scaled(space, x)
+            return x.astype(jnp.int32) if holds_ids(space) else images.scaled(space, x)
         x = _from_zero(space, x)
         if isinstance(space, Discrete):
             return jax.nn.one_hot(x, space.n, dtype=jnp.float32)
@@ -164,14 +162,14 @@ def encode(observation_space: Any, obs: Any) -> Any:
         return jnp.concatenate(parts, axis=-1)
 
     encoded = map_spaces(leaf, observation_space, obs)
-    mask = masks.entry(observation_space)
-    if isinstance(mask, Box) and mask.dtype == bool and mask._reading > 1:
+    if masks.holds_flags(masks.entry(observation_space)):
         return masks.with_entry(encoded, masks.entry(obs).astype(bool))
     return encoded
 
 
-def _holds_ids(space: Box) -> bool:
-    if space._reading == 1 or space.dtype.kind not in "iu" or space.dtype == np.uint32:
+@functools.singledispatch
+def holds_ids(space: Box) -> bool:
+    if space.dtype.kind not in "iu" or space.dtype == np.uint32:
         return False
     if images.is_image(space):
         return space.dtype != np.uint8 and not (_is_traced(space) or np.any(is_bounded(space)))
@@ -241,11 +239,9 @@ def check_inside(space: Space, outside: Any) -> None:
         raise ConfigError(f"The policy chose an action that is outside the env's {space}.")
 
 
+@functools.singledispatch
 def is_scaled(space: Box) -> Any:
     """Which entries of an action [-1, 1] spans."""
-    if space._reading == 1:
-        low, high = jax.tree.leaves(space)
-        return (abs(low) < math.inf) & (abs(high) < math.inf)
     return is_bounded(space)
 
 

@@ -8,9 +8,13 @@ import jax.numpy as jnp
 _SHORT = 1000  # steps, over which a plain sum keeps five digits
 
 
+def is_long(limit: int | None) -> bool:
+    return limit is None or limit > _SHORT
+
+
 def no_error(limit: int | None, size: int) -> Any:
     """The rounding errors of `size` new sums, or `()` if episodes of this limit need none."""
-    return () if limit is not None and limit <= _SHORT else jnp.zeros(size, jnp.float32)
+    return jnp.zeros(size, jnp.float32) if is_long(limit) else ()
 
 
 def add(total: jax.Array, error: Any, term: Any) -> tuple[jax.Array, Any]:

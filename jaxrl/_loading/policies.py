@@ -7,10 +7,10 @@ from typing import Any
 import jax
 
 from jaxrl._compile import tracing
-from jaxrl._core import columns, first_reading
+from jaxrl._core import columns
 from jaxrl._core.agent import Agent
-from jaxrl._core.spec import Spec
-from jaxrl._loading import objects
+from jaxrl._loading import legacy, objects
+from jaxrl._loading.legacy.arrays import migrated
 from jaxrl._policy import policy_file, spot_checks
 from jaxrl._policy.policy import Policy
 from jaxrl._utils.files import PathLike, as_path
@@ -34,11 +34,11 @@ def load_policy(path: PathLike, *, agent: Agent | None = None) -> Policy:
         names = "observation_space", "action_space"
         env = types.SimpleNamespace(**{name: _spaces(header[name]) for name in names})
         env._frame_shapes = objects.build(header.get("frame_shapes"))
-        spec = first_reading.spec_of(env) if header.get("reading", 1) == 1 else Spec.of(env)
+        spec = legacy.conventions(header).spec(env)
         named = columns.from_json(header.get("columns"))
     shapes = jax.eval_shape(lambda: stored.init(jax.random.key(0), spec))
     blank = Policy._of(stored, shapes, env, spec).replace(_columns=named)
-    policy: Policy = policy_file.with_unused(blank, arrays, str(file))
+    policy: Policy = policy_file.with_unused(blank, migrated(stored, arrays), str(file))
     spot_checks.check(policy, header.get("actions"), str(file), "Pass the agent as it was then.")
     return policy
 

@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._compile import tracing
-from jaxrl._core import first_reading, formats
 from jaxrl._core.agent import Agent
 from jaxrl._core.checks import EvalEnv
 from jaxrl._core.env import Env
-from jaxrl._core.host_env import HostEnv
 from jaxrl._describe.description import changes, describe
-from jaxrl._loading import objects, stored_data
+from jaxrl._loading import legacy, objects, stored_data
+from jaxrl._loading.legacy.arrays import migrated
 from jaxrl._parallel.devices import devices_for_run, devices_for_sweep
 from jaxrl._parallel.multihost import Hosts
 from jaxrl._storage import cadence, checkpoints, provenance
@@ -187,30 +186,17 @@ def _experiment(
     configs = given["configs"]
     if configs is not None and any(changes(record["configs"], describe(configs), ())):
         raise ConfigError(f"These are not the configs of {folder.name}. Its run.json lists them.")
-    added = {"reading": 1, "eval_at_start": False, "stop_at": None, "begun_in": record["version"]}
-    record = added | record
-    if record["reading"] == 1:
-        given = given | {name: first_reading.env_of(given[name]) for name in ("env", "eval_env")}
-    # Passed back or built, its envs are to be what they were.
-    as_begun = (lambda x: x) if formats.rules(record["begun_in"]).is_checked else _without_masks
-    chosen = {
-        name: as_begun(choose(name, record[name], as_begun(given[name]), folder.name))
-        for name in OBJECTS
-    }
-    if isinstance(
-        envs := chosen["eval_env"], Mapping
-    ):  # in the stored order, which names the first
+    record = legacy.completed(record)
+    conventions = legacy.conventions(record)
+    given = given | {name: conventions.env(given[name]) for name in ("env", "eval_env")}
+    chosen = {}
+    for name in OBJECTS:  # Passed back or built, its envs are to be what they were.
+        found = choose(name, record[name], legacy.as_begun(given[name], record), folder.name)
+        chosen[name] = legacy.as_begun(found, record)
+    if isinstance(envs := chosen["eval_env"], Mapping):  # The stored order names the first.
         chosen["eval_env"] = {name: envs[name] for name in record["eval_env"]["dict"]}
-    return Experiment(**chosen, **{name: record[name] for name in OPTIONS}, data=None)
-
-
-def _without_masks(node: Any) -> Any:
-    """An env, envs by name, or configs, without the masks that Gymnasium gives apart."""
-    if isinstance(node, Mapping):
-        return {name: _without_masks(x) for name, x in node.items()}
-    if isinstance(node, list):
-        return list(map(_without_masks, node))
-    return node._without_masks() if isinstance(node, HostEnv) else node
+    options = {name: record[name] for name in OPTIONS}
+    return Experiment(**chosen, **options, data=None, conventions=conventions, migrated=migrated)
 
 
 def _study(folder: Folder, record: dict[str, Any], base: Experiment, space: Any) -> study.Study:
@@ -226,12 +212,14 @@ def _study(folder: Folder, record: dict[str, Any], base: Experiment, space: Any)
 
 def _init(folder: Folder, record: dict[str, Any], experiment: Experiment) -> StoredWeights | None:
     try:
-        return StoredWeights(folder.read_init()) if record["init"] else None
+        weights = folder.read_init() if record["init"] else None
     except checkpoints.Damaged:
         begun = read_snapshots(folder, experiment)
         if sum(len(each.members) for each in begun.values()) < len(experiment.members):
             raise
         return None  # no member needs it any more
+    agent = experiment.members[0].problem.agent
+    return None if weights is None else StoredWeights(migrated(agent, weights))
 
 
 def _check_budget(experiment: Experiment, writer: RunWriter) -> None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._compile import derivatives, platforms
-from jaxrl._core import first_reading, formats, memory
+from jaxrl._core import memory
 from jaxrl._core.agent import Agent
 from jaxrl._core.clock import Clock
 from jaxrl._core.env import Env, NoEnv
@@ -112,8 +112,8 @@ def _iterate(
     agent = _learner(problem)
     source = _source(problem)
     source = source if phase is None else source._in_phase(phase)
-    env = first_reading.acting(problem.env, problem.spec)
-    epsilon = formats.rules(problem.begun_in).adam_epsilon
+    env = problem.conventions.acting(problem.env, problem.spec)
+    epsilon = problem.conventions.adam_epsilon
     with layers.fast_layers(), fused_kernels(), optimizers._epsilon(epsilon):
         agent_state, source_state, metrics = source.iterate(
             agent, agent_state, source_state, env, problem.data, key, clock
@@ -197,7 +197,7 @@ def evaluate(problem: Problem, state: TrainState, episodes: int) -> jax.Array:
         if isinstance(env, HostEnv | NoEnv):
             return jnp.float32(no_value())
         key = evaluation_key(state)
-        cut_at = formats.rules(problem.begun_in).evaluation_limit
+        cut_at = problem.conventions.evaluation_limit
         found = run_episodes(policy(problem, state), env, key, episodes, cut_at=cut_at)
         return found[RETURN].mean()
 

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._compile import platforms, rows, tracing
-from jaxrl._core import checks, first_reading
+from jaxrl._core import checks
 from jaxrl._core.agent import Agent
+from jaxrl._core.conventions import Conventions
 from jaxrl._core.env import Env
 from jaxrl._core.host_env import HostEnv
 from jaxrl._core.struct import Struct, field
@@ -66,7 +67,7 @@ class TrainFunction:
         self, agent: Agent, key: jax.Array, data: Any = None, init: Any = None
     ) -> TrainResult:
         """Train from `key`. `jax.random.key(s)` gives the run of `train(seed=s)`."""
-        problem, schedule = self._prepare(agent, data, first_reading.reading_of_run(init))
+        problem, schedule = self._prepare(agent, data, warm_start.conventions_of(init))
         problem.check_training()
         problem.check_memory(jax.local_devices()[:1])
         weights = warm_start.weights_of(init, agent)
@@ -81,7 +82,7 @@ class TrainFunction:
 
     def init(self, agent: Agent, key: jax.Array, data: Any = None, init: Any = None) -> TrainState:
         """The state before the first iteration. Schedules span the `steps` of `make_train`."""
-        problem, schedule = self._prepare(agent, data, first_reading.reading_of_run(init))
+        problem, schedule = self._prepare(agent, data, warm_start.conventions_of(init))
         problem.check_training()
         problem.check_memory(jax.local_devices()[:1])
         weights = warm_start.weights_of(init, agent)
@@ -91,17 +92,17 @@ class TrainFunction:
         self, agent: Agent, state: TrainState, iterations: Any, data: Any = None
     ) -> tuple[TrainState, dict[str, jax.Array]]:
         """Train for `iterations` more. Returns the state, and each metric's mean over them."""
-        problem, _ = self._prepare(
-            agent, data, first_reading.reading_of(getattr(state.agent, "spec", None))
-        )
+        problem, _ = self._prepare(agent, data, Conventions.of(getattr(state.agent, "spec", None)))
         most = None
         if not isinstance(iterations, jax.core.Tracer):
             iterations = whole("iterations", iterations, minimum=0)
             most = iterations if tracing.are_transformed(jax.tree.leaves((agent, state))) else None
         return _advance(problem, state, iterations, most=most, version=self._version)
 
-    def _prepare(self, agent: Agent, data: Any, reading: int) -> tuple[Problem, EvalSchedule]:
-        problem = Problem.unprepared(agent, self._env, self._eval_env, data, reading=reading)
+    def _prepare(
+        self, agent: Agent, data: Any, conventions: Conventions
+    ) -> tuple[Problem, EvalSchedule]:
+        problem = Problem.unprepared(agent, self._env, self._eval_env, data, conventions)
         problem = self._with_data(problem, data)
         if problem.acts_on_host:
             raise ConfigError(f"{problem.env.name} steps in Python, which is not pure. Use train.")

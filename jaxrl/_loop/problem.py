@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl._core import checks, first_reading, formats, masks
+from jaxrl._core import checks, masks
 from jaxrl._core.agent import Agent
 from jaxrl._core.columns import Column
+from jaxrl._core.conventions import DEFAULT, Conventions
 from jaxrl._core.env import Env, NoEnv
 from jaxrl._core.host_env import HostEnv
 from jaxrl._core.source import Source
-from jaxrl._core.spaces import READING
 from jaxrl._core.spec import Spec
 from jaxrl._core.struct import Struct, field, fields
 from jaxrl._data import needs, scores
@@ -39,7 +39,7 @@ class Problem(Struct):
     replicas: int = field(default=1, static=True)  # that share each iteration
     more_eval_envs: Any = ()  # those after the first, if there are several
     eval_names: tuple[str, ...] = field(default=(), static=True)  # of them all, if they have any
-    begun_in: int = field(default=formats.VERSION, static=True)  # a version of the formats
+    conventions: Conventions = field(static=True)
     columns: tuple[Column, ...] = field(default=(), static=True)  # of the data's observations
 
     @classmethod
@@ -49,23 +49,21 @@ class Problem(Struct):
         env: Env | None,
         eval_env: checks.EvalEnv,
         data: Any,
+        conventions: Conventions = DEFAULT,
         replicas: int = 1,
-        reading: int = READING,
-        begun_in: int = formats.VERSION,
     ) -> "Problem":
         """Checked, but without its data yet. The envs have passed `checks.check_envs`."""
         source = checks.check_is_agent(agent).source()
         if not isinstance(data, DataLeftOut):
             source.check(env, data)
         names = tuple(eval_env) if isinstance(eval_env, Mapping) else ()
-        others = checks.eval_envs(eval_env)
-        others = [first_reading.env_of(each) if reading == 1 else each for each in others]
+        others = list(map(conventions.env, checks.eval_envs(eval_env)))
         eval_env = others.pop(0) if others else None
         if env is None and eval_env is None and not hasattr(data, "action_space"):
             raise ConfigError("Training needs an env, such as envs.make('CartPole-v1').")
         simulator = eval_env if env is None else env
         env = NoEnv.like(data) if simulator is None else simulator
-        env, spec = checks.checked_spec(agent, env, reading)
+        env, spec = checks.checked_spec(agent, env, conventions)
         return cls(
             agent=agent,
             env=env,
@@ -75,7 +73,7 @@ class Problem(Struct):
             replicas=replicas,
             more_eval_envs=tuple(others),
             eval_names=names,
-            begun_in=begun_in,
+            conventions=conventions,
             columns=getattr(data._origin if isinstance(data, Dataset) else data, "columns", ()),
         )
 
@@ -89,7 +87,7 @@ class Problem(Struct):
             needs_rewards = hasattr(self.agent, "gamma") and not any(
                 x.learns_reward for x in learners
             )
-            if needs_rewards and needs.lacks_rewards(data) and self._is_held_to_checks:
+            if needs_rewards and needs.lacks_rewards(data) and self.conventions.is_checked:
                 raise ConfigError(
                     f"The data has no rewards for {type(self.agent).__name__} to learn from. Give "
                     "it some with jaxrl.data.label_rewards, or clone it with BC."
@@ -142,19 +140,17 @@ class Problem(Struct):
     def label(self) -> str:
         return label([self.agent], [self.simulator])
 
-    @property
-    def _is_held_to_checks(self) -> bool:
-        return formats.rules(self.begun_in).is_checked
-
     def check_training(self) -> None:
         """Raise a `ConfigError` if training or evaluation would not be what the envs describe."""
-        if self._is_held_to_checks:
+        if self.conventions.is_checked:
             self.source._check_training(self.env)
             for env in self.evaluation_envs:
                 self.for_scoring(env)
 
     def for_scoring(self, env: Any) -> Any:
-        return env._for_scoring() if isinstance(env, HostEnv) and self._is_held_to_checks else env
+        return (
+            env._for_scoring() if isinstance(env, HostEnv) and self.conventions.is_checked else env
+        )
 
     def check_memory(self, devices: Sequence[Any]) -> None:
         if (free := free_on(devices)) is not None:

@@ -6,11 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._core.agent import Agent
-from jaxrl._utils import leaves, migrations
+from jaxrl._core.conventions import Conventions
+from jaxrl._utils import leaves
 from jaxrl._utils.errors import ConfigError
 
 Weights = dict[str, Any]  # leaves of an agent's state, by name
-_READINGS = "activation", "distribution", "v_min", "v_max"  # change what weights mean, but no shape
+_MEANINGS = "activation", "distribution", "v_min", "v_max"  # change what weights mean, but no shape
+
+
+def conventions_of(earlier: Any) -> Conventions:
+    """Those that the weights of an earlier run, or of none, are made for."""
+    return Conventions.of(getattr(getattr(earlier, "policy", None), "spec", None))
 
 
 def weights_of(earlier: Any, *agents: Agent) -> Weights | None:
@@ -20,7 +26,7 @@ def weights_of(earlier: Any, *agents: Agent) -> Weights | None:
     state = getattr(getattr(earlier, "state", None), "agent", None)
     if state is None:
         raise ConfigError(f"init must be an earlier Run, but got {type(earlier).__name__}.")
-    for name in _READINGS if hasattr(earlier, "agent") else ():
+    for name in _MEANINGS if hasattr(earlier, "agent") else ():
         old, *new = (getattr(agent, name, ()) for agent in (earlier.agent, *agents))
         for value in new:
             if all(isinstance(x, str | float) for x in (old, value)) and old != value:
@@ -57,7 +63,6 @@ def apply(agent: Agent, state: Any, weights: Weights) -> Any:
             f"init has nothing to set: the state of {type(agent).__name__} has none of its "
             f"weights, {agent.weights}. Name its fields in the class attribute `weights`."
         )
-    given = migrations.apply(given, needed)  # a resumed run reads them from its folder
     leaves.check_shapes(given, needed, "the earlier run")
     return leaves.with_leaves(state, given)
 

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._compile import tracing
-from jaxrl._core import columns, first_reading
+from jaxrl._core import columns
 from jaxrl._core.agent import Agent
 from jaxrl._core.columns import Column
+from jaxrl._core.conventions import Conventions
 from jaxrl._core.spaces import MultiDiscrete, Space, is_space, like, map_spaces, unprivileged
 from jaxrl._core.spec import Spec, fits, to_env_action
 from jaxrl._core.struct import Struct, field
@@ -50,7 +51,7 @@ class Policy(Struct):
         return cls(
             agent=agent,
             state=state,
-            action_space=first_reading.action_space(env.action_space, spec),
+            action_space=Conventions.of(spec).action_space(env.action_space, spec),
             spec=spec,
             frame_shapes=getattr(env, "_frame_shapes", None),
         )

@@ -11,8 +11,7 @@ import jax
 import numpy as np
 from jax.interpreters import partial_eval
 
-from jaxrl._core import first_reading
-from jaxrl._core.formats import VERSION
+from jaxrl._core.conventions import VERSION, Conventions
 from jaxrl._core.struct import with_attributes
 from jaxrl._describe import privacy
 from jaxrl._describe.description import describe
@@ -32,7 +31,7 @@ def write(policy: Any, path: Path) -> None:
     header = {
         "format": "jaxrl.policy",
         "version": VERSION,
-        "reading": first_reading.reading_of(policy.spec),
+        "reading": Conventions.of(policy.spec).reading,
         "agent": describe(agent),
         "observation_space": describe(policy.spec.observation),
         "action_space": describe(policy.action_space),

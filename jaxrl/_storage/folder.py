@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core.formats import VERSION
+from jaxrl._core.conventions import VERSION
 from jaxrl._describe import privacy
 from jaxrl._parallel.multihost import ALONE, Hosts
 from jaxrl._storage import checkpoints

@@ -38,8 +38,6 @@ OPTIONS = (
     "eval_episodes",
     "replicas",
     "max_memory",
-    "reading",
-    "begun_in",
 )
 OBJECTS = ("agent", "env", "eval_env", "configs")
 # How the names of a checkpoint's arrays begin.
@@ -90,6 +88,8 @@ def record_of(
         "kind": "round" if experiment.stage else "sweep" if experiment.is_sweep else "run",
         **objects,
         **{name: getattr(experiment, name) for name in OPTIONS},
+        "reading": experiment.conventions.reading,
+        "begun_in": experiment.conventions.begun_in,
         "ends": experiment.ends,
         "checkpoint_every": every,
         "init": earlier["init"] if earlier else experiment.init is not None,
@@ -117,11 +117,13 @@ def read_snapshot(
     series = folder.series(first if experiment.is_sweep else None, hosts)
     if (checkpoint := series.latest() if step is None else series.at(step)) is None:
         return None
+    members = [experiment.members[number] for number in checkpoint.notes["numbers"]]
+    problem = members[0].problem
+    arrays = experiment.migrated(problem.agent, checkpoint.arrays, problem.env)
     curves, state = (
-        {n.removeprefix(part): x for n, x in checkpoint.arrays.items() if n.startswith(part)}
+        {n.removeprefix(part): x for n, x in arrays.items() if n.startswith(part)}
         for part in (_HISTORY, _STATE)
     )
-    members = [experiment.members[number] for number in checkpoint.notes["numbers"]]
     history = History.from_stored(curves, checkpoint.notes)
     snapshot = Snapshot.from_arrays(members, history, state, folder.name)
     return dataclasses.replace(snapshot, actions=checkpoint.notes.get("actions"))

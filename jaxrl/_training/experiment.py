@@ -2,16 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxrl._core import checks, first_reading, formats
+from jaxrl._core import checks
 from jaxrl._core.agent import Agent
+from jaxrl._core.conventions import DEFAULT, Conventions
 from jaxrl._core.env import Env
-from jaxrl._core.spaces import READING
 from jaxrl._describe import labels
 from jaxrl._describe.description import describe
 from jaxrl._loop import warm_start
@@ -23,6 +23,7 @@ from jaxrl._parallel.population import Population
 from jaxrl._training import grid
 from jaxrl._training.grid import Config
 from jaxrl._utils.errors import ConfigError, whole, within_limit
+from jaxrl._utils.leaves import Arrays
 
 
 class StoredWeights(NamedTuple):
@@ -59,8 +60,9 @@ class Experiment:
     replicas: int = 1
     init: Any = None  # an earlier run, or `StoredWeights`
     max_memory: int | None = None
-    reading: int = READING  # of the spaces. It is that of `init`, if that is older.
-    begun_in: int = formats.VERSION
+    conventions: Conventions = DEFAULT
+    #: From an agent, stored arrays and an env to today's arrays, in a run that has been opened.
+    migrated: Callable[[Agent, Arrays, Env], Arrays] = lambda agent, arrays, env: arrays
     # For a round of a search:
     stage: str = ""  # its name
     width: int | None = None  # of every batch, so that rounds share a program
@@ -71,8 +73,8 @@ class Experiment:
         budget = [] if self.steps is None else ["steps"]
         for name in ["num_evals", "num_logs", "eval_episodes", *budget]:
             object.__setattr__(self, name, whole(name, getattr(self, name)))
-        reading = min(self.reading, first_reading.reading_of_run(self.init))
-        object.__setattr__(self, "reading", reading)
+        if self.conventions == DEFAULT:
+            object.__setattr__(self, "conventions", warm_start.conventions_of(self.init))
         object.__setattr__(self, "eval_at_start", bool(self.eval_at_start))
         has_env = self.env or self.eval_env or any("env" in each for each in self.configs or [])
         object.__setattr__(self, "stop_at", checks.check_stop_at(self.stop_at, bool(has_env)))
@@ -91,7 +93,7 @@ class Experiment:
         within_limit("members", count, f"{len(configs):,} configs x {len(self.seeds):,} seeds")
         self._check_generator(count)
         given = self.agent, self.env, self.eval_env, self.data
-        problems = grid.problems(*given, configs, self.replicas, self.reading, self.begun_in)
+        problems = grid.problems(*given, configs, self.conventions, self.replicas)
         members: list[Member] = []
         for row, problem in enumerate(problems):
             is_lent = problem.acts_on_host and getattr(problem.env, "width", None) is not None
@@ -115,11 +117,7 @@ class Experiment:
 
     def _check_generator(self, members: int) -> None:
         kind = getattr(jax.config, "jax_default_prng_impl")  # noqa: B009
-        if (
-            "rbg" in kind
-            and members * self.replicas > 1
-            and formats.rules(self.begun_in).is_checked
-        ):
+        if "rbg" in kind and members * self.replicas > 1 and self.conventions.is_checked:
             raise ConfigError(
                 f"Under vmap, jax_default_prng_impl={kind!r} draws for all members from the first "
                 "one's key, so a seed's result would depend on its neighbours. Use threefry2x32, "

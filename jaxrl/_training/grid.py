@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core import checks, formats
+from jaxrl._core import checks
 from jaxrl._core.agent import Agent
-from jaxrl._core.spaces import READING
+from jaxrl._core.conventions import Conventions
 from jaxrl._core.spec import Spec
 from jaxrl._core.struct import fields, replace_at
 from jaxrl._loop.problem import Problem
@@ -73,9 +73,8 @@ def problems(
     eval_env: Any,
     data: Any,
     configs: list[Config],
+    conventions: Conventions,
     replicas: int = 1,
-    reading: int = READING,
-    begun_in: int = formats.VERSION,
 ) -> list[Problem]:
     """One problem per config. Those that can share one prepared copy of the data do."""
     pairs = [(_agent(agent, config), config.get("env", env)) for config in configs]
@@ -86,19 +85,19 @@ def problems(
     prepared: list[tuple[Any, Any]] = []
     result = []
     for config, (learner, base), takes in zip(configs, pairs, takers, strict=True):
-        own_data = data if takes or not any(takers) else None
-        problem = Problem.unprepared(learner, base, eval_env, own_data, replicas, reading, begun_in)
+        its_data = data if takes or not any(takers) else None
+        problem = Problem.unprepared(learner, base, eval_env, its_data, conventions, replicas)
         use = (
             jax.tree.structure(learner.source()),
             problem.env.observation_space,
             problem.env.action_space,
         )
         if not (
-            ready := [each for other, each in prepared if own_data is not None and other == use]
+            ready := [each for other, each in prepared if its_data is not None and other == use]
         ):
-            ready = [problem.prepared(own_data).data]
-            prepared += [] if own_data is None else [(use, ready[0])]
-        result.append(_with_env_parameters(problem.replace(data=ready[0]), config, reading))
+            ready = [problem.prepared(its_data).data]
+            prepared += [] if its_data is None else [(use, ready[0])]
+        result.append(_with_env_parameters(problem.replace(data=ready[0]), config))
     return result
 
 
@@ -124,14 +123,14 @@ def _takes(agent: Agent, env: Any, data: Any) -> bool:
     return True
 
 
-def _with_env_parameters(problem: Problem, config: Config, reading: int) -> Problem:
+def _with_env_parameters(problem: Problem, config: Config) -> Problem:
     changes = {name.removeprefix(ENV): v for name, v in config.items() if name.startswith(ENV)}
     if not changes:
         return problem
     if problem.simulator is None:
         raise ConfigError(f"{ENV}{next(iter(changes))} is an axis, but there is no env.")
     env = problem.env.replace(**changes)
-    env, spec = checks.checked_spec(problem.agent, env, reading)
+    env, spec = checks.checked_spec(problem.agent, env, problem.conventions)
     if problem.eval_env is not None:  # which the others match
         checks.check_same_spec(Spec.of(env), Spec.of(problem.eval_env), env.name, "eval_env")
     return problem.replace(env=env, spec=spec)

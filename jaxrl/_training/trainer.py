@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl._core import formats, masks
+from jaxrl._core import masks
 from jaxrl._core.env import NoEnv
 from jaxrl._core.host_env import HostEnv
 from jaxrl._evaluation import python_env
@@ -400,7 +400,7 @@ class Trainer:
         if live:
             episodes = self._experiment.eval_episodes
             env = self._problem.for_scoring(env)
-            cut_at = formats.rules(self._problem.begun_in).evaluation_limit
+            cut_at = self._problem.conventions.evaluation_limit
             with self._holding_errors():
                 returns[live] = python_env.mean_returns(policies, env, keys, episodes, cut_at)
         return np.fmax.reduce(self._hosts.gather(returns))  # type: ignore[no-any-return]

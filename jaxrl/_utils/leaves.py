@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._utils import migrations
 from jaxrl._utils.errors import ConfigError
 
 Arrays = dict[str, np.ndarray]
@@ -86,7 +85,6 @@ def stored_like(template: Any) -> dict[str, jax.ShapeDtypeStruct]:
 def fill(template: Any, arrays: Mapping[str, np.ndarray], source: str) -> Any:
     """The inverse of `plain`. `template` has the shapes and types, and `source` is for errors."""
     needed = stored_like(template)
-    arrays = migrations.apply(arrays, needed)
     check_shapes(arrays, needed, source)
 
     def leaf(name: str, like: Any) -> Any:

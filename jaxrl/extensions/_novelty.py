@@ -67,10 +67,11 @@ class Novelty(Extension):
 
     def init(self, key: jax.Array, spec: Spec, num_envs: int) -> NoveltyState:
         keys = jax.random.split(key, 3)
+        obs = networks.encode(spec.observation, spec.zeros())
         params = {"predictor": networks.init(self.embedder(spec), keys[0], spec)}
         if has_advantages(self.agent):
-            params["intrinsic_critic"] = networks.init(critic_of(self.agent, spec), keys[1], spec)
-        obs = networks.encode(spec.observation, spec.zeros())
+            variables = critic_of(self.agent, spec).init(keys[1], self._seen_by_critic(obs))
+            params["intrinsic_critic"] = networks.check_variables(variables, spec)
         return NoveltyState.create(
             self.agent,
             spec,
@@ -127,7 +128,11 @@ class Novelty(Extension):
     def value(self, params: Params, state: NoveltyState, obs: Obs) -> jax.Array:
         """The intrinsic critic's, for a batch of raw observations."""
         critic = critic_of(self.agent, state.spec)
-        return critic.apply(params["intrinsic_critic"], state.inputs(obs))  # type: ignore[no-any-return]
+        return critic.apply(params["intrinsic_critic"], self._seen_by_critic(state.inputs(obs)))  # type: ignore[no-any-return]
+
+    def _seen_by_critic(self, inputs: Obs) -> Obs:
+        """What the agent's own critic sees."""
+        return networks.unprivileged(inputs) if self.agent.share_network else inputs
 
     def _embedded(self, state: NoveltyState, batch: Any) -> dict[str, Any]:
         obs = networks.encode(state.spec.observation, flat_rows(batch, batch.next_obs))

@@ -306,9 +306,7 @@ class _AnyLayoutCNN(CNN):
 
 
 def _images(observation_space: Any) -> list[Box]:
-    """The boxes that a `CNN` is for, but those of a stored run that read them as they came."""
-    found = jax.tree.leaves(observation_space, is_space)
-    return [s for s in found if isinstance(s, Box) and len(s.shape) in (3, 4) and s._reading > 1]
+    return list(filter(images.has_channels, jax.tree.leaves(observation_space, is_space)))
 
 
 def torso(

@@ -8,7 +8,8 @@ from helpers import GENERAL, as_on_an_accelerator, data_for, env_for, matrix, sm
 
 import jaxrl
 from jaxrl import Box, ConfigError, Discrete, MultiDiscrete, agents, envs
-from jaxrl._core import first_reading
+from jaxrl._core.conventions import Conventions
+from jaxrl._loading.legacy import spaces as first_reading
 from jaxrl.parts import actors, critics, networks
 
 DISCRETE = [name for name in GENERAL if Discrete in agents.preset(name).agent.action_spaces]
@@ -131,7 +132,7 @@ def test_a_released_policy_reads_a_mask_as_any_other_entry():
     spec = first_reading.spec_of(Doors())
     assert spec.allowed(spec.zeros()) is None
     assert networks.encode(spec.observation, spec.zeros())["action_mask"].dtype == jnp.float32
-    assert first_reading.reading_of(spec) == 1
+    assert Conventions.of(spec).reading == 1
 
 
 def test_a_mask_of_the_wrong_shape_is_refused(no_compiling):

@@ -11,7 +11,9 @@ from stored_files import ARCHIVES, STORED
 
 import jaxrl
 from jaxrl import agents, envs
-from jaxrl._utils import leaves, migrations
+from jaxrl._loading.legacy.arrays import migrated
+from jaxrl._utils import leaves
+from jaxrl.parts import optimizers
 from jaxrl.sources import Mixed, Offline, Preferences
 
 FIXTURES = STORED / "agents-1"
@@ -63,10 +65,43 @@ def test_every_agent_has_its_arrays_listed():
 @pytest.mark.parametrize("head", matrix(released_arrays(), released_arrays("arrays-1.txt")))
 def test_a_state_has_the_released_arrays(head):
     template = leaves.stored_like(array_shapes(*head.split()))
-    stored = migrations.apply(released_arrays()[head], template)
+    stored = {f"state/{name}": x for name, x in released_arrays()[head].items()}
+    name, task = head.split()
+    stored = migrated(agents.preset(name).agent, stored, envs.make(task))
+    stored = {name.removeprefix("state/"): x for name, x in stored.items()}
     assert {n: (x.shape, x.dtype) for n, x in stored.items()} == {
         n: (x.shape, x.dtype) for n, x in template.items()
     }
+
+
+@pytest.mark.parametrize(
+    "head", ["rnd CartPole-v1", "ppo_lagrangian SafeCartPole", "gail CartPole-v1"]
+)
+def test_each_weight_keeps_its_moments_when_it_moves_to_an_extension(head):
+    """Adam's first moments are stored equal to the weights here, so they must stay so."""
+    random = np.random.default_rng(0)
+    old = leaves.under(released_arrays()[head], ["agent"])
+    old = {
+        n.removeprefix("agent/"): random.normal(size=x.shape).astype(x.dtype)
+        for n, x in old.items()
+    }
+    part = "discriminator/" if "gail" in head else ""
+    weights = [x for name, x in old.items() if name.startswith(f"params/{part}")]
+    old[f"opt_state/{part}1/0/mu/small"] = np.concatenate(
+        [x.ravel() for x in weights if x.size <= 2048]
+    )
+    for i, x in enumerate(x for x in weights if x.size > 2048):
+        old[f"opt_state/{part}1/0/mu/large/{i}"] = x
+    agent = type(agents.preset(head.split()[0]).agent)()
+    state = leaves.fill(array_shapes(*head.split()).agent, migrated(agent, old), "the test")
+    for learner in [state.extensions[0]] if part else [state, state.extensions[0]]:
+        adam = optimizers.build("adam", 0.0, b1=0.0)
+        expected = adam.update(learner.params, adam.init(learner.params))[1][1][0].mu
+        assert identical(learner.opt_state[1][0].mu, expected)
+    if "rnd" in head:
+        heads = state.params, state.extensions[0].params["intrinsic_critic"]
+        columns = np.hstack([each["params"]["value"]["kernel"] for each in heads])
+        assert identical(columns, old["params/policy/params/values/kernel"])
 
 
 def acts_as_it_did(policy, name):
@@ -94,7 +129,7 @@ def test_a_released_run_and_policy_open_and_act(name):
 
 
 @pytest.mark.parametrize(
-    "name", matrix(EXPECTED, ["ppo", "grpo", "sac", "iql", "sac-3"])
+    "name", matrix(EXPECTED, ["ppo", "grpo", "sac", "iql", "sac-3", "rnd"])
 )  # by source
 def test_a_released_run_resumes(name, tmp_path):
     folder = shutil.copytree(EXPECTED[name]["folder"] / name, tmp_path / name)
@@ -132,13 +167,6 @@ def renamed(monkeypatch):
     monkeypatch.setattr(
         leaves, "named", lambda t: {n.replace("Dense_", "Linear_"): x for n, x in named(t).items()}
     )
-
-
-def test_a_migration_opens_runs_and_policies(renamed, monkeypatch):
-    rule = migrations.Migration("Dense_", lambda name, x: {name.replace("Dense_", "Linear_"): x})
-    monkeypatch.setattr(migrations, "MIGRATIONS", (*migrations.MIGRATIONS, rule))
-    acts_as_it_did(jaxrl.load(FIXTURES / "ppo").policy, "ppo")
-    acts_as_it_did(jaxrl.load_policy(FIXTURES / "ppo.npz"), "ppo")
 
 
 @pytest.mark.parametrize("open_it", [jaxrl.load, jaxrl.resume])

@@ -1,15 +1,17 @@
-"""How format 1 read spaces, which its runs and policies keep. See docs/stored-formats.md."""
+"""How format 1 read spaces, which its runs and policies keep."""
 
+import dataclasses
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._core import images, masks
-from jaxrl._core.env import Env
+from jaxrl._core.conventions import Conventions
 from jaxrl._core.host_env import HostEnv
 from jaxrl._core.spaces import (
-    READING,
     Box,
     Discrete,
     MultiDiscrete,
@@ -19,23 +21,62 @@ from jaxrl._core.spaces import (
     is_space,
     map_spaces,
 )
-from jaxrl._core.spec import Spec, is_scaled, observed
+from jaxrl._core.spec import Spec, holds_ids, holds_quantities, is_scaled, observed
 
 
 @jax.tree_util.register_pytree_node_class
 class _FirstBox(Box):
-    _reading = 1
+    """A box that is read by the rules below."""
+
+    __hash__ = Box.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _FirstBox) and super().__eq__(other)
+
+
+@images.scaled.register
+def _(space: _FirstBox, x: jax.Array) -> jax.Array:
+    is_pixels = x.dtype == np.uint8 and len(space.shape) > 1
+    return x.astype(jnp.float32) / 255 if is_pixels else x.astype(jnp.float32)
+
+
+@is_scaled.register
+def _(space: _FirstBox) -> Any:
+    low, high = jax.tree.leaves(space)
+    return (abs(low) < math.inf) & (abs(high) < math.inf)
+
+
+holds_quantities.register(_FirstBox, lambda space: len(space.shape) <= 2)
+for _never in holds_ids, masks.holds_flags, images.has_channels:
+    _never.register(_FirstBox, lambda space: False)
+
+
+@dataclasses.dataclass(frozen=True)
+class FirstConventions(Conventions):
+    reading: int = 1
+
+    def env(self, env: Any) -> Any:
+        return env_of(env)
+
+    def spec(self, env: Any) -> Spec:
+        return spec_of(env)
+
+    def action_space(self, space: Space, spec: Spec) -> Space:
+        return marked(space) if isinstance(spec.action, _FirstBox) else space
+
+    def acting(self, env: Any, spec: Spec) -> Any:
+        return _Marked(env) if isinstance(spec.action, _FirstBox) else env
+
+
+class _FirstSpec(Spec):
+    """One that differs from today's. A run that starts from its weights keeps it."""
+
+    _conventions = FirstConventions()
+    has_mask = False
 
 
 def marked(box: Any, dtype: Any = None) -> Box:
     return _FirstBox(box.low, box.high, box.shape, dtype or box.dtype)
-
-
-def reading_of(spec: Any) -> int:
-    if not isinstance(spec, Spec):
-        return READING
-    spaces = jax.tree.leaves((spec.observation, spec.action), is_space)
-    return min([spec._reading, *(space._reading for space in spaces if isinstance(space, Box))])
 
 
 def spec_of(env: Any) -> Spec:
@@ -56,11 +97,11 @@ def spec_of(env: Any) -> Spec:
     )
     chosen = marked(spec.action, action.dtype) if differs else spec.action
     spaces = spec.observation
-    reading = READING
     if spec.has_mask:  # which was an entry like any other
         spaces = masks.with_entry(spaces, observed(masks.entry(env.observation_space)))
-        reading = 1
-    return Spec(map_spaces(as_read, spaces), chosen, spec.num_agents, reading)
+    spaces = map_spaces(as_read, spaces)
+    is_marked = any(isinstance(x, _FirstBox) for x in jax.tree.leaves((spaces, chosen), is_space))
+    return _FirstSpec(spaces, chosen, spec.num_agents) if is_marked or spec.has_mask else spec
 
 
 def outside(space: Space, dtype: Any) -> Space:
@@ -83,19 +124,18 @@ def env_of(env: Any) -> Any:
         return space if is_same else marked(before) if isinstance(before, Box) else before
 
     if not isinstance(env, HostEnv):
-        return env._as_first_read() if isinstance(env, Env) else env
+        return _with_stacked_masks(env)
     spaces = map_spaces(kept, env.observation_space)
     return env.replace(observation_space=spaces, action_space=outside(env.action_space, np.float32))
 
 
-def reading_of_run(run: Any) -> int:
-    """That of an earlier run, or of none. A run that starts from its weights keeps it."""
-    return reading_of(getattr(getattr(run, "policy", None), "spec", None))
+def _with_stacked_masks(env: Any) -> Any:
+    from jaxrl.envs._wrappers import wrappers
 
-
-def action_space(space: Space, spec: Spec) -> Space:
-    """`space`, read as in `spec`."""
-    return marked(space) if isinstance(spec.action, _FirstBox) else space
+    if isinstance(env, wrappers.Wrapper) and (inner := _with_stacked_masks(env.env)) is not env.env:
+        env = env.replace(env=inner)
+    stacks_mask = isinstance(env, wrappers.FrameStack) and env._has_mask
+    return env.replace(stacks_mask=True) if stacks_mask else env
 
 
 class _Marked:
@@ -110,8 +150,3 @@ class _Marked:
 
     def with_carry(self, carry: Any) -> "_Marked":
         return _Marked(self._env.with_carry(carry))
-
-
-def acting(env: Any, spec: Spec) -> Any:
-    """`env`, with its action space read as in `spec`."""
-    return _Marked(env) if isinstance(spec.action, _FirstBox) else env
