@@ -12,9 +12,9 @@ from jaxrl._core.spec import Spec
 from jaxrl._core.struct import field
 from jaxrl.extensions._base import Extension
 from jaxrl.extensions._learner import Learner, critic_of, flat_rows, has_advantages
-from jaxrl.parts import batches, losses, networks
+from jaxrl.parts import batches, losses, networks, replicas
 from jaxrl.parts.normalizers import Moments, RewardScaler
-from jaxrl.parts.schedules import Scheduled
+from jaxrl.parts.schedules import Linear, Scheduled
 from jaxrl.parts.updates import Metrics, Obs, Params
 from jaxrl.sources import Rollout
 
@@ -24,14 +24,14 @@ class NoveltyState(Learner):
 
     target_params: Params  # the random network's, which never change
     novelty_moments: Any  # of each entry of the observation, images too
-    bonus_scaler: RewardScaler
+    bonus_scaler: Any  # a `RewardScaler`, beside PPO
 
 
 class Novelty(Extension):
     """RND: an intrinsic reward, which is a predictor's error at imitating a fixed random network.
 
     Beside PPO and its kin it has a critic of its own, whose return is non-episodic. For other
-    agents it adds to the reward of each batch.
+    agents it adds to the rewards of each batch, and is annealed so that they end on the task's own.
 
     >>> agent = agents.DQN(extensions=(extensions.Novelty(),))
     >>> run = jaxrl.train(agent, envs.make("DeepSea-bsuite"), steps=2_000)
@@ -40,9 +40,12 @@ class Novelty(Extension):
     scale: float | Scheduled = field(
         default=0.5, min=0, help="Weight of the intrinsic advantage or reward."
     )
-    gamma: float = field(default=0.99, min=0, max=1, help="Intrinsic discount factor.")
+    gamma: float = field(default=0.99, min=0, max=1, help="Intrinsic discount, beside PPO.")
     predictor_share: float = field(
         default=0.25, static=True, min=1e-3, max=1, help="Fraction of samples for the predictor."
+    )
+    mean_bonus: float | Scheduled = field(
+        default=Linear(start=0.2, fraction=0.6), min=0, help="Over a batch. Not beside PPO."
     )
 
     weights = (
@@ -78,20 +81,27 @@ class Novelty(Extension):
             params,
             target_params=networks.init(self.embedder(spec), keys[2], spec),
             novelty_moments=jax.tree.map(lambda x: Moments.init(x.shape[1:]), obs),
-            bonus_scaler=RewardScaler.init(num_envs),
+            bonus_scaler=RewardScaler.init(num_envs) if has_advantages(self.agent) else None,
         )
 
     def observe(self, state: NoveltyState, rollout: Rollout) -> NoveltyState:
         obs = networks.encode(state.spec.observation, batches.flatten(rollout.next_obs))
         moments = jax.tree.map(lambda x, m: m.update(x), obs, state.novelty_moments)
         state = state.replace(novelty_moments=moments)
+        if not has_advantages(self.agent):
+            return state
         never = jnp.zeros_like(rollout.done)
         scaler = state.bonus_scaler.update(self._error(state, rollout), never, self.gamma)
         return state.replace(bonus_scaler=scaler)
 
     def bonus(self, state: NoveltyState, batch: Any) -> jax.Array:
-        """The intrinsic reward: the error, over the standard deviation of its discounted sum."""
-        return state.bonus_scaler(self._error(state, batch))
+        """The intrinsic reward. Beside PPO, the error over the deviation of its discounted sum."""
+        error = self._error(state, batch)
+        if has_advantages(self.agent):
+            return state.bonus_scaler(error)
+        # Replay drives the error far below its running deviation, long before much is explored.
+        relative = error / (replicas.mean(error.mean()) + 1e-12)
+        return jnp.minimum(relative, 10) * self.mean_bonus  # type: ignore[operator]
 
     def rewards(self, state: NoveltyState, batch: Any, spec: Spec) -> jax.Array:
         return batch.reward + self.scale * self.bonus(state, batch)  # type: ignore[no-any-return, operator]

@@ -71,6 +71,7 @@ def permutations(key: jax.Array, size: int, num_minibatches: int, epochs: int) -
 PIECES: dict[str, tuple[Callable[[], Any], str]] = {
     "threefry": (swap(threefry, "RULES", ()), "sac"),
     "small-matmuls": (swap(small_matmul, "RULES", ()), "sac-16-seeds"),
+    "options": (swap(options, "choose", lambda *_: {}), "ppo sac iql ppo-32-seeds"),  # all four
     "schedule": (without_option("scheduler"), "ppo"),
     "one-thread": (without_option("parallel-task"), "ppo"),
     "whole-sums": (without_option("tree_reduction"), "ppo"),

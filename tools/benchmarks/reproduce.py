@@ -37,7 +37,8 @@ from results_rows import (
 )
 
 import jaxrl
-from jaxrl import agents, envs
+from jaxrl import agents, envs, extensions
+from jaxrl.parts.schedules import Linear
 
 FIRST_SEED = 1000  # tuning used lower ones
 
@@ -113,6 +114,8 @@ def beside(row: Row, env: jaxrl.Env, sweep: Any) -> dict[str, Any]:
         played = [jaxrl.evaluate(run.policy, env, **options) for run in runs]
         columns = {"sampled": "return", "cost": "total_cost"}
         return {name: [each[key].mean() for each in played] for name, key in columns.items()}
+    if row.goal is not None:
+        return {"to_goal": [min(x.steps[x.returns >= row.goal], default=np.nan) for x in runs]}
     if row.agent == "gumbel":
         return {"simulator_steps": sweep.steps.max() * next(runs).agent.num_simulations}
     return studies.gaps(env, list(runs), FIRST_SEED) if row.agent == "poppy" else {}
@@ -122,7 +125,14 @@ def trained(row: Row, env: jaxrl.Env, data: Any) -> list[list[Any]]:
     """The runs or sweeps of each phase."""
     seeds = seeds_of(row)
     agent, steps = agents.preset(row.agent, row.preset or env)
-    agent, shared = agent.replace(**row.fields), {"num_evals": 1, "eval_episodes": row.episodes}
+    shared = {"num_evals": 1 if row.goal is None else 300, "eval_episodes": row.episodes}
+    fields = dict(row.fields)
+    if fields.get("extensions") == "Teacher":  # which is the preset, trained on another seed
+        teacher = jaxrl.train(agent, env, steps=steps, seed=FIRST_SEED - 1).policy
+        fields["extensions"] = [extensions.Teacher(teacher, weight=Linear(start=1.0, fraction=0.5))]
+    elif "extensions" in fields:
+        fields["extensions"] = [getattr(extensions, fields["extensions"])()]
+    agent = agent.replace(**fields)
     shared |= {"eval_env": env.replace(split="test")} if row.agent == "token_grpo" else {}
     options = {"steps": row.steps or steps, **shared}
     if row.after is not None:

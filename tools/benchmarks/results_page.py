@@ -91,6 +91,7 @@ def _cells(row: Row, found: Found) -> dict[str, str]:
             "Start",
             "After a fifth",
             "Cost",
+            "Steps to goal",
             "Simulator steps",
             "Gap",
             "Sampled gap",
@@ -110,6 +111,7 @@ def _cells(row: Row, found: Found) -> dict[str, str]:
             if name.replace("_", " ").capitalize() in cells and name != "steps"
         },
         "Cost": _with_interval(found["cost"]) if "cost" in found else "",
+        "Steps to goal": _with_interval(found["to_goal"]) if "to_goal" in found else "",
         "After a fifth": _with_interval(found["early"]) if "early" in found else "",
         "Seconds": f"{found['seconds']:.0f}" + "†" * found["machine"].startswith("1 core "),
     }
