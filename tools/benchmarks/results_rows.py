@@ -21,11 +21,13 @@ class Row:
     labels: str | None = None  # how rewards are made anew, from the data's best episode
     peer: str | None = None  # a library whose agent of this name trains, with our preset's values
     comparisons: int | None = None  # between segments of the data
+    goal: float | None = None  # a return, the steps to which are counted
 
     @property
     def name(self) -> str:
         changes = [f"{name}={x}" for name, x in (self.fields | self.params).items()]
         changes += [f"comparisons={self.comparisons}"] if self.comparisons else []
+        changes += [f"goal={self.goal}"] if self.goal else []
         data = self.data, self.labels, self.peer, self.preset if self.preset != SMALL else None
         return ":".join(filter(None, [self.agent, self.env, *data, *changes]))
 
@@ -123,6 +125,7 @@ OBJECTIVES = [
 _SHOWN = "pendulum-4-episodes"
 _NEWER = "rebrac", "crr", "spot", "fql", "ravl"
 CRAFTAX = "craftax/Craftax-Classic-Symbolic-v1"
+_NOVELTY = {"extensions": "Novelty"}
 _CAR, _HEADS = "MountainCarContinuous-v0", ("quantile", "hl_gauss")
 _SIMBA = {"network": "simba", "hidden_sizes": (32,)}
 _FOR_WALKER = {"actor_penalty": 0.05, "critic_penalty": 0.1, "tau": 0.01}
@@ -160,6 +163,14 @@ TABLES = {
         Row("rnd", "MountainCar-v0", 5),
         Row("ppo", "DeepSea-bsuite", 5),
         *(Row(a, "DeepSea-bsuite", 5, steps=10**6, params={"size": 16}) for a in ("ppo", "rnd")),
+        Row("sac", _CAR, 5, fields={"noise": "white"} | _NOVELTY),
+        *(
+            Row("dqn", "DeepSea-bsuite", 5, steps=100_000, fields=x, params={"size": 16})
+            for x in ({}, _NOVELTY)
+        ),
+    ],
+    "teacher": [
+        Row("ppo", "Acrobot-v1", 5, fields=x, goal=-100) for x in ({}, {"extensions": "Teacher"})
     ],
     "mujoco": [
         *(Row("crossq", env, 3, steps=100_000) for env in MUJOCO),
