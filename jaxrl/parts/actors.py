@@ -129,7 +129,8 @@ class SquashedNormal:
     """
 
     def __init__(self, mean: jax.Array, log_std: jax.Array) -> None:
-        self._mean, self._log_std = mean, log_std
+        self._mean = mean
+        self._log_std = log_std
 
     def mode(self) -> jax.Array:
         """The squashed mean, which serves as the greedy action."""
@@ -172,7 +173,7 @@ class SoftActor(Network):
     torso: nn.Module
 
     @nn.compact
-    def __call__(self, obs: Any) -> Any:
+    def __call__(self, obs: Any) -> SquashedNormal | distrax.Distribution:
         space = self.action_space
         features = features_of(self.torso, unprivileged(obs))
         if isinstance(space, Discrete):

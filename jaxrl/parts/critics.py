@@ -10,10 +10,12 @@ import jax.numpy as jnp
 
 from jaxrl._core import masks
 from jaxrl._core.spaces import Discrete, Space
+from jaxrl._core.spec import Spec
 from jaxrl.parts import actors, networks
 from jaxrl.parts.networks import Network, features_of
+from jaxrl.parts.updates import Params
 
-__all__ = ["Ensemble", "QNetwork", "StateValue", "chosen", "pessimistic"]
+__all__ = ["Ensemble", "QNetwork", "StateValue", "chosen", "dummy_action", "init", "pessimistic"]
 
 _VECTORS = 2  # axes of a batch of them
 
@@ -96,7 +98,7 @@ class Ensemble(Network):
             features = joint_features(torso, ensemble.joint, obs, action)
             return networks.per_action(features, 1, 0.1, "values", atoms)[:, 0]
 
-        own: Any = {"variable_axes": {True: 0}, "split_rngs": {True: True}}  # every collection
+        options: Any = {"variable_axes": {True: 0}, "split_rngs": {True: True}}  # every collection
         # Shared inputs make the first layers one matmul, whose result must then be transposed.
         # That pays for images, while vectors are cheaper to copy.
         inputs = (obs, action)
@@ -104,7 +106,24 @@ class Ensemble(Network):
         if all(x.ndim <= _VECTORS for x in jax.tree.leaves(obs)):
             inputs = jax.tree.map(lambda x: jax.lax.broadcast(x, [self.size]), inputs)
             axis = 0
-        return nn.vmap(critic, in_axes=axis, axis_size=self.size, **own)(self, *inputs)
+        return nn.vmap(critic, in_axes=axis, axis_size=self.size, **options)(self, *inputs)
+
+
+def dummy_action(spec: Spec) -> jax.Array:
+    """A batch of one action of zeros, for initialising a network that takes actions.
+
+    >>> critics.dummy_action(jaxrl.Spec.of(pendulum)).shape
+    (1, 1)
+    """
+    return jnp.zeros((1, *spec.action.shape), spec.action.dtype)
+
+
+def init(model: nn.Module, key: jax.Array, spec: Spec) -> Params:
+    """`networks.init`, for a model that takes observations and actions.
+
+    >>> params = critics.init(critics.Ensemble(spec.action, 2, networks.MLP()), key, spec)
+    """
+    return networks.init(model, key, spec, dummy_action(spec))
 
 
 def joint_features(torso: nn.Module, joint: nn.Module, obs: Any, action: jax.Array) -> jax.Array:

@@ -4,14 +4,27 @@
 are on the last axis: either quantiles of the return, or logits over bins of its value.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 
-__all__ = ["histogram_mean", "hl_gauss", "quantile_loss", "truncated", "two_hot"]
+from jaxrl.parts import critics
+from jaxrl.parts.updates import Metrics
+
+__all__ = [
+    "HLGaussHead",
+    "QuantileHead",
+    "chosen_atoms",
+    "histogram_mean",
+    "hl_gauss",
+    "quantile_loss",
+    "truncated",
+    "two_hot",
+]
 
 
 def quantile_loss(quantiles: jax.Array, target: jax.Array, delta: ArrayLike = 1.0) -> jax.Array:
@@ -61,9 +74,9 @@ def truncated(quantiles: jax.Array, drop: int) -> jax.Array:
     >>> print(distributional.truncated(jnp.array([[[1.0, 9.0]], [[2.0, 3.0]]]), drop=1))
     [[1. 2.]]
     """
-    critics, size, count = quantiles.shape
+    num_critics, size, count = quantiles.shape
     pooled = jnp.moveaxis(quantiles, 0, 1).reshape(size, -1)
-    return -jax.lax.top_k(-pooled, critics * (count - drop))[0]  # on CPU, faster than a sort
+    return -jax.lax.top_k(-pooled, num_critics * (count - drop))[0]  # on CPU, faster than a sort
 
 
 def hl_gauss(target: jax.Array, edges: jax.Array, sigma: ArrayLike = 0.75) -> jax.Array:
@@ -101,3 +114,60 @@ def two_hot(target: jax.Array, atoms: jax.Array) -> jax.Array:
     lower, width = (jnp.broadcast_to(x, shape) for x in (atoms[:-1], jnp.diff(atoms)))
     passed = jnp.clip((target[..., None] - lower) / width, 0, 1)  # of each gap between atoms
     return jnp.diff(1 - passed, prepend=0, append=1)
+
+
+def chosen_atoms(atoms: jax.Array, action: jax.Array) -> jax.Array:
+    """Of `atoms` shaped (batch, action, atom), those of a batch of discrete actions.
+
+    >>> print(distributional.chosen_atoms(jnp.array([[[1.0, 2.0], [3.0, 4.0]]]), jnp.array([1])))
+    [[3. 4.]]
+    """
+    return critics.chosen(jnp.moveaxis(atoms, 2, 0), action).T
+
+
+class QuantileHead(NamedTuple):
+    """QR-DQN's atoms: quantiles of the return. `huber_delta` is 1 if None.
+
+    >>> print(distributional.QuantileHead().mean(jnp.array([[1.0, 3.0]])))
+    [2.]
+    """
+
+    huber_delta: ArrayLike | None = None
+
+    def mean(self, atoms: jax.Array) -> jax.Array:
+        """The value that the atoms stand for."""
+        return atoms.mean(axis=-1)
+
+    def loss(
+        self, atoms: jax.Array, target: jax.Array, target_atoms: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        """Each row's, against the TD target of each of the next state's atoms."""
+        delta = 1.0 if self.huber_delta is None else self.huber_delta
+        return quantile_loss(atoms, target_atoms, delta), {}
+
+
+class HLGaussHead(NamedTuple):
+    """HL-Gauss's atoms: logits over even bins from `v_min` to `v_max`.
+
+    >>> print(distributional.HLGaussHead(0.0, 2.0, num_bins=2).mean(jnp.zeros((1, 2))))
+    [1.]
+    """
+
+    v_min: float
+    v_max: float
+    num_bins: int
+
+    def edges(self) -> jax.Array:
+        """Of the bins."""
+        return jnp.linspace(self.v_min, self.v_max, self.num_bins + 1, dtype=jnp.float32)
+
+    def mean(self, atoms: jax.Array) -> jax.Array:
+        """The value that the atoms stand for."""
+        return histogram_mean(atoms, self.edges())
+
+    def loss(
+        self, atoms: jax.Array, target: jax.Array, target_atoms: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        """Each row's, against the scalar TD `target`."""
+        loss = optax.softmax_cross_entropy(atoms, hl_gauss(target, self.edges()))
+        return loss, {"clipped_targets": ((target < self.v_min) | (target > self.v_max)).mean()}

@@ -255,15 +255,15 @@ def cql_gap(
     return jnp.clip(soft_maximum - data_value, min_gap).mean()
 
 
-def action_error(action: jax.Array, wanted: jax.Array) -> jax.Array:
+def action_error(action: jax.Array, target: jax.Array) -> jax.Array:
     """The mean squared difference of box actions, or the fraction of discrete ones that differ.
 
     >>> print(losses.action_error(jnp.array([0, 1]), jnp.array([0, 0])))
     0.5
     """
-    chex.assert_equal_shape([action, wanted])
+    chex.assert_equal_shape([action, target])
     is_box = jnp.issubdtype(action.dtype, jnp.floating)
-    return (jnp.square(action - wanted) if is_box else action != wanted).mean(dtype=jnp.float32)
+    return (jnp.square(action - target) if is_box else action != target).mean(dtype=jnp.float32)
 
 
 def approx_kl(log_ratio: jax.Array) -> jax.Array:
