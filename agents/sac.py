@@ -6,36 +6,37 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
+from jax.typing import ArrayLike
 
-from jaxrl import Box, Clock, ConfigError, Discrete, Spec, field
-from jaxrl.agents.base import AgentState, GradientAgent, check_choice, q_ensemble, shared
-from jaxrl.parts import actors, critics, losses, networks, optimizers, targets
-from jaxrl.parts.normalizers import RewardUnit
-from jaxrl.parts.updates import apply_gradients, every, gradient
-from jaxrl.sources import Replay, Rollout, Transitions
+from jaxrl import Box, Clock, ConfigError, Discrete, MultiDiscrete, Spec, field
+from jaxrl.agents.base import (
+    ActorCriticState,
+    ActOutput,
+    ReplayAgent,
+    check_choice,
+    q_ensemble,
+    shared,
+)
+from jaxrl.parts import actors, critics, losses, networks, targets
+from jaxrl.parts.updates import Metrics, Obs, Params, apply_gradients, every, gradient
+from jaxrl.sources import Transitions
 
 __all__ = ["SAC", "SACState"]
 
 
-class SACState(AgentState):
+class SACState(ActorCriticState):
     """Its `params` are "actor", "critic", and "temperature": the log of a factor on that field.
 
     >>> weights = agents.SAC().init(key, spec).params["actor"]
     """
 
-    target_params: Any  # the critic's
-    reward_unit: RewardUnit  # 1, unless the weights come from an offline run
 
-
-class SAC(GradientAgent):
+class SAC(ReplayAgent):
     """SAC with automatic entropy tuning and an ensemble of critics.
 
     >>> run = jaxrl.train(agents.SAC(), envs.make("Pendulum-v1"), steps=5_000)
     """
 
-    gamma: float = shared("gamma", 0.99)
-    tau: float = shared("tau", 0.005)
     temperature: float = shared("temperature", 0.2)
     learn_temperature: bool = field(default=True, static=True, help="Automatic entropy tuning.")
     target_entropy: float | None = field(default=None, help="If None: -dim(A), or 0.5 log|A|.")
@@ -43,27 +44,14 @@ class SAC(GradientAgent):
     reward_shift: float = shared("reward_shift", 0.0)
     policy_delay: int = shared("policy_delay", 1)
     noise: str = shared("noise", "white")
-
-    num_envs: int = shared("num_envs", 1)
-    buffer_size: int = shared("buffer_size", 100_000)
-    batch_size: int = shared("batch_size", 128)
-    warmup_steps: int = shared("warmup_steps", 1000)
     random_warmup: bool = field(default=True, static=True, help="Act at random in the warm-up.")
-    updates_per_step: float = shared("updates_per_step", 1.0)
-    n_step: int = shared("n_step", 1)
-    hindsight: bool = shared("hindsight", False)
-    prioritized: bool = shared("prioritized", False)
-    priority_exponent: float = shared("priority_exponent", 0.6)
-    importance_exponent: float = shared("importance_exponent", 0.4)
 
     num_critics: int = shared("num_critics", 2)
     num_min_critics: int = field(
         default=2, static=True, min=1, help="Critics in the target's minimum: REDQ's random subset."
     )
-    layer_norm: bool = shared("layer_norm", False)
     critic_network: networks.Torso | None = shared("critic_network", None)
     critic_sizes: tuple[int, ...] | None = shared("critic_sizes", None)
-    normalize_obs: bool = False
 
     action_spaces = (Box, Discrete)
     needs_bounds = True
@@ -77,73 +65,50 @@ class SAC(GradientAgent):
     def pink_noise(self) -> bool:  # which `Replay.of` reads
         return self.noise == "pink"
 
-    def check(self, action_space: Any) -> None:
+    def check(self, action_space: Box | Discrete | MultiDiscrete) -> None:
         super().check(action_space)
         if self.pink_noise and not isinstance(action_space, Box):
             raise ConfigError(f"noise='pink' needs Box actions, but these are {action_space}.")
 
-    def source(self) -> Replay:
-        return self.extension_source(Replay.of(self))
-
-    def actor(self, spec: Spec) -> Any:
+    def actor(self, spec: Spec) -> actors.SoftActor:
         return actors.SoftActor(spec.action, self.make_torso(spec))
 
-    def critic(self, spec: Spec) -> Any:
+    def critic(self, spec: Spec) -> critics.Ensemble:
         return q_ensemble(self, spec)
-
-    def optimizer_of(self, part: str, rate: Any) -> optax.GradientTransformation:
-        # Clipped, the temperature's gradient would be little more than a sign.
-        cap = None if part == "temperature" else self.max_grad_norm
-        return optimizers.build(self.optimizer, rate, cap)
 
     def init(self, key: jax.Array, spec: Spec) -> SACState:
         actor_key, critic_key = jax.random.split(key)
-        action = jnp.zeros((1, *spec.action.shape), spec.action.dtype)
         params = {
             "actor": networks.init(self.actor(spec), actor_key, spec),
-            "critic": networks.init(self.critic(spec), critic_key, spec, action),
+            "critic": critics.init(self.critic(spec), critic_key, spec),
             "temperature": jnp.float32(0),
         }
-        opt_state = {name: self.optimizer_of(name, 0.0).init(p) for name, p in params.items()}
-        own = {"target_params": params["critic"], "reward_unit": RewardUnit.init()}
-        return SACState.create(
-            self,
-            spec,
-            params,
-            opt_state,
-            obs_epsilon=1e-3,
-            extensions=self.init_extensions(key, spec),
-            **own,
-        )
+        return SACState.init(self, key, spec, params)
 
-    def act(self, state: SACState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
+    def act(self, state: SACState, memory: Any, obs: Obs, key: jax.Array | None) -> ActOutput:
         policy = self.actor(state.spec).apply(state.params["actor"], self.inputs(state, obs))
         return policy.mode() if key is None else policy.sample(seed=key), memory, ()
 
-    def explore(self, state: SACState, obs: Any, noise: jax.Array) -> Any:
+    def explore(self, state: SACState, obs: Obs, noise: jax.Array) -> jax.Array:
         policy = self.actor(state.spec).apply(state.params["actor"], self.inputs(state, obs))
         return policy.from_noise(noise)
 
-    def observe(self, state: SACState, rollout: Rollout, clock: Clock) -> SACState:
-        state = super().observe(state, rollout, clock)
-        return state.replace(obs_normalizer=state.obs_normalizer.update(rollout.obs))
-
-    def learn(self, state: SACState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
-        def update_actor(state: SACState) -> Any:
-            grads, more = gradient(self.actor_loss, last)(state.params, state, batch, last)
+    def learn(
+        self, state: SACState, batch: Transitions, key: jax.Array, clock: Clock
+    ) -> tuple[SACState, Metrics]:
+        def update_actor(state: SACState) -> tuple[SACState, Metrics]:
+            grads, metrics = gradient(self.actor_loss, keys[2])(state.params, state, batch, keys[2])
             for part in ("actor", "temperature") if self.learn_temperature else ("actor",):
                 state = apply_gradients(self.optimizer_of(part, rate), state, grads[part], part)
-            return state, more
+            return state, metrics
 
         keys = jax.random.split(key, 3)
         rate = self.learning_rate_at(state, clock)
-        last = keys[2]
-        keys = keys[:2]
         # Both gradients are taken at the weights from before this update.
-        grads, metrics = gradient(self.critic_loss, key)(state.params, state, batch, keys)
-        state, more = every(clock, self.policy_delay, update_actor, state)
+        grads, metrics = gradient(self.critic_loss, key)(state.params, state, batch, keys[:2])
+        state, actor_metrics = every(clock, self.policy_delay, update_actor, state)
         state = apply_gradients(self.optimizer_of("critic", rate), state, grads["critic"], "critic")
-        return self.move_targets(state, clock), metrics | more
+        return self.move_targets(state, clock), metrics | actor_metrics
 
     def move_targets(self, state: SACState, clock: Clock) -> SACState:
         target = targets.follow(state.target_params, state.params["critic"], self.tau, clock)
@@ -152,16 +117,17 @@ class SAC(GradientAgent):
     def tuned_temperature(self, state: SACState) -> jax.Array:
         return self.temperature * jnp.exp(state.params["temperature"])
 
-    def critic_loss(self, params: Any, state: SACState, batch: Transitions, keys: jax.Array) -> Any:
+    def critic_loss(
+        self, params: Params, state: SACState, batch: Transitions, keys: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
         actor = state.params["actor"]
         next_obs = self.inputs(state, batch.next_obs)
         next_value, _ = self.value_with_bonus(state, actor, state.target_params, next_obs, keys)
         obs = self.inputs(state, batch.obs)
         q = self.critic(state.spec).apply(params["critic"], obs, batch.action)
         q = critics.chosen(q, batch.action) if isinstance(state.spec.action, Discrete) else q
-        return self.squared_td_loss(
-            state, batch, q, self.scaled_td_target(state, batch, next_value)
-        )
+        target = self.scaled_td_target(state, batch, next_value)
+        return self.squared_td_loss(state, batch, q, target)
 
     def scaled_td_target(
         self, state: SACState, batch: Transitions, next_value: jax.Array
@@ -170,8 +136,8 @@ class SAC(GradientAgent):
         return reward + batch.discount * next_value
 
     def squared_td_loss(
-        self, state: SACState, batch: Transitions, q: Any, target: jax.Array
-    ) -> Any:
+        self, state: SACState, batch: Transitions, q: jax.Array, target: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
         error = q - target[None]
         loss = losses.td_loss(error, batch.weight)
         return loss, {
@@ -181,31 +147,32 @@ class SAC(GradientAgent):
             "td_error": jnp.abs(error).mean(axis=0),
         }
 
-    def actor_loss(self, params: Any, state: SACState, batch: Transitions, key: jax.Array) -> Any:
-        """With the temperature's. Each takes its own part from `params`, the rest from `state`."""
-        spec = state.spec
-        fixed = state.params
+    def actor_loss(
+        self, params: Params, state: SACState, batch: Transitions, key: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        """Plus the temperature's loss. The critic is that of `state`, and gets no gradient."""
         obs = self.inputs(state, batch.obs)
-        value, entropy = self.value_with_bonus(
-            state, params["actor"], fixed["critic"], obs, key[None]
-        )
+        critic = state.params["critic"]
+        value, entropy = self.value_with_bonus(state, params["actor"], critic, obs, key[None])
         loss = -value.mean()
-        wanted: Any = self.wanted_entropy(spec)
-        if (mask := spec.allowed(obs)) is not None:  # Fewer actions allow less entropy.
-            wanted *= jnp.log(mask.sum(axis=1)).mean() / math.log(max(mask.shape[1], 2))
-        temperature_loss = params["temperature"] * jax.lax.stop_gradient(entropy.mean() - wanted)
+        target: ArrayLike = self.entropy_target(state.spec)
+        if (mask := state.spec.allowed(obs)) is not None:  # Fewer actions allow less entropy.
+            target *= jnp.log(mask.sum(axis=1)).mean() / math.log(max(mask.shape[1], 2))
+        temperature_loss = params["temperature"] * jax.lax.stop_gradient(entropy.mean() - target)
         metrics = {"actor_loss": loss, "entropy": entropy.mean()}
-        policy = functools.partial(self.actor(spec).apply, params["actor"], obs)
+        policy = functools.partial(self.actor(state.spec).apply, params["actor"], obs)
         return self.with_extension_loss(loss + temperature_loss, metrics, policy, batch.obs)
 
     def value_with_bonus(
-        self, state: SACState, actor: Any, critic: Any, obs: Any, keys: Any
-    ) -> Any:
+        self, state: SACState, actor: Params, critic: Params, obs: Obs, keys: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         """What the policy maximises in each state, and its entropy there."""
-        q, entropy = self.outlook(state.spec, actor, critic, obs, keys)
+        q, entropy = self.q_and_entropy(state.spec, actor, critic, obs, keys)
         return q + self.tuned_temperature(state) * entropy, entropy
 
-    def outlook(self, spec: Spec, actor: Any, critic: Any, obs: Any, keys: jax.Array) -> Any:
+    def q_and_entropy(
+        self, spec: Spec, actor: Params, critic: Params, obs: Obs, keys: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         """The policy's Q and entropy in each state: exact if discrete, else from one sample.
 
         Q is the minimum over the critics. Of a larger ensemble, it is that over a random subset
@@ -223,7 +190,7 @@ class SAC(GradientAgent):
             q = q.mean(axis=0) if self.num_critics > self.num_min_critics else q.min(axis=0)
         return (jnp.exp(policy.logits) * q).sum(axis=1) if discrete else q, -log_prob
 
-    def wanted_entropy(self, spec: Spec) -> float:
+    def entropy_target(self, spec: Spec) -> float:
         if self.target_entropy is not None:
             return self.target_entropy
         if isinstance(spec.action, Discrete):

@@ -6,10 +6,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from jaxrl import Box, Clock, ConfigError, Spec
 from jaxrl.agents.sac import SAC, SACState
 from jaxrl.parts import critics, networks, optimizers
+from jaxrl.parts.updates import Metrics, Obs, Params
 from jaxrl.sources import Transitions
 
 __all__ = ["CrossQ"]
@@ -37,11 +39,11 @@ class CrossQ(SAC):
         is_plain = is_named and isinstance(torso, networks.MLP | networks.CNN)
         return torso.clone(batch_renorm=True) if is_plain else torso
 
-    def critic(self, spec: Spec) -> Any:
+    def critic(self, spec: Spec) -> critics.Ensemble:
         critic = super().critic(spec)
         return critic.clone(joint=critic.joint.clone(batch_renorm=True))
 
-    def optimizer_of(self, part: str, rate: Any) -> optax.GradientTransformation:
+    def optimizer_of(self, part: str, rate: ArrayLike) -> optax.GradientTransformation:
         if part == "temperature" or self.optimizer != "adam":
             return super().optimizer_of(part, rate)
         return optimizers.build("adam", rate, self.max_grad_norm, b1=0.5)
@@ -58,18 +60,25 @@ class CrossQ(SAC):
     def move_targets(self, state: SACState, clock: Clock) -> SACState:
         return state
 
-    def critic_loss(self, params: Any, state: SACState, batch: Transitions, keys: jax.Array) -> Any:
+    def critic_loss(
+        self, params: Params, state: SACState, batch: Transitions, keys: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
         obs, next_obs = self.inputs(state, batch.obs), self.inputs(state, batch.next_obs)
         policy = self.actor(state.spec).apply(state.params["actor"], next_obs)
         next_action, log_prob = policy.sample_and_log_prob(seed=keys[0])
         q, next_q = self.both_values(params, state, (obs, batch.action), (next_obs, next_action))
         next_q = critics.pessimistic(jax.lax.stop_gradient(next_q), keys[1], self.num_min_critics)
-        target = self.scaled_td_target(
-            state, batch, next_q - self.tuned_temperature(state) * log_prob
-        )
+        next_value = next_q - self.tuned_temperature(state) * log_prob
+        target = self.scaled_td_target(state, batch, next_value)
         return self.squared_td_loss(state, batch, q, target)
 
-    def both_values(self, params: Any, state: SACState, now: Any, after: Any) -> list[jax.Array]:
+    def both_values(
+        self,
+        params: Params,
+        state: SACState,
+        now: tuple[Obs, jax.Array],
+        after: tuple[Obs, jax.Array],
+    ) -> list[jax.Array]:
         """Q(s, a) and Q(s', a') from one batch, so that both are normalised alike."""
         both = jax.tree.map(lambda *halves: jnp.concatenate(halves), now, after)
         return jnp.split(self.critic(state.spec).apply(params["critic"], *both), 2, axis=1)

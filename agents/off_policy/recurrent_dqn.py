@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl import ConfigError, Spec, field
+from jaxrl.agents.base import ActOutput
 from jaxrl.agents.dqn import DQN, DQNState
 from jaxrl.parts import actors, batches, critics, losses, networks, recurrent
 from jaxrl.parts.recurrent import Memory
+from jaxrl.parts.updates import Metrics, Obs, Params
 from jaxrl.sources import Replay, Sequences
 
 __all__ = ["RecurrentDQN"]
@@ -45,7 +47,7 @@ class RecurrentDQN(DQN):
     def source(self) -> Replay:
         return Replay.of(self, store=("memory", "info"))
 
-    def model(self, spec: Spec) -> Any:
+    def model(self, spec: Spec) -> recurrent.RecurrentQNetwork:  # type: ignore[override]
         torso = super().model(spec).torso
         layer = recurrent.layer(self.memory)
         return recurrent.RecurrentQNetwork(spec.action, torso, layer, self.dueling)
@@ -53,29 +55,32 @@ class RecurrentDQN(DQN):
     def init_memory(self, state: Any, batch_size: int) -> jax.Array:
         return jnp.zeros((batch_size, self.memory_size), jnp.float32)
 
-    def init_params(self, key: jax.Array, spec: Spec) -> Any:
+    def init_params(self, key: jax.Array, spec: Spec) -> Params:
         obs = jax.tree.map(lambda x: x[None], networks.encode(spec.observation, spec.zeros()))
         variables = self.model(spec).init(key, self.init_memory(None, 1), obs)
         return networks.check_variables(variables, spec)
 
-    def unroll(self, params: Any, state: DQNState, memory: jax.Array, obs: Any) -> Any:
+    def unroll(
+        self, params: Params, state: DQNState, memory: jax.Array, obs: Obs
+    ) -> tuple[jax.Array, jax.Array]:
         """Each action's value and the last memory, for raw observations shaped (time, batch)."""
         return self.model(state.spec).apply(params, memory, self.inputs(state, obs))
 
-    def act(self, state: DQNState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
+    def act(self, state: DQNState, memory: Any, obs: Obs, key: jax.Array | None) -> ActOutput:
         q, memory = self.unroll(state.params, state, memory, jax.tree.map(lambda x: x[None], obs))
-        epsilon = self.epsilon(state.progress)
         mask = state.spec.allowed(obs)
-        return actors.epsilon_greedy(q[0], epsilon, key, mask), memory, ()
+        return actors.epsilon_greedy(q[0], self.epsilon(state.progress), key, mask), memory, ()
 
-    def extended_loss(self, params: Any, state: DQNState, batch: Any) -> tuple[jax.Array, Any]:
+    def extended_loss(
+        self, params: Params, state: DQNState, batch: Any
+    ) -> tuple[jax.Array, Metrics]:
         def values() -> jax.Array:
             return batches.flatten(self.unroll(params, state, batch.memory, batch.obs)[0])
 
         loss, metrics = self.loss(params, state, batch)
         return self.with_extension_loss(loss, metrics, values, batches.flatten(batch.obs))
 
-    def loss(self, params: Any, state: DQNState, batch: Sequences) -> Any:  # type: ignore[override]
+    def loss(self, params: Params, state: DQNState, batch: Sequences) -> tuple[jax.Array, Metrics]:  # type: ignore[override]
         obs = jax.tree.map(lambda x, y: jnp.concatenate([x[:1], y]), batch.obs, batch.next_obs)
         is_fresh = (batch.memory == 0).all(axis=1)  # an episode's start, whose memory is not stale
         q = self.after_burn_in(params, state, batch.memory, obs, is_fresh)
@@ -84,35 +89,33 @@ class RecurrentDQN(DQN):
         target = self.n_step_targets(batch, critics.chosen(next_q, best))
         q = critics.chosen(q[:-1], batch.action)
         time = jnp.arange(self.sequence_length)[:, None]
-        counts = batch.valid & (is_fresh[None] | (time >= self.burn_in))
-        error = jnp.where(counts, q - target, 0)
-        share = counts.mean().clip(min=1 / counts.size)
-        loss = losses.td_loss(error, batch.weight, self.huber_delta) / len(error) / share
-        mean_q = jnp.where(counts, q, 0).mean() / share
-        worst = jnp.abs(error).max(axis=0)
-        return loss, {"critic_loss": loss, "q_value": mean_q, "td_error": worst}
+        mask = batch.valid & (is_fresh[None] | (time >= self.burn_in))
+        error = jnp.where(mask, q - target, 0)
+        mask_mean = mask.mean().clip(min=1 / mask.size)
+        loss = losses.td_loss(error, batch.weight, self.huber_delta) / len(error) / mask_mean
+        mean_q = jnp.where(mask, q, 0).mean() / mask_mean
+        max_error = jnp.abs(error).max(axis=0)
+        return loss, {"critic_loss": loss, "q_value": mean_q, "td_error": max_error}
 
     def after_burn_in(
-        self, params: Any, state: DQNState, memory: jax.Array, obs: Any, is_fresh: jax.Array
+        self, params: Params, state: DQNState, memory: jax.Array, obs: Obs, is_fresh: jax.Array
     ) -> jax.Array:
         """The values at each step. No gradient goes back into a burn-in."""
         if self.burn_in == 0:
-            return self.unroll(params, state, memory, obs)[0]  # type: ignore[no-any-return]
+            return self.unroll(params, state, memory, obs)[0]
         early = jax.tree.map(lambda x: x[: self.burn_in], obs)
-        first, own = self.unroll(params, state, memory, early)
-        fixed = self.unroll(state.params, state, memory, early)[1]
-        memory = jnp.where(is_fresh[:, None], own, fixed)
-        late = slice(self.burn_in, None)
-        rest = self.unroll(params, state, memory, jax.tree.map(lambda x: x[late], obs))[0]
-        return jnp.concatenate([first, rest])
+        late = jax.tree.map(lambda x: x[self.burn_in :], obs)
+        early_q, with_gradient = self.unroll(params, state, memory, early)
+        _, detached = self.unroll(state.params, state, memory, early)
+        memory = jnp.where(is_fresh[:, None], with_gradient, detached)
+        return jnp.concatenate([early_q, self.unroll(params, state, memory, late)[0]])
 
     def n_step_targets(self, batch: Sequences, next_value: jax.Array) -> jax.Array:
         """Of `n_step` steps, or fewer where a sequence ends."""
         discount = jnp.where(batch.terminated, 0, self.gamma)
-        goes_on = jnp.pad(batch.valid[1:], ((0, 1), (0, 0)))
+        continues = jnp.pad(batch.valid[1:], ((0, 1), (0, 0)))
         target = batch.reward + discount * next_value
         for _ in range(self.n_step - 1):
-            target = batch.reward + discount * jnp.where(
-                goes_on, jnp.roll(target, -1, 0), next_value
-            )
+            bootstrap = jnp.where(continues, jnp.roll(target, -1, 0), next_value)
+            target = batch.reward + discount * bootstrap
         return target

@@ -1,12 +1,14 @@
 """Reinforcement Learning with Prior Data (Ball et al., 2023, arXiv:2302.02948)."""
 
 import math
-from typing import Any
+
+import jax
 
 from jaxrl import Box, Spec, field
 from jaxrl.agents.base import shared
 from jaxrl.agents.sac import SAC, SACState
 from jaxrl.data import Dataset
+from jaxrl.parts.updates import Obs, Params
 from jaxrl.sources import Mixed
 
 __all__ = ["RLPD"]
@@ -35,13 +37,13 @@ class RLPD(SAC):
         return state.replace(obs_normalizer=state.obs_normalizer.update(data.obs))
 
     def value_with_bonus(
-        self, state: SACState, actor: Any, critic: Any, obs: Any, keys: Any
-    ) -> Any:
+        self, state: SACState, actor: Params, critic: Params, obs: Obs, keys: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         if len(keys) > 1 and not self.backup_entropy:  # Only a target has a second key.
-            return self.outlook(state.spec, actor, critic, obs, keys)
+            return self.q_and_entropy(state.spec, actor, critic, obs, keys)
         return super().value_with_bonus(state, actor, critic, obs, keys)
 
-    def wanted_entropy(self, spec: Spec) -> float:
+    def entropy_target(self, spec: Spec) -> float:
         if self.target_entropy is None and isinstance(spec.action, Box):
             return -math.prod(spec.action.shape) / 2
-        return super().wanted_entropy(spec)
+        return super().entropy_target(spec)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxrl import Box, ConfigError, Spec, field
 from jaxrl.agents.base import shared
 from jaxrl.agents.sac import SAC, SACState
-from jaxrl.parts import distributional
+from jaxrl.parts import critics, distributional
+from jaxrl.parts.updates import Metrics, Obs, Params
 from jaxrl.sources import Transitions
 
 __all__ = ["TQC"]
@@ -36,10 +37,12 @@ class TQC(SAC):
                 f"Try {self.num_atoms // 12}."
             )
 
-    def critic(self, spec: Spec) -> Any:
+    def critic(self, spec: Spec) -> critics.Ensemble:
         return super().critic(spec).clone(atoms=self.num_atoms)
 
-    def critic_loss(self, params: Any, state: SACState, batch: Transitions, keys: jax.Array) -> Any:
+    def critic_loss(
+        self, params: Params, state: SACState, batch: Transitions, keys: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
         critic = self.critic(state.spec).apply
         next_obs = self.inputs(state, batch.next_obs)
         policy = self.actor(state.spec).apply(state.params["actor"], next_obs)
@@ -58,7 +61,9 @@ class TQC(SAC):
             "td_error": jnp.abs(q - target.mean(axis=1)[None]).mean(axis=0),
         }
 
-    def outlook(self, spec: Spec, actor: Any, critic: Any, obs: Any, keys: jax.Array) -> Any:
+    def q_and_entropy(
+        self, spec: Spec, actor: Params, critic: Params, obs: Obs, keys: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         """The actor maximises the mean of all the atoms."""
         action, log_prob = self.actor(spec).apply(actor, obs).sample_and_log_prob(seed=keys[0])
         return self.critic(spec).apply(critic, obs, action).mean(axis=(0, 2)), -log_prob

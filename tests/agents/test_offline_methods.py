@@ -277,7 +277,7 @@ def test_a_backup_without_entropy():
     def bonuses(state):
         given = state.params["actor"], state.params["critic"], ONES[:8]
         return [
-            agent.value_with_bonus(state, *given, k)[0] - agent.outlook(spec, *given, k)[0]
+            agent.value_with_bonus(state, *given, k)[0] - agent.q_and_entropy(spec, *given, k)[0]
             for k in (keys, keys[:1])
         ]
 
