@@ -9,7 +9,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxrl import Clock, ConfigError, Spec, field
-from jaxrl.agents.base import AgentState, GradientAgent, shared
+from jaxrl.agents.base import ActOutput, AgentState, GradientAgent, shared
 from jaxrl.parts import actors, batches, losses, networks, optimizers, schedules
 from jaxrl.parts.normalizers import RewardScaler, standardize
 from jaxrl.parts.schedules import Scheduled
@@ -36,7 +36,7 @@ class Sample(NamedTuple):
     >>> rows = agents.ppo.Sample(obs, jnp.zeros(8, int), *jnp.zeros((3, 8)))
     """
 
-    obs: Any  # normalised
+    obs: Obs  # normalised
     action: jax.Array
     log_prob: jax.Array  # under the policy that acted
     advantage: jax.Array
@@ -93,39 +93,33 @@ class PPO(GradientAgent):
         critic = None if self.share_network else self.make_torso(spec, self.critic_network)
         return actors.ActorCritic(spec.action, self.make_torso(spec), critic)
 
-    def predict(self, params: Any, spec: Spec, obs: Any) -> tuple[distrax.Distribution, jax.Array]:
+    def predict(
+        self, params: Params, spec: Spec, obs: Obs
+    ) -> tuple[distrax.Distribution, jax.Array]:
         """The action distribution and the value for a batch of normalised observations."""
-        outputs: Any = self.model(spec).apply(params, networks.encode(spec.observation, obs))
-        return outputs
+        return self.model(spec).apply(params, networks.encode(spec.observation, obs))
 
     def make_optimizer(self, learning_rate: ArrayLike = 0.0) -> optax.GradientTransformation:
         """With the reference implementation's epsilon for Adam."""
         options = {"eps": 1e-5} if self.optimizer in ("adam", "adamw") else {}
         return optimizers.build(self.optimizer, learning_rate, self.max_grad_norm, **options)
 
-    def init_params(self, key: jax.Array, spec: Spec) -> Any:
+    def init_params(self, key: jax.Array, spec: Spec) -> Params:
         return networks.init(self.model(spec), key, spec)
 
     def init(self, key: jax.Array, spec: Spec) -> PPOState:
-        params = self.init_params(key, spec)
         columns = self.num_envs * spec.num_agents
         scaler = RewardScaler.init(columns) if self.normalize_reward else None
-        opt_state = self.make_optimizer().init(params)
-        return PPOState.create(
-            self,
-            spec,
-            params,
-            opt_state,
-            reward_scaler=scaler,
-            extensions=self.init_extensions(key, spec),
-        )
+        return PPOState.init(self, key, spec, self.init_params(key, spec), reward_scaler=scaler)
 
-    def act(self, state: PPOState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
+    def act(self, state: PPOState, memory: Any, obs: Obs, key: jax.Array | None) -> ActOutput:
         policy, _ = self.predict(state.params, state.spec, state.obs_normalizer(obs))
         action = policy.mode() if key is None else policy.sample(seed=key)
         return action, memory, policy.log_prob(action)
 
-    def learn(self, state: PPOState, batch: Rollout, key: jax.Array, clock: Clock) -> Any:
+    def learn(
+        self, state: PPOState, batch: Rollout, key: jax.Array, clock: Clock
+    ) -> tuple[PPOState, Metrics]:
         def loss(
             params: Params, state: PPOState, sample: Sample, rows: jax.Array
         ) -> tuple[jax.Array, Metrics]:
@@ -153,7 +147,7 @@ class PPO(GradientAgent):
     def samples(self, state: PPOState, rollout: Rollout) -> tuple[Sample, jax.Array]:
         """The rollout as rows to learn from, and the critic's explained variance."""
 
-        def critic(obs: Any) -> jax.Array:
+        def critic(obs: Obs) -> jax.Array:
             return self.predict(state.params, state.spec, state.obs_normalizer(obs))[1]
 
         obs, action, log_prob = batches.flatten((rollout.obs, rollout.action, rollout.extras))
@@ -186,18 +180,20 @@ class PPO(GradientAgent):
             return advantage
         return standardize(advantage, at_least=None if advantage is gae else gae)
 
-    def loss(self, params: Any, spec: Spec, sample: Sample, now: Now) -> tuple[jax.Array, Metrics]:
+    def loss(
+        self, params: Params, spec: Spec, sample: Sample, now: Now
+    ) -> tuple[jax.Array, Metrics]:
         return self.loss_of_outputs(*self.predict(params, spec, sample.obs), sample, now)
 
     def loss_of_outputs(
         self, policy: distrax.Distribution, value: jax.Array, sample: Sample, now: Now
     ) -> tuple[jax.Array, Metrics]:
         log_ratio = policy.log_prob(sample.action) - sample.log_prob
-        actor_loss, more = self.actor_loss(jnp.exp(log_ratio), sample.advantage, now)
+        actor_loss, metrics = self.actor_loss(jnp.exp(log_ratio), sample.advantage, now)
         value_loss = optax.l2_loss(value, sample.target).mean()
         entropy = policy.entropy().mean()
         bonus = schedules.value(self.entropy_coef, *now) * entropy
-        return actor_loss + self.value_coef * value_loss - bonus, more | {
+        return actor_loss + self.value_coef * value_loss - bonus, metrics | {
             "actor_loss": actor_loss,
             "value_loss": value_loss,
             "entropy": entropy,

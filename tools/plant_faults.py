@@ -52,8 +52,8 @@ FAULTS = {
     ),
     "pqn-traces-leak-across-a-limit": Fault(
         "agents/on_policy/pqn.py",
-        "(batch.terminated, batch.truncated)",
-        "(batch.terminated, batch.terminated)",
+        "batch.terminated, batch.truncated",
+        "batch.terminated, batch.terminated",
         "off_policy",
     ),
     "one-cached-start": Fault(

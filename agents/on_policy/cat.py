@@ -7,9 +7,10 @@ import jax.numpy as jnp
 
 from jaxrl import Clock, Spec, field
 from jaxrl.agents.base import cost_of
-from jaxrl.agents.ppo import PPO, PPOState
+from jaxrl.agents.ppo import PPO, PPOState, Sample
 from jaxrl.parts import losses, replicas, schedules
 from jaxrl.parts.schedules import Scheduled
+from jaxrl.parts.updates import Metrics
 from jaxrl.sources import Rollout
 
 __all__ = ["CaT"]
@@ -34,36 +35,37 @@ class CaT(PPO):
     weights: ClassVar[Any] = (*PPO.weights, "violation_scale", "lowest_reward")
 
     def init(self, key: jax.Array, spec: Spec) -> CaTState:
-        own = {"violation_scale": jnp.float32(0), "lowest_reward": jnp.float32(0)}
-        return CaTState(**vars(super().init(key, spec)), **own)
+        state = super().init(key, spec)
+        return CaTState(**vars(state), violation_scale=jnp.float32(0), lowest_reward=jnp.float32(0))
 
-    def learn(self, state: Any, batch: Rollout, key: jax.Array, clock: Clock) -> Any:
+    def learn(
+        self, state: Any, batch: Rollout, key: jax.Array, clock: Clock
+    ) -> tuple[PPOState, Metrics]:
         violation = jax.nn.relu(cost_of(self, batch))
         largest, lowest = replicas.mean((violation.max(), batch.reward.min()))
         scale = self.violation_decay * state.violation_scale + (1 - self.violation_decay) * largest
         scale = jnp.where(state.violation_scale > 0, scale, largest)
-        most = schedules.value(self.max_termination, clock.progress, state.updates)
-        ending = most * jnp.minimum(violation / (scale + 1e-12), 1)
+        max_probability = schedules.value(self.max_termination, clock.progress, state.updates)
+        ending = max_probability * jnp.minimum(violation / (scale + 1e-12), 1)
         lowest = jnp.minimum(state.lowest_reward, lowest)
         state = state.replace(violation_scale=scale, lowest_reward=lowest)
         state, metrics = super().learn(state, batch.replace(info={"ending": ending}), key, clock)
         return state, metrics | {"termination_probability": ending.mean()}
 
-    def samples(self, state: Any, rollout: Rollout) -> Any:
+    def samples(self, state: Any, rollout: Rollout) -> tuple[Sample, jax.Array]:
         # The paper's rewards are never negative, and an ending is worth 0. If some are, it is worth
         # the lowest of them for ever, or the agent would seek violations to escape them.
-        lowest = (
-            state.reward_scaler(state.lowest_reward)
-            if self.normalize_reward
-            else state.lowest_reward
-        )
+        lowest = state.lowest_reward
+        lowest = state.reward_scaler(lowest) if self.normalize_reward else lowest
         worst = lowest / jnp.maximum(1 - self.gamma, 1e-3)
         ending = rollout.info["ending"]
         reward = (1 - ending) * rollout.reward + ending * worst
         return super().samples(state, rollout.replace(reward=reward))
 
-    def targets(self, rollout: Rollout, value: jax.Array, next_value: jax.Array) -> Any:
-        ends = (rollout.terminated, rollout.truncated)
+    def targets(
+        self, rollout: Rollout, value: jax.Array, next_value: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        ends = rollout.terminated, rollout.truncated
         gamma = self.gamma * (1 - rollout.info["ending"])
         gae = losses.gae(rollout.reward, value, next_value, *ends, gamma, self.gae_lambda)
         return self.extended_advantages(gae), value + gae

@@ -7,6 +7,7 @@ import jax
 from jaxrl import field
 from jaxrl.agents.ppo import PPO
 from jaxrl.parts import losses
+from jaxrl.parts.updates import Metrics
 
 __all__ = ["DPO"]
 
@@ -22,10 +23,10 @@ class DPO(PPO):
     alpha: float = field(default=2.0, min=1e-6, help="Drift's alpha, for positive advantages.")
     beta: float = field(default=0.6, min=1e-6, help="Drift's beta, for negative advantages.")
 
-    clip: ClassVar[None] = None  # type: ignore[misc, assignment]
+    clip: ClassVar[None] = None  # type: ignore[misc]
     surrogate: ClassVar[None] = None  # type: ignore[misc]
 
     def actor_loss(
         self, ratio: jax.Array, advantage: jax.Array, now: tuple[jax.Array, jax.Array]
-    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+    ) -> tuple[jax.Array, Metrics]:
         return losses.drift_surrogate(ratio, advantage, self.alpha, self.beta), {}

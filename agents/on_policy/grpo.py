@@ -11,20 +11,20 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl import Clock, ConfigError, Spec, field
-from jaxrl.agents.base import AgentState, GradientAgent, shared
+from jaxrl.agents.base import ActOutput, AgentState, GradientAgent, shared
 from jaxrl.parts import actors, batches, losses, networks, replicas, schedules
 from jaxrl.parts.schedules import Scheduled
-from jaxrl.parts.updates import Metrics, apply_gradients, gradient
+from jaxrl.parts.updates import Metrics, Obs, Params, apply_gradients, gradient
 from jaxrl.sources import Episodes, Groups
 
 __all__ = ["GRPO"]
 
 
 class Sample(NamedTuple):
-    obs: Any  # (episode, time, ...), normalised
+    obs: Obs  # (episode, time, ...), normalised
     action: jax.Array
     log_prob: jax.Array  # under the policy that acted
-    counts: jax.Array  # whether a step is learned from
+    mask: jax.Array  # whether a step is learned from
     advantage: jax.Array  # (episode,)
 
 
@@ -72,38 +72,34 @@ class GRPO(GradientAgent):
     def actor(self, spec: Spec) -> actors.Actor:
         return actors.Actor(spec.action, self.make_torso(spec))
 
-    def policy(self, params: Any, spec: Spec, obs: Any) -> distrax.Distribution:
+    def policy(self, params: Params, spec: Spec, obs: Obs) -> distrax.Distribution:
         """For a batch of normalised observations."""
         return self.actor(spec).apply(params, networks.encode(spec.observation, obs))
 
     def init(self, key: jax.Array, spec: Spec) -> AgentState:
         params = networks.init(self.actor(spec), key, spec)
-        return AgentState.create(
-            self,
-            spec,
-            params,
-            self.make_optimizer().init(params),
-            extensions=self.init_extensions(key, spec),
-        )
+        return AgentState.init(self, key, spec, params)
 
-    def act(self, state: AgentState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
+    def act(self, state: AgentState, memory: Any, obs: Obs, key: jax.Array | None) -> ActOutput:
         policy = self.policy(state.params, state.spec, state.obs_normalizer(obs))
         action = policy.mode() if key is None else policy.sample(seed=key)
         return action, memory, policy.log_prob(action)
 
-    def learn(self, state: AgentState, batch: Episodes, key: jax.Array, clock: Clock) -> Any:
+    def learn(
+        self, state: AgentState, batch: Episodes, key: jax.Array, clock: Clock
+    ) -> tuple[AgentState, Metrics]:
         returns = batch.returns(self.gamma).reshape(-1, self.group_size)
         magnitude = batch.replace(reward=abs(batch.reward)).returns(self.gamma)
         magnitude = magnitude.reshape(returns.shape)
         advantage = losses.group_advantage(returns, self.baseline, magnitude).ravel()
-        counts = batch.running & ~batch.greedy[:, None]
+        mask = batch.running & ~batch.greedy[:, None]
         obs = state.obs_normalizer(batch.obs)
-        rows = Sample(obs, batch.action, batch.extras, counts, advantage)
+        rows = Sample(obs, batch.action, batch.extras, mask, advantage)
         # One divisor for all minibatches, so that a step weighs the same in each.
-        steps = replicas.mean(counts.sum(dtype=jnp.float32)) / self.num_minibatches
+        steps = replicas.mean(mask.sum(dtype=jnp.float32)) / self.num_minibatches
 
         def step(state: AgentState, minibatch: Sample) -> tuple[AgentState, Metrics]:
-            now = (clock.progress, state.updates)
+            now = clock.progress, state.updates
             grad = gradient(self.loss, key, state.updates)
             grads, metrics = grad(state.params, state.spec, minibatch, steps, now)
             optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
@@ -115,22 +111,27 @@ class GRPO(GradientAgent):
         return state, metrics | {"tied_groups": tied}
 
     def loss(
-        self, params: Any, spec: Spec, sample: Sample, steps: jax.Array, now: tuple[Any, Any]
+        self,
+        params: Params,
+        spec: Spec,
+        sample: Sample,
+        steps: jax.Array,
+        now: tuple[jax.Array, jax.Array],
     ) -> tuple[jax.Array, Metrics]:
         def mean(x: jax.Array) -> jax.Array:
-            return jnp.where(sample.counts, x, 0).sum() / steps
+            return jnp.where(sample.mask, x, 0).sum() / steps
 
-        shape = sample.counts.shape
+        shape = sample.mask.shape
         clip = schedules.value(self.clip, *now)
         obs, action = batches.flatten((sample.obs, sample.action))
         policy = self.policy(params, spec, obs)
         log_ratio = policy.log_prob(action).reshape(shape) - sample.log_prob
-        log_ratio = jnp.where(sample.counts, log_ratio, 0)
+        log_ratio = jnp.where(sample.mask, log_ratio, 0)
         if self.ratio == "episode":  # Each step gets the geometric mean of its episode's ratios.
-            length = sample.counts.sum(axis=1, keepdims=True).clip(min=1)
+            length = sample.mask.sum(axis=1, keepdims=True).clip(min=1)
             log_ratio = jnp.broadcast_to(log_ratio.sum(axis=1, keepdims=True) / length, shape)
         ratio = jnp.exp(log_ratio)
-        advantage = jnp.where(sample.counts, sample.advantage[:, None], 0)
+        advantage = jnp.where(sample.mask, sample.advantage[:, None], 0)
         actor_loss = losses.clipped_surrogate(ratio, advantage, clip) * ratio.size / steps
         entropy = mean(policy.entropy().reshape(shape))
         return actor_loss - schedules.value(self.entropy_coef, *now) * entropy, {

@@ -1,21 +1,25 @@
 """Gumbel AlphaZero (Danihelka et al., 2022), whose search is that of the package mctx."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
+import distrax
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxrl import Clock, ConfigError, Discrete, Spec, field
-from jaxrl.agents.base import GradientAgent, shared
+from jaxrl.agents.base import ActOutput, GradientAgent, shared
 from jaxrl.agents.ppo import PPOState
 from jaxrl.parts import actors, batches, losses, networks
 from jaxrl.parts.normalizers import RewardScaler
-from jaxrl.parts.updates import minimize
+from jaxrl.parts.updates import Metrics, Obs, Params, minimize
 from jaxrl.sources import Planning, Rollout
 
 __all__ = ["Gumbel"]
+
+_Node = tuple[Any, jax.Array]  # the env's state, and whether its episode is done
 
 
 class Gumbel(GradientAgent):
@@ -60,55 +64,53 @@ class Gumbel(GradientAgent):
         torsos = self.make_torso(spec), self.make_torso(spec, self.critic_network)
         return actors.ActorCritic(spec.action, *torsos)
 
-    def predict(self, params: Any, state: PPOState, obs: Any) -> Any:
+    def predict(
+        self, params: Params, state: PPOState, obs: Obs
+    ) -> tuple[distrax.Distribution, jax.Array]:
         """The prior over actions, and the value."""
         return self.model(state.spec).apply(params, self.inputs(state, obs))
 
     def init(self, key: jax.Array, spec: Spec) -> PPOState:
         params = networks.init(self.model(spec), key, spec)
         scaler = RewardScaler.init(self.num_envs) if self.normalize_reward else None
-        opt_state = self.make_optimizer().init(params)
-        return PPOState.create(
-            self,
-            spec,
-            params,
-            opt_state,
-            reward_scaler=scaler,
-            extensions=self.init_extensions(key, spec),
-        )
+        return PPOState.init(self, key, spec, params, reward_scaler=scaler)
 
-    def act(self, state: PPOState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
+    def act(self, state: PPOState, memory: Any, obs: Obs, key: jax.Array | None) -> ActOutput:
         prior, _ = self.predict(state.params, state, obs)
         return prior.mode() if key is None else prior.sample(seed=key), memory, ()
 
-    def plan(self, state: PPOState, obs: Any, env_state: Any, step: Any, key: jax.Array) -> Any:
+    def plan(
+        self, state: PPOState, obs: Obs, env_state: Any, step: Callable[..., Any], key: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         """The actions, and the improved policy that the network is to imitate."""
         try:
             import mctx
         except ImportError as error:
             raise ConfigError("Gumbel: mctx is missing. Run pip install 'jaxrl[mctx]'.") from error
 
-        def expand(_: Any, key: jax.Array, action: jax.Array, node: Any) -> Any:
-            obs, after, reward, terminated, truncated = step(key, node[0], action)
+        def expand(
+            _: None, key: jax.Array, action: jax.Array, node: _Node
+        ) -> tuple[mctx.RecurrentFnOutput, _Node]:
+            obs, next_state, reward, terminated, truncated = step(key, node[0], action)
             prior, value = self.predict(state.params, state, obs)
             reward = reward if state.reward_scaler is None else state.reward_scaler(reward)
             # Nothing follows an episode's end. A truncation is paid the value that it cuts off.
             reward += jnp.where(truncated & ~terminated, self.gamma * value, 0)
-            over = node[1] | terminated | truncated
+            done = node[1] | terminated | truncated
             return mctx.RecurrentFnOutput(
                 reward=jnp.where(node[1], 0, reward),
-                discount=jnp.where(over, 0, self.gamma).astype(jnp.float32),
-                prior_logits=jnp.where(over[:, None], 0, prior.logits),
-                value=jnp.where(over, 0, value),
-            ), (after, over)
+                discount=jnp.where(done, 0, self.gamma).astype(jnp.float32),
+                prior_logits=jnp.where(done[:, None], 0, prior.logits),
+                value=jnp.where(done, 0, value),
+            ), (next_state, done)
 
         prior, value = self.predict(state.params, state, obs)
-        node = (env_state, jnp.zeros(len(value), bool))
+        node = env_state, jnp.zeros(len(value), bool)
         allowed = state.spec.allowed(obs)
         root = mctx.RootFnOutput(prior_logits=prior.logits, value=value, embedding=node)
         completed = mctx.qtransform_completed_by_mix_value
         with jax.numpy_rank_promotion("allow"):
-            found = mctx.gumbel_muzero_policy(
+            search = mctx.gumbel_muzero_policy(
                 None,
                 key,
                 root,
@@ -118,13 +120,17 @@ class Gumbel(GradientAgent):
                 qtransform=functools.partial(completed, value_scale=self.value_scale),
                 max_num_considered_actions=self.num_actions,
             )
-        return found.action, found.action_weights
+        return search.action, search.action_weights
 
-    def learn(self, state: PPOState, batch: Rollout, key: jax.Array, clock: Clock) -> Any:
-        def critic(obs: Any) -> jax.Array:
+    def learn(
+        self, state: PPOState, batch: Rollout, key: jax.Array, clock: Clock
+    ) -> tuple[PPOState, Metrics]:
+        def critic(obs: Obs) -> jax.Array:
             return self.predict(state.params, state, obs)[1]
 
-        def step(state: PPOState, minibatch: Any) -> Any:
+        def step(
+            state: PPOState, minibatch: tuple[Obs, jax.Array, jax.Array]
+        ) -> tuple[PPOState, Metrics]:
             optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
             return minimize(optimizer, self.loss, state, *minibatch, key=key)
 
@@ -133,20 +139,18 @@ class Gumbel(GradientAgent):
             state = state.replace(reward_scaler=scaler)
             batch = batch.replace(reward=scaler(batch.reward))
         value = batch.values(critic)
-        steps = (
-            batch.reward,
-            value,
-            batch.next_values(value, critic),
-            batch.terminated,
-            batch.truncated,
-        )
-        target = value + losses.gae(*steps, self.gamma, self.gae_lambda)
+        next_value = batch.next_values(value, critic)
+        ends = batch.terminated, batch.truncated
+        gae = losses.gae(batch.reward, value, next_value, *ends, self.gamma, self.gae_lambda)
+        target = value + gae
         rows = batches.flatten((batch.obs, batch.extras, target))
         state, metrics = batches.epochs(key, step, state, rows, self.num_minibatches, self.epochs)
         state = state.replace(obs_normalizer=state.obs_normalizer.update(batch.obs))
         return state, metrics | {"explained_variance": losses.explained_variance(value, target)}
 
-    def loss(self, params: Any, state: PPOState, obs: Any, improved: Any, target: Any) -> Any:
+    def loss(
+        self, params: Params, state: PPOState, obs: Obs, improved: jax.Array, target: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
         prior, value = self.predict(params, state, obs)
         actor_loss = -(improved * prior.logits).sum(axis=1).mean()
         value_loss = optax.l2_loss(value, target).mean()

@@ -8,6 +8,7 @@ from jaxrl import field
 from jaxrl.agents.ppo import PPO
 from jaxrl.parts import losses, schedules
 from jaxrl.parts.schedules import Scheduled
+from jaxrl.parts.updates import Metrics
 
 __all__ = ["MDPO"]
 
@@ -26,12 +27,12 @@ class MDPO(PPO):
         help="Linear annealing: the fraction of step_size lost by the end.",
     )
 
-    clip: ClassVar[None] = None  # type: ignore[misc, assignment]
+    clip: ClassVar[None] = None  # type: ignore[misc]
     surrogate: ClassVar[None] = None  # type: ignore[misc]
 
     def actor_loss(
         self, ratio: jax.Array, advantage: jax.Array, now: tuple[jax.Array, jax.Array]
-    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+    ) -> tuple[jax.Array, Metrics]:
         # It stays above zero, at which a run that goes on past its horizon would divide by it.
         step_size = schedules.value(self.step_size, *now, decay=self.step_size_decay).clip(min=1e-3)
         return losses.mirror_surrogate(ratio, advantage, step_size), {"step_size": step_size}

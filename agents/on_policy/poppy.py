@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl import Clock, ConfigError, Discrete, Spec, field
-from jaxrl.agents.base import AgentState, GradientAgent, shared
+from jaxrl.agents.base import ActOutput, AgentState, GradientAgent, shared
 from jaxrl.parts import actors, transformers
-from jaxrl.parts.updates import apply_gradients, gradient
+from jaxrl.parts.updates import Metrics, Obs, Params, apply_gradients, gradient
 from jaxrl.sources import Instances
 
 __all__ = ["Poppy"]
 
 TSP = {"coordinates", "position", "trajectory", "action_mask"}  # an observation's entries
+_Pair = tuple[jax.Array, jax.Array]
 
 
 class Encoder(nn.Module):
@@ -39,23 +40,25 @@ class Decoder(nn.Module):
 
     @nn.compact
     def __call__(self, cities: jax.Array, key: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        def step(carry: Any, noise: Any) -> Any:
-            here, free = carry  # which is one-hot
-            glimpse = transformers.attend(home + here @ last, keys, values, self.num_heads, free)
+        def step(carry: _Pair, noise: jax.Array) -> tuple[_Pair, _Pair]:
+            current, unvisited = carry  # The current city is one-hot.
+            glimpse = transformers.attend(
+                start + current @ last, keys, values, self.num_heads, unvisited
+            )
             logits = 10 * jnp.tanh(glimpse @ targets.mT / width**0.5)
-            logits = jax.nn.log_softmax(actors.masked(logits, free))
+            logits = jax.nn.log_softmax(actors.masked(logits, unvisited))
             city = (logits + noise).argmax(axis=2).astype(jnp.int32)
-            here = jax.nn.one_hot(city, count, dtype=jnp.float32)
-            return (here, free & (here == 0)), (city, (here * logits).sum(axis=2))
+            current = jax.nn.one_hot(city, count, dtype=jnp.float32)
+            return (current, unvisited & (current == 0)), (city, (current * logits).sum(axis=2))
 
         size, count, width = cities.shape
         first, last, keys, values, targets = jnp.split(nn.Dense(5 * width)(cities), 5, axis=2)
-        home = first[:, : self.num_starts]
+        start = first[:, : self.num_starts]
         shape = (size, self.num_starts, count)
-        here = jnp.broadcast_to(jnp.eye(*shape[1:], dtype=jnp.float32), shape)
+        current = jnp.broadcast_to(jnp.eye(*shape[1:], dtype=jnp.float32), shape)
         noise = jnp.zeros(count - 1) if key is None else jax.random.gumbel(key, (count - 1, *shape))
-        _, (tour, log_prob) = jax.lax.scan(step, (here, here == 0), noise)
-        tour = jnp.concatenate([here.argmax(axis=2)[None].astype(jnp.int32), tour])
+        tour, log_prob = jax.lax.scan(step, (current, current == 0), noise)[1]
+        tour = jnp.concatenate([current.argmax(axis=2)[None].astype(jnp.int32), tour])
         return jnp.moveaxis(tour, 0, 2), log_prob.sum(axis=0)
 
 
@@ -101,38 +104,32 @@ class Poppy(GradientAgent):
         return Encoder(self.hidden_sizes[0], blocks), Decoder(self.num_heads, starts)
 
     def init(self, key: jax.Array, spec: Spec) -> AgentState:
-        (encoder, decoder) = self.modules(spec)
+        encoder, decoder = self.modules(spec)
         keys = jax.random.split(key)
-        cities, own = encoder.init_with_output(keys[0], spec.zeros()["coordinates"])
+        cities, encoder_params = encoder.init_with_output(keys[0], spec.zeros()["coordinates"])
         parent = decoder.init(keys[1], cities, None)
         clones = jax.tree.map(lambda x: jax.lax.broadcast(x, [self.num_decoders]), parent)
-        params = {"encoder": own, "decoders": clones}
-        return AgentState.create(
-            self,
-            spec,
-            params,
-            self.make_optimizer().init(params),
-            extensions=self.init_extensions(key, spec),
-        )
+        params = {"encoder": encoder_params, "decoders": clones}
+        return AgentState.init(self, key, spec, params)
 
-    def solve(self, params: Any, spec: Spec, coordinates: jax.Array, key: Any) -> Any:
+    def solve(
+        self, params: Params, spec: Spec, coordinates: jax.Array, key: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Tours shaped (decoder, instance, start, city), their lengths and log-probabilities."""
         encoder, decoder = self.modules(spec)
         cities = encoder.apply(params["encoder"], coordinates)
         keys = None if key is None else jax.random.split(key, self.num_decoders)
-        tours, log_prob = jax.vmap(decoder.apply, (0, None, 0))(params["decoders"], cities, keys)
+        decode: Any = jax.vmap(decoder.apply, (0, None, 0))
+        tours, log_prob = decode(params["decoders"], cities, keys)
         path = coordinates[jnp.arange(len(coordinates))[None, :, None, None], tours]
-        return (
-            tours,
-            jnp.linalg.norm(path - jnp.roll(path, 1, axis=3), axis=4).sum(axis=3),
-            log_prob,
-        )
+        lengths = jnp.linalg.norm(path - jnp.roll(path, 1, axis=3), axis=4).sum(axis=3)
+        return tours, lengths, log_prob
 
     def init_memory(self, state: AgentState, batch_size: int) -> jax.Array:
         """The tour to follow, once there is one."""
         return jnp.zeros((batch_size, *state.spec.observation["trajectory"].shape), jnp.int32)
 
-    def act(self, state: AgentState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
+    def act(self, state: AgentState, memory: Any, obs: Obs, key: jax.Array | None) -> ActOutput:
         def planned() -> jax.Array:
             tours, lengths, _ = self.solve(state.params, state.spec, obs["coordinates"], key)
             winner = lengths.min(axis=2).argmin(axis=0)
@@ -142,16 +139,18 @@ class Poppy(GradientAgent):
         is_new = ~memory.any(axis=1)
         rows = jnp.arange(len(memory))
         tour = jax.lax.cond(is_new.any(), planned, lambda: memory)
-        free = jnp.take_along_axis(obs["action_mask"], tour, axis=1)
-        return tour[rows, free.argmax(axis=1)], tour, ()
+        unvisited = jnp.take_along_axis(obs["action_mask"], tour, axis=1)
+        return tour[rows, unvisited.argmax(axis=1)], tour, ()
 
-    def learn(self, state: AgentState, batch: Any, key: jax.Array, clock: Clock) -> Any:
-        def loss(params: Any) -> Any:
+    def learn(
+        self, state: AgentState, batch: Obs, key: jax.Array, clock: Clock
+    ) -> tuple[AgentState, Metrics]:
+        def loss(params: Params) -> tuple[jax.Array, Metrics]:
             _, lengths, log_prob = self.solve(params, state.spec, batch["coordinates"], key)
             best, second = jnp.sort(lengths, axis=0)[:2]
-            as_one = lengths.mean(axis=(0, 2), keepdims=True) - lengths
-            as_rivals = self.num_decoders * (lengths == best[None]) * (second - best)[None]
-            loss = -(jnp.where(is_parent, as_one, as_rivals) * log_prob).mean()
+            pomo_advantage = lengths.mean(axis=(0, 2), keepdims=True) - lengths
+            poppy_advantage = self.num_decoders * (lengths == best[None]) * (second - best)[None]
+            loss = -(jnp.where(is_parent, pomo_advantage, poppy_advantage) * log_prob).mean()
             return loss, {
                 "actor_loss": loss,
                 "episode_return": -lengths.mean(),

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl import Clock, Discrete, Spec, field
-from jaxrl.agents.base import AgentState, GradientAgent, shared
+from jaxrl.agents.base import ActOutput, AgentState, GradientAgent, shared
 from jaxrl.parts import actors, batches, critics, losses, networks, schedules
-from jaxrl.parts.updates import minimize
+from jaxrl.parts.updates import Metrics, Obs, Params, minimize
 from jaxrl.sources import Rollout, Rollouts
 
 __all__ = ["PQN"]
@@ -52,7 +52,7 @@ class PQN(GradientAgent):
     def model(self, spec: Spec) -> critics.QNetwork:
         return critics.QNetwork(spec.action, self.make_torso(spec, layer_norm=self.layer_norm))
 
-    def values(self, params: Any, state: PQNState, obs: Any) -> Any:
+    def values(self, params: Params, state: PQNState, obs: Obs) -> jax.Array:
         """Each action's value, for a batch of raw observations."""
         return self.model(state.spec).apply(params, self.inputs(state, obs))
 
@@ -62,32 +62,28 @@ class PQN(GradientAgent):
 
     def init(self, key: jax.Array, spec: Spec) -> PQNState:
         params = networks.init(self.model(spec), key, spec)
-        opt_state = self.make_optimizer().init(params)
-        return PQNState.create(
-            self,
-            spec,
-            params,
-            opt_state,
-            progress=jnp.float32(0),
-            extensions=self.init_extensions(key, spec),
-        )
+        return PQNState.init(self, key, spec, params, progress=jnp.float32(0))
 
-    def act(self, state: PQNState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
+    def act(self, state: PQNState, memory: Any, obs: Obs, key: jax.Array | None) -> ActOutput:
         values = self.values(state.params, state, obs)
         mask = state.spec.allowed(obs)
         action = actors.epsilon_greedy(values, self.epsilon(state.progress), key, mask)
         return action, memory, values.max(axis=1)
 
-    def learn(self, state: PQNState, batch: Rollout, key: jax.Array, clock: Clock) -> Any:
-        def max_q(obs: Any) -> jax.Array:
+    def learn(
+        self, state: PQNState, batch: Rollout, key: jax.Array, clock: Clock
+    ) -> tuple[PQNState, Metrics]:
+        def max_q(obs: Obs) -> jax.Array:
             return self.values(state.params, state, obs).max(axis=1)
 
-        def step(state: PQNState, minibatch: Any) -> Any:
+        def step(
+            state: PQNState, minibatch: tuple[Obs, jax.Array, jax.Array]
+        ) -> tuple[PQNState, Metrics]:
             optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
             return minimize(optimizer, self.loss, state, *minibatch, key=key)
 
         next_q = batch.next_values(batch.extras, max_q)
-        ends = (batch.terminated, batch.truncated)
+        ends = batch.terminated, batch.truncated
         target = losses.q_lambda(batch.reward, next_q, *ends, self.gamma, self.q_lambda)
         rows = batches.flatten((batch.obs, batch.action, target))
         # The statistics move first, so that the network is fitted to the inputs it will act on.
@@ -97,10 +93,11 @@ class PQN(GradientAgent):
         next_progress = clock._replace(iteration=clock.iteration + 1).progress
         return state.replace(progress=next_progress), metrics
 
-    def loss(self, params: Any, state: PQNState, obs: Any, action: Any, target: jax.Array) -> Any:
+    def loss(
+        self, params: Params, state: PQNState, obs: Obs, action: jax.Array, target: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
         values = self.values(params, state, obs)
         q = critics.chosen(values, action)
         loss = optax.l2_loss(q, target).mean()
-        return self.with_extension_loss(
-            loss, {"critic_loss": loss, "q_value": q.mean()}, lambda: values, obs
-        )
+        metrics = {"critic_loss": loss, "q_value": q.mean()}
+        return self.with_extension_loss(loss, metrics, lambda: values, obs)

@@ -2,14 +2,17 @@
 
 from typing import Any, NamedTuple
 
+import distrax
 import jax
 import jax.numpy as jnp
 
 from jaxrl import ConfigError, Spec, field
+from jaxrl.agents.base import ActOutput
 from jaxrl.agents.ppo import PPO, PPOState, Sample
 from jaxrl.parts import batches, losses, networks, recurrent
 from jaxrl.parts.recurrent import Memory
 from jaxrl.parts.schedules import Scheduled
+from jaxrl.parts.updates import Metrics, Obs, Params
 from jaxrl.sources import Rollout
 
 __all__ = ["RecurrentPPO"]
@@ -19,7 +22,7 @@ class History(NamedTuple):
     """What the network sees of some envs. Each leaf has a row per env."""
 
     memory: jax.Array  # before the first step
-    obs: Any  # (env, time, ...), normalised
+    obs: Obs  # (env, time, ...), normalised
     start: jax.Array  # (env, time): where the memory is to be blank
 
 
@@ -47,34 +50,42 @@ class RecurrentPPO(PPO):
                 "but for a recurrent network each minibatch takes whole envs."
             )
 
-    def model(self, spec: Spec) -> Any:
-        plain = super().model(spec)
-        torsos = (plain.actor,) if plain.critic is None else (plain.actor, plain.critic)
+    def model(self, spec: Spec) -> recurrent.RecurrentActorCritic:  # type: ignore[override]
+        feedforward = super().model(spec)
+        torsos = (
+            (feedforward.actor,)
+            if feedforward.critic is None
+            else (feedforward.actor, feedforward.critic)
+        )
         layers = tuple(recurrent.layer(self.memory) for _ in torsos)
         return recurrent.RecurrentActorCritic(spec.action, torsos, layers)
 
     def init_memory(self, state: Any, batch_size: int) -> jax.Array:
         return jnp.zeros((batch_size, 2 - self.share_network, self.memory_size), jnp.float32)
 
-    def init_params(self, key: jax.Array, spec: Spec) -> Any:
+    def init_params(self, key: jax.Array, spec: Spec) -> Params:
         obs = jax.tree.map(lambda x: x[None], networks.encode(spec.observation, spec.zeros()))
         start = jnp.ones((1, 1), bool)
         variables = self.model(spec).init(key, self.init_memory(None, 1), obs, start)
         return networks.check_variables(variables, spec)
 
-    def predict(self, params: Any, spec: Spec, obs: History) -> Any:
+    def predict(
+        self, params: Params, spec: Spec, obs: History
+    ) -> tuple[distrax.Distribution, jax.Array]:
         """The distribution and the value at each step, in the order (time, env)."""
         steps, start = swap((networks.encode(spec.observation, obs.obs), obs.start))
         return self.model(spec).apply(params, obs.memory, steps, start)[:2]
 
-    def step(self, state: PPOState, memory: jax.Array, obs: Any) -> tuple[Any, ...]:
+    def step(
+        self, state: PPOState, memory: jax.Array, obs: Obs
+    ) -> tuple[distrax.Distribution, jax.Array, jax.Array]:
         """The distribution, the value and the new memory, for a batch of raw observations."""
         obs = networks.encode(state.spec.observation, state.obs_normalizer(obs))
         obs = jax.tree.map(lambda x: x[None], obs)
         start = jnp.zeros((1, len(memory)), bool)
         return self.model(state.spec).apply(state.params, memory, obs, start)
 
-    def act(self, state: PPOState, memory: Any, obs: Any, key: jax.Array | None) -> tuple[Any, ...]:
+    def act(self, state: PPOState, memory: Any, obs: Obs, key: jax.Array | None) -> ActOutput:
         policy, value, memory = self.step(state, memory, obs)
         action = policy.mode() if key is None else policy.sample(seed=key)
         return action, memory, (policy.log_prob(action), value, memory)
@@ -90,10 +101,12 @@ class RecurrentPPO(PPO):
         samples = Sample(history, *swap((rollout.action, log_prob, advantage, target)))
         return samples, losses.explained_variance(value, target)
 
-    def observations(self, rollout: Rollout, rows: jax.Array) -> Any:
+    def observations(self, rollout: Rollout, rows: jax.Array) -> Obs:
         return batches.flatten(swap(batches.take(swap(rollout.obs), rows)))
 
-    def loss(self, params: Any, spec: Spec, sample: Sample, now: Any) -> tuple[jax.Array, Any]:
+    def loss(
+        self, params: Params, spec: Spec, sample: Sample, now: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, Metrics]:
         steps = batches.flatten(swap(sample[1:]))
         return super().loss(params, spec, Sample(sample.obs, *steps), now)
 

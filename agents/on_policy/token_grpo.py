@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl import Clock, ConfigError, MultiDiscrete, Spec, field
-from jaxrl.agents.base import AgentState, GradientAgent, check_choice, shared
+from jaxrl.agents.base import ActOutput, AgentState, GradientAgent, check_choice, shared
 from jaxrl.parts import batches, losses, networks, replicas, transformers
 from jaxrl.parts.tokens import LanguageModel, until_eos
-from jaxrl.parts.updates import minimize
+from jaxrl.parts.updates import Metrics, Obs, Params, minimize
 from jaxrl.sources import Episodes, Groups
 
 __all__ = ["TokenGRPO"]
@@ -39,7 +39,7 @@ class TokenGRPOState(AgentState):
 class Sample(NamedTuple):
     prompt: jax.Array
     completion: jax.Array  # (sequence, token)
-    counts: jax.Array  # whether a token is part of its completion
+    mask: jax.Array  # whether a token is part of its completion
     weight: jax.Array  # of each token in the loss
     advantage: jax.Array  # (sequence,)
     log_prob: jax.Array | None = None  # before this update, if it has several gradient steps
@@ -96,8 +96,8 @@ class TokenGRPO(GradientAgent):
                 raise ConfigError(f"{name} needs frozen weights. Pass them as pretrained=params.")
 
     def setting(self, name: str) -> Any:
-        own = getattr(self, name)
-        return OBJECTIVES[self.objective][SETTINGS.index(name)] if own is None else own
+        value = getattr(self, name)
+        return OBJECTIVES[self.objective][SETTINGS.index(name)] if value is None else value
 
     def source(self) -> Groups:
         return Groups(num_envs=self.num_envs, group_size=self.group_size)
@@ -122,7 +122,7 @@ class TokenGRPO(GradientAgent):
             *sizes, len(self.hidden_sizes), 4, self.activation, self.dtype
         )
 
-    def model(self, params: Any, spec: Spec) -> LanguageModel:
+    def model(self, params: Params, spec: Spec) -> LanguageModel:
         weights = (self.pretrained, params) if self.lora_rank else (params, None)
         return LanguageModel(self.module(spec), *weights)
 
@@ -132,28 +132,21 @@ class TokenGRPO(GradientAgent):
             params = model.init_adapters(key, self.lora_rank)
         else:
             params = jax.tree.map(jnp.float32, model.params)
-        opt_state = self.make_optimizer().init(params)
-        cloning = jnp.bool_(True)
-        return TokenGRPOState.create(
-            self,
-            spec,
-            params,
-            opt_state,
-            cloning=cloning,
-            extensions=self.init_extensions(key, spec),
-        )
+        return TokenGRPOState.init(self, key, spec, params, cloning=jnp.bool_(True))
 
-    def act(self, state: TokenGRPOState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
+    def act(self, state: TokenGRPOState, memory: Any, obs: Obs, key: jax.Array | None) -> ActOutput:
         model = self.model(state.params, state.spec)
         (length,) = state.spec.action.shape
-        drawn = model.generate(
+        tokens = model.generate(
             obs["prompt"], length, key, self.sampling_temperature, self.use_cache
         )
         eos = obs["eos_token"]
-        return jnp.where(until_eos(drawn, eos), drawn, eos[:, None]), memory, ()
+        return jnp.where(until_eos(tokens, eos), tokens, eos[:, None]), memory, ()
 
-    def learn(self, state: TokenGRPOState, batch: Episodes, key: jax.Array, clock: Clock) -> Any:
-        def step(state: TokenGRPOState, minibatch: Sample) -> Any:
+    def learn(
+        self, state: TokenGRPOState, batch: Episodes, key: jax.Array, clock: Clock
+    ) -> tuple[TokenGRPOState, Metrics]:
+        def step(state: TokenGRPOState, minibatch: Sample) -> tuple[TokenGRPOState, Metrics]:
             optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
             return minimize(optimizer, self.loss, state, minibatch)
 
@@ -168,17 +161,17 @@ class TokenGRPO(GradientAgent):
             cloning = state.cloning & (replicas.mean(reward.mean()) < self.cloning_until)
             completion = jnp.where(cloning, info["answer"], completion)
         state = state.replace(cloning=cloning)
-        counts = until_eos(completion, obs["eos_token"])
-        lengths = counts.sum(axis=1, keepdims=True, dtype=jnp.float32)
+        mask = until_eos(completion, obs["eos_token"])
+        lengths = mask.sum(axis=1, keepdims=True, dtype=jnp.float32)
         divisor = {"sequence": lengths, "token": replicas.mean(lengths.mean())}
-        weight = counts / divisor.get(self.setting("averaging"), counts.shape[1])
+        weight = mask / divisor.get(self.setting("averaging"), mask.shape[1])
         advantage = losses.group_advantage(reward, self.setting("baseline")).ravel()
-        rows = Sample(obs["prompt"], completion, counts, weight, advantage)
+        rows = Sample(obs["prompt"], completion, mask, weight, advantage)
         if self.epochs * self.num_minibatches > 1:
             # Not the sampler's own, whose rounding alone may exceed GSPO's clip range.
             pieces = jax.tree.map(lambda x: jnp.stack(jnp.split(x, self.num_minibatches)), rows)
-            before = functools.partial(self.log_probs, self.model(state.params, state.spec))
-            rows = rows._replace(log_prob=batches.flatten(jax.lax.map(before, pieces)))
+            old_log_probs = functools.partial(self.log_probs, self.model(state.params, state.spec))
+            rows = rows._replace(log_prob=batches.flatten(jax.lax.map(old_log_probs, pieces)))
         state, metrics = batches.epochs(key, step, state, rows, self.num_minibatches, self.epochs)
         return state, metrics | {
             "tied_groups": losses.tied_groups(reward).mean(),
@@ -187,28 +180,30 @@ class TokenGRPO(GradientAgent):
         }
 
     def log_probs(self, model: LanguageModel, sample: Sample) -> jax.Array:
-        found = model.log_probs(sample.prompt, sample.completion, self.sampling_temperature)
-        return jnp.where(sample.counts, found, 0)
+        log_prob = model.log_probs(sample.prompt, sample.completion, self.sampling_temperature)
+        return jnp.where(sample.mask, log_prob, 0)
 
-    def loss(self, params: Any, state: TokenGRPOState, sample: Sample) -> tuple[jax.Array, Any]:
+    def loss(
+        self, params: Params, state: TokenGRPOState, sample: Sample
+    ) -> tuple[jax.Array, Metrics]:
         def mean(x: jax.Array) -> jax.Array:
-            return (x * sample.counts).sum() / sample.counts.sum()
+            return (x * sample.mask).sum() / sample.mask.sum()
 
         log_prob = self.log_probs(self.model(params, state.spec), sample)
         old = jax.lax.stop_gradient(log_prob) if sample.log_prob is None else sample.log_prob
         log_ratio = log_prob - old
         advantage = sample.advantage[:, None]
         if self.setting("ratio") == "episode":  # the geometric mean of a sequence's ratios
-            log_ratio = (log_ratio.sum(axis=1) / sample.counts.sum(axis=1))[:, None]
+            log_ratio = (log_ratio.sum(axis=1) / sample.mask.sum(axis=1))[:, None]
         ratio = jnp.exp(log_ratio)
         clipped = ratio.clip(1 - self.setting("clip"), 1 + self.setting("clip_high"))
-        gain = jnp.minimum(ratio * advantage, clipped * advantage)
+        surrogate = jnp.minimum(ratio * advantage, clipped * advantage)
         metrics = {"entropy": -mean(log_prob), "clip_fraction": mean(ratio != clipped)}
         if self.kl_coef is not None:
             reference = LanguageModel(self.module(state.spec), self.pretrained)
-            gap = self.log_probs(reference, sample) - log_prob
-            kl = jnp.expm1(gap) - gap
-            gain = gain - self.kl_coef * kl
+            reference_log_ratio = self.log_probs(reference, sample) - log_prob
+            kl = jnp.expm1(reference_log_ratio) - reference_log_ratio
+            surrogate = surrogate - self.kl_coef * kl
             metrics["kl"] = mean(kl)
-        loss = -(sample.weight * jnp.where(state.cloning, log_prob, gain)).sum(axis=1).mean()
+        loss = -(sample.weight * jnp.where(state.cloning, log_prob, surrogate)).sum(axis=1).mean()
         return loss, metrics | {"actor_loss": loss}
