@@ -8,36 +8,34 @@ import functools
 import math
 from typing import Any
 
+import distrax
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from jaxrl import Box, Clock, Discrete, Spec, field
-from jaxrl.agents.base import AgentState, GradientAgent, q_ensemble, shared
-from jaxrl.data import Dataset
+from jaxrl.agents.base import ActorCriticState, ActOutput, FineTuningAgent, shared
 from jaxrl.parts import actors, batches, critics, losses, networks, optimizers, replicas, targets
-from jaxrl.parts.normalizers import RewardUnit
-from jaxrl.parts.updates import gradient
+from jaxrl.parts.updates import Metrics, Obs, Params, gradient
 from jaxrl.sources import Mixed, Offline, Transitions
 
 __all__ = ["CQL"]
 
 
-class CQLState(AgentState):
-    target_params: Any  # of the "critic". With box actions, `params` also has SAC's other parts.
+class CQLState(ActorCriticState):
+    """Its `params` are "critic", and with box actions also SAC's "actor" and "temperature"."""
+
     lagrange: jax.Array  # the log of a factor on the penalty's weight
-    reward_unit: RewardUnit
     least_error: jax.Array  # of the actor on a batch, which bounds the variance of the actions
 
 
-class CQL(GradientAgent):
+class CQL(FineTuningAgent):
     """CQL, offline: Q-learning that lowers the value of actions which the data lacks.
 
     >>> run = jaxrl.train(agents.CQL(cql_weight=5), pendulum, data=data, steps=100)
     """
 
-    gamma: float = shared("gamma", 0.99)
-    tau: float = shared("tau", 0.005)
     cql_weight: float = field(default=1.0, min=0, help="Weight of the conservative penalty.")
     target_gap: float | None = field(default=None, help="CQL-Lagrange's threshold, if set.")
     min_gap: float | None = field(default=None, help="Clip of each state's penalty, if set.")
@@ -52,31 +50,9 @@ class CQL(GradientAgent):
     num_actions: int = field(default=10, static=True, min=1, help="Sampled per proposal. Box only.")
     max_backup: bool = field(default=False, static=True, help="Max-Q backup. Box only.")
 
-    batch_size: int = shared("batch_size", 256)
-    held_out: float = shared("held_out", 0.1)
-    reward_unit: str = shared("reward_unit", "rms")
-    reward_scale: float = shared("reward_scale", 1.0)
-    reward_shift: float = shared("reward_shift", 0.0)
-
-    online: bool = shared("online", False)
-    offline_share: float = shared("offline_share", 0.5)
-    num_envs: int = shared("num_envs", 1)
-    buffer_size: int = shared("buffer_size", 100_000)
-    warmup_steps: int = shared("warmup_steps", 1000)
-    updates_per_step: float = shared("updates_per_step", 1.0)
-
-    num_critics: int = shared("num_critics", 2)
-    layer_norm: bool = shared("layer_norm", False)
-    critic_network: networks.Torso | None = shared("critic_network", None)
     critic_sizes: tuple[int, ...] | None = shared("critic_sizes", None)
 
-    action_spaces = (Box, Discrete)
-    needs_bounds = True
-    weights = ("params", "target_params", "obs_normalizer", "reward_unit")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        RewardUnit.check(self.reward_unit)
+    unclipped = ("temperature", "lagrange")
 
     @property
     def extension_hooks(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -84,53 +60,44 @@ class CQL(GradientAgent):
         return ("observe", "loss", "update") if self.calibrate else super().extension_hooks
 
     def source(self) -> Offline | Mixed:
-        source = Mixed.of(self).replace(random_warmup=False) if self.online else Offline.of(self)
+        source = super().source()
         return source.replace(with_extras=("return_to_go",)) if self.calibrate else source
 
-    def actor(self, spec: Spec) -> Any:
+    def actor(self, spec: Spec) -> actors.SoftActor:
         return actors.SoftActor(spec.action, self.make_torso(spec))
 
-    def critic(self, spec: Spec) -> Any:
-        return q_ensemble(self, spec)
-
-    def optimizer_of(self, part: str, rate: Any) -> optax.GradientTransformation:
-        cap = self.max_grad_norm if part in ("actor", "critic") else None
-        slower = self.actor_rate_factor if part in ("actor", "temperature") else 1
-        return optimizers.build(self.optimizer, rate * slower, cap)
+    def optimizer_of(self, part: str, rate: ArrayLike) -> optax.GradientTransformation:
+        factor = self.actor_rate_factor if part in ("actor", "temperature") else 1
+        return super().optimizer_of(part, rate * factor)
 
     def init(self, key: jax.Array, spec: Spec) -> CQLState:
         actor_key, critic_key = jax.random.split(key)
-        action = jnp.zeros((1, *spec.action.shape), spec.action.dtype)
-        zero = jnp.float32(0)
-        has_actor = isinstance(spec.action, Box)
-        seen = spec if has_actor else Spec(networks.unprivileged(spec.observation), spec.action)
-        params = {"critic": networks.init(self.critic(spec), critic_key, seen, action)}
-        if has_actor:
-            params["actor"] = networks.init(self.actor(spec), actor_key, spec)
-            params["temperature"] = zero
-        learned = params | {"lagrange": zero}
-        opt_state = {name: self.optimizer_of(name, 0.0).init(p) for name, p in learned.items()}
-        own = {"target_params": params["critic"], "lagrange": zero}
-        own |= {"reward_unit": RewardUnit.init(), "least_error": jnp.float32(1)}
-        return CQLState.create(
+        if isinstance(spec.action, Box):
+            params: Params = {
+                "critic": critics.init(self.critic(spec), critic_key, spec),
+                "actor": networks.init(self.actor(spec), actor_key, spec),
+                "temperature": jnp.float32(0),
+            }
+        else:  # The critic acts, so it gets no privileged observations.
+            unprivileged = Spec(networks.unprivileged(spec.observation), spec.action)
+            params = {"critic": critics.init(self.critic(spec), critic_key, unprivileged)}
+        lagrange = jnp.float32(0)
+        opt_state = self.init_optimizers(params | {"lagrange": lagrange})
+        return CQLState.init(
             self,
+            key,
             spec,
             params,
-            opt_state,
-            obs_epsilon=1e-3,
-            extensions=self.init_extensions(key, spec),
-            **own,
+            opt_state=opt_state,
+            lagrange=lagrange,
+            least_error=jnp.float32(1),
         )
 
-    def observe_data(self, state: CQLState, data: Dataset) -> CQLState:
-        unit = RewardUnit.of(data, self.reward_unit)
-        return state.replace(obs_normalizer=state.obs_normalizer.update(data.obs), reward_unit=unit)
-
-    def inputs(self, state: CQLState, obs: Any) -> Any:
+    def inputs(self, state: CQLState, obs: Obs) -> Obs:
         obs = super().inputs(state, obs)
         return obs if "actor" in state.params else networks.unprivileged(obs)  # if the critic acts
 
-    def act(self, state: CQLState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
+    def act(self, state: CQLState, memory: Any, obs: Obs, key: jax.Array | None) -> ActOutput:
         spec = state.spec
         obs = self.inputs(state, obs)
         if isinstance(spec.action, Discrete):
@@ -139,7 +106,9 @@ class CQL(GradientAgent):
         policy = self.actor(spec).apply(state.params["actor"], obs)
         return policy.mode() if key is None else policy.sample(seed=key), memory, ()
 
-    def learn(self, state: CQLState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
+    def learn(
+        self, state: CQLState, batch: Transitions, key: jax.Array, clock: Clock
+    ) -> tuple[CQLState, Metrics]:
         params = state.params | {"lagrange": state.lagrange}
         opt_state = dict(state.opt_state)
         grads, metrics = gradient(self.loss, key)(params, state, batch, key)
@@ -156,40 +125,48 @@ class CQL(GradientAgent):
             least_error=jnp.minimum(state.least_error, replicas.mean(metrics["action_error"])),
         ), metrics
 
-    def loss(self, params: Any, state: CQLState, batch: Transitions, key: jax.Array) -> Any:
+    def loss(
+        self, params: Params, state: CQLState, batch: Transitions, key: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
         """A sum of losses. Each takes its own part from `params`, and the rest from `state`."""
         obs, next_obs = self.inputs(state, batch.obs), self.inputs(state, batch.next_obs)
         raw_obs = batch.obs
         batch = batch.replace(obs=obs, next_obs=next_obs)
         if isinstance(state.spec.action, Discrete):
             q, gap, next_q, metrics = self.discrete_values(params["critic"], state, batch)
-            loss: Any = 0
+            loss = jnp.float32(0)
         else:
             value_key, actor_key = jax.random.split(key)
             q, gap, next_q = self.box_values(params["critic"], state, batch, value_key)
             loss, metrics = self.actor_loss(params, state, batch, actor_key)
-        reward = state.reward_unit(batch.reward, self.reward_scale, self.reward_shift)
-        critic_loss = losses.td_loss(q - (reward + batch.discount * next_q)[None], batch.weight)
+        target = self.scaled_td_target(state, batch, next_q)
+        critic_loss = losses.td_loss(q - target[None], batch.weight)
         weight = self.cql_weight * jnp.exp(state.lagrange)
         loss += 2 * critic_loss + weight * self.num_critics * gap
         if self.target_gap is not None:
-            loss += (params["lagrange"] - state.lagrange) * (self.target_gap - gap)
-        own = {"critic_loss": critic_loss, "q_value": q.mean(), "gap": gap, "cql_weight": weight}
+            loss += params["lagrange"] * jax.lax.stop_gradient(self.target_gap - gap)
+        metrics |= {
+            "critic_loss": critic_loss,
+            "q_value": q.mean(),
+            "gap": gap,
+            "cql_weight": weight,
+        }
         policy = functools.partial(self.policy, params, state.spec, obs)
-        return self.with_extension_loss(loss, metrics | own, policy, raw_obs)
+        return self.with_extension_loss(loss, metrics, policy, raw_obs)
 
-    def policy(self, params: Any, spec: Spec, obs: Any) -> Any:
+    def policy(self, params: Params, spec: Spec, obs: Obs) -> distrax.Distribution | jax.Array:
         """The actor's distribution, or with discrete actions their values."""
         if isinstance(spec.action, Box):
             return self.actor(spec).apply(params["actor"], obs)
-        return actors.masked(
-            self.critic(spec).apply(params["critic"], obs).mean(axis=0), spec.allowed(obs)
-        )
+        q = self.critic(spec).apply(params["critic"], obs).mean(axis=0)
+        return actors.masked(q, spec.allowed(obs))
 
-    def discrete_values(self, params: Any, state: CQLState, batch: Transitions) -> Any:
+    def discrete_values(
+        self, params: Params, state: CQLState, batch: Transitions
+    ) -> tuple[jax.Array, jax.Array, jax.Array, Metrics]:
         """Each critic's Q of the data's actions, the penalty, the next state's value, metrics."""
 
-        def critic(weights: Any, obs: Any) -> jax.Array:
+        def critic(weights: Params, obs: Obs) -> jax.Array:
             values = self.critic(state.spec).apply(weights, obs)
             return actors.masked(values, state.spec.allowed(obs))
 
@@ -211,52 +188,58 @@ class CQL(GradientAgent):
         total = state.reward_unit(total, self.reward_scale, self.reward_shift * count)
         return jnp.where(count > 0, total, -jnp.inf)
 
-    def box_values(self, params: Any, state: CQLState, batch: Transitions, key: jax.Array) -> Any:
-        """The first three of those. The penalty's integral over actions is sampled."""
+    def box_values(
+        self, params: Params, state: CQLState, batch: Transitions, key: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Q of the data's actions, the penalty by importance sampling, and the next value."""
         keys = jax.random.split(key, 4)
         count = self.num_actions
         shape = batch.action.shape
 
-        def draw(obs: Any, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+        def sample(obs: Obs, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
             policy = self.actor(state.spec).apply(state.params["actor"], obs)
             keys = jax.random.split(key, count)
             return jax.vmap(lambda key: policy.sample_and_log_prob(seed=key))(keys)
 
-        def q_of(weights: Any, obs: Any, actions: jax.Array) -> jax.Array:  # (critic, draw, batch)
+        def q_of(weights: Params, obs: Obs, actions: jax.Array) -> jax.Array:
             tiled = jax.tree.map(lambda x: jnp.concatenate([x] * len(actions)), obs)
             q = self.critic(state.spec).apply(weights, tiled, actions.reshape(-1, *shape[1:]))
-            return q.reshape(len(q), len(actions), -1)
+            return q.reshape(len(q), len(actions), -1)  # (critic, sample, batch)
 
-        next_actions, _ = draw(batch.next_obs, keys[0], count if self.max_backup else 1)
+        next_actions, _ = sample(batch.next_obs, keys[0], count if self.max_backup else 1)
         next_q = q_of(state.target_params, batch.next_obs, next_actions).min(axis=0).max(axis=0)
 
         uniform = jax.random.uniform(keys[1], (count, *shape), jnp.float32, -1, 1)
-        flat = jnp.full((count, shape[0]), -math.prod(shape[1:]) * math.log(2), jnp.float32)
-        of_policy = draw(batch.obs, keys[2], count), draw(batch.next_obs, keys[3], count)
-        actions, log_densities = map(jnp.concatenate, zip((uniform, flat), *of_policy, strict=True))
+        log_uniform = jnp.full((count, shape[0]), -math.prod(shape[1:]) * math.log(2), jnp.float32)
+        from_policy = sample(batch.obs, keys[2], count), sample(batch.next_obs, keys[3], count)
+        actions, log_densities = map(
+            jnp.concatenate, zip((uniform, log_uniform), *from_policy, strict=True)
+        )
         floor = self.value_floor(state, batch) if self.calibrate else None
         rows = batch.obs, actions.swapaxes(0, 1), log_densities.T, floor
 
-        def soft_maximum(weights: Any, rows: tuple[Any, ...]) -> jax.Array:  # (critic, batch)
+        def log_partition(weights: Params, rows: tuple[Any, ...]) -> jax.Array:  # (critic, batch)
             obs, actions, log_densities, floor = rows
             values = q_of(weights, obs, actions.swapaxes(0, 1))
             if floor is not None:  # under the policy's actions, which follow the uniform ones
                 values = values.at[:, count:].set(jnp.maximum(values[:, count:], floor[None, None]))
             return jax.nn.logsumexp(values - log_densities.T[None], axis=1)
 
-        def mean_maximum(weights: Any, rows: tuple[Any, ...]) -> jax.Array:
-            return soft_maximum(weights, rows).mean()
+        def mean_log_partition(weights: Params, rows: tuple[Any, ...]) -> jax.Array:
+            return log_partition(weights, rows).mean()
 
         q = q_of(params, batch.obs, batch.action[None])[:, 0]
         copy = dict(params)
         if params.keys() == {"params"} and self.min_gap is None:
-            of_all = batches.mean_in_pieces(mean_maximum, copy, rows, 3 * count, False)
-            return q, of_all - q.mean(), next_q
+            logsumexp = batches.mean_in_pieces(mean_log_partition, copy, rows, 3 * count, False)
+            return q, logsumexp - q.mean(), next_q
         # A copy is in eval mode, so both terms are normalised alike.
-        gaps = soft_maximum(copy, rows) - q_of(copy, batch.obs, batch.action[None])[:, 0]
+        gaps = log_partition(copy, rows) - q_of(copy, batch.obs, batch.action[None])[:, 0]
         return q, jnp.clip(gaps, self.min_gap).mean(), next_q
 
-    def actor_loss(self, params: Any, state: CQLState, batch: Transitions, key: jax.Array) -> Any:
+    def actor_loss(
+        self, params: Params, state: CQLState, batch: Transitions, key: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
         """SAC's, and its temperature's. The data's likelihood may add to Q, or stand in for it."""
         policy = self.actor(state.spec).apply(params["actor"], batch.obs)
         action, log_prob = policy.sample_and_log_prob(seed=key)
@@ -267,8 +250,8 @@ class CQL(GradientAgent):
         temperature = self.temperature * jnp.exp(state.params["temperature"])
         loss = (temperature * log_prob - value).mean()
         entropy = -log_prob.mean()
-        zero = params["temperature"] - state.params["temperature"]  # as in SAC
-        return loss + zero * (entropy + math.prod(state.spec.action.shape)), {
+        excess = jax.lax.stop_gradient(entropy + math.prod(state.spec.action.shape))  # as in SAC
+        return loss + params["temperature"] * excess, {
             "actor_loss": loss,
             "action_error": losses.action_error(policy.mode(), batch.action),
             "entropy": entropy,

@@ -8,30 +8,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl import Box, Clock, Discrete, Spec, field
-from jaxrl.agents.base import AgentState, GradientAgent, check_choice, q_ensemble, shared
-from jaxrl.data import Dataset
+from jaxrl import Clock, Discrete, Spec, field
+from jaxrl.agents.base import ActorCriticState, ActOutput, FineTuningAgent, check_choice, shared
 from jaxrl.parts import actors, critics, losses, networks, targets
-from jaxrl.parts.normalizers import RewardUnit
-from jaxrl.parts.updates import minimize
-from jaxrl.sources import Mixed, Offline, Transitions
+from jaxrl.parts.updates import Metrics, Obs, Params, minimize
+from jaxrl.sources import Transitions
 
 __all__ = ["CRR"]
 
 
-class CRRState(AgentState):
-    target_params: Any  # the critic's
-    reward_unit: RewardUnit
-
-
-class CRR(GradientAgent):
-    """CRR, offline: cloning, weighted by each action's advantage over the policy's own.
+class CRR(FineTuningAgent):
+    """CRR, offline: cloning, weighted by each action's advantage over the policy's value.
 
     >>> run = jaxrl.train(agents.CRR(weighting="binary"), pendulum, data=data, steps=1_000)
     """
 
-    gamma: float = shared("gamma", 0.99)
-    tau: float = shared("tau", 0.005)
     target_period: int = shared("target_period", 1)
     weighting: str = field(default="exp", static=True, help="Advantage weights: exp or binary.")
     inverse_temperature: float = shared("inverse_temperature", 1.0)
@@ -40,74 +31,35 @@ class CRR(GradientAgent):
         default=4, static=True, min=1, help="Sampled for a baseline. Box only."
     )
 
-    batch_size: int = shared("batch_size", 256)
-    held_out: float = shared("held_out", 0.1)
-    reward_unit: str = shared("reward_unit", "rms")
-    reward_scale: float = shared("reward_scale", 1.0)
-    reward_shift: float = shared("reward_shift", 0.0)
-
-    online: bool = shared("online", False)
-    offline_share: float = shared("offline_share", 0.5)
-    num_envs: int = shared("num_envs", 1)
-    buffer_size: int = shared("buffer_size", 100_000)
-    warmup_steps: int = shared("warmup_steps", 1000)
-    updates_per_step: float = shared("updates_per_step", 1.0)
-
-    num_critics: int = shared("num_critics", 2)
-    layer_norm: bool = shared("layer_norm", False)
-    critic_network: networks.Torso | None = shared("critic_network", None)
-
-    action_spaces = (Box, Discrete)
-    needs_bounds = True
-    weights = ("params", "target_params", "obs_normalizer", "reward_unit")
-
     def __post_init__(self) -> None:
         super().__post_init__()
-        RewardUnit.check(self.reward_unit)
         check_choice(self, "weighting", "exp", "binary")
 
-    def source(self) -> Offline | Mixed:
-        return Mixed.of(self).replace(random_warmup=False) if self.online else Offline.of(self)
-
-    def actor(self, spec: Spec) -> Any:
+    def actor(self, spec: Spec) -> actors.BoundedActor:
         return actors.BoundedActor(spec.action, self.make_torso(spec))
 
-    def critic(self, spec: Spec) -> Any:
-        return q_ensemble(self, spec)
-
-    def init(self, key: jax.Array, spec: Spec) -> CRRState:
+    def init(self, key: jax.Array, spec: Spec) -> ActorCriticState:
         actor_key, critic_key = jax.random.split(key)
-        action = jnp.zeros((1, *spec.action.shape), spec.action.dtype)
         params = {
             "actor": networks.init(self.actor(spec), actor_key, spec),
-            "critic": networks.init(self.critic(spec), critic_key, spec, action),
+            "critic": critics.init(self.critic(spec), critic_key, spec),
         }
-        opt_state = {name: self.make_optimizer().init(part) for name, part in params.items()}
-        own = {"target_params": params["critic"], "reward_unit": RewardUnit.init()}
-        return CRRState.create(
-            self,
-            spec,
-            params,
-            opt_state,
-            obs_epsilon=1e-3,
-            extensions=self.init_extensions(key, spec),
-            **own,
-        )
+        return ActorCriticState.init(self, key, spec, params)
 
-    def observe_data(self, state: CRRState, data: Dataset) -> CRRState:
-        unit = RewardUnit.of(data, self.reward_unit)
-        return state.replace(obs_normalizer=state.obs_normalizer.update(data.obs), reward_unit=unit)
-
-    def act(self, state: CRRState, memory: Any, obs: Any, key: jax.Array | None) -> Any:
+    def act(
+        self, state: ActorCriticState, memory: Any, obs: Obs, key: jax.Array | None
+    ) -> ActOutput:
         policy = self.actor(state.spec).apply(state.params["actor"], self.inputs(state, obs))
         return policy.mode() if key is None else policy.sample(seed=key), memory, ()
 
-    def q_values(self, params: Any, spec: Spec, obs: Any, action: jax.Array) -> jax.Array:
+    def q_values(self, params: Params, spec: Spec, obs: Obs, action: jax.Array) -> jax.Array:
         q = self.critic(spec).apply(params, obs, action)
         return critics.chosen(q, action) if isinstance(spec.action, Discrete) else q
 
-    def value(self, params: Any, state: CRRState, obs: Any, key: jax.Array, count: int) -> Any:
-        """The policy's least Q in each state: exact if discrete, else a mean of `count` samples."""
+    def value(
+        self, params: Params, state: ActorCriticState, obs: Obs, key: jax.Array, count: int
+    ) -> jax.Array:
+        """The policy's min Q in each state: exact if discrete, else a mean of `count` samples."""
         spec = state.spec
         policy = self.actor(state.spec).apply(state.params["actor"], obs)
         if isinstance(spec.action, Discrete):
@@ -117,19 +69,21 @@ class CRR(GradientAgent):
         q = self.q_values(params, spec, tiled, actions.reshape(-1, *spec.action.shape))
         return q.min(axis=0).reshape(count, -1).mean(axis=0)
 
-    def learn(self, state: CRRState, batch: Transitions, key: jax.Array, clock: Clock) -> Any:
+    def learn(
+        self, state: ActorCriticState, batch: Transitions, key: jax.Array, clock: Clock
+    ) -> tuple[ActorCriticState, Metrics]:
         spec = state.spec
         keys = jax.random.split(key, 4)
         obs, next_obs = self.inputs(state, batch.obs), self.inputs(state, batch.next_obs)
 
-        def critic_loss(params: Any, state: CRRState) -> Any:
-            reward = state.reward_unit(batch.reward, self.reward_scale, self.reward_shift)
+        def critic_loss(params: Params, state: ActorCriticState) -> tuple[jax.Array, Metrics]:
             next_value = self.value(state.target_params, state, next_obs, keys[0], 1)
+            target = self.scaled_td_target(state, batch, next_value)
             q = self.q_values(params, spec, obs, batch.action)
-            loss = losses.td_loss(q - (reward + batch.discount * next_value)[None], batch.weight)
+            loss = losses.td_loss(q - target[None], batch.weight)
             return loss, {"critic_loss": loss, "q_value": q.mean()}
 
-        def actor_loss(params: Any, state: CRRState) -> Any:
+        def actor_loss(params: Params, state: ActorCriticState) -> tuple[jax.Array, Metrics]:
             critic = state.params["critic"]
             advantage = self.q_values(critic, spec, obs, batch.action).min(axis=0)
             advantage -= self.value(critic, state, obs, keys[1], self.num_actions)
@@ -138,12 +92,13 @@ class CRR(GradientAgent):
             policy = self.actor(spec).apply(params, obs)
             loss = -(weight * policy.log_prob(batch.action)).mean()
             error = losses.action_error(policy.mode(), batch.action)
-            return self.with_extension_loss(
-                loss, {"actor_loss": loss, "action_error": error}, lambda: policy, batch.obs
-            )
+            metrics = {"actor_loss": loss, "action_error": error}
+            return self.with_extension_loss(loss, metrics, lambda: policy, batch.obs)
 
         optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
-        state, of_critic = minimize(optimizer, critic_loss, state, part="critic", key=keys[2])
-        state, of_actor = minimize(optimizer, actor_loss, state, part="actor", key=keys[3])
-        moving = state.target_params, state.params["critic"], self.tau, clock, self.target_period
-        return state.replace(target_params=targets.follow(*moving)), of_critic | of_actor
+        state, critic_metrics = minimize(optimizer, critic_loss, state, part="critic", key=keys[2])
+        state, actor_metrics = minimize(optimizer, actor_loss, state, part="actor", key=keys[3])
+        target = targets.follow(
+            state.target_params, state.params["critic"], self.tau, clock, self.target_period
+        )
+        return state.replace(target_params=target), critic_metrics | actor_metrics

@@ -1,13 +1,15 @@
 """Inverse Preference Learning (Hejna and Sadigh, 2023, arXiv:2305.15363)."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxrl import field
+from jaxrl.agents.base import ActorCriticState
 from jaxrl.agents.offline.iql import IQL
+from jaxrl.parts.updates import Metrics, Params
 from jaxrl.sources import Preferences, Transitions
 
 __all__ = ["IPL"]
@@ -39,7 +41,9 @@ class IPL(IQL):
     def source(self) -> Preferences:
         return Preferences.of(self)
 
-    def critic_loss(self, params: Any, state: Any, batch: Transitions) -> Any:
+    def critic_loss(
+        self, params: Params, state: ActorCriticState, batch: Transitions
+    ) -> tuple[jax.Array, Metrics]:
         segments = batch.extras["segments"]
         label = batch.extras["label"]
         size = len(batch.reward)
@@ -50,9 +54,8 @@ class IPL(IQL):
         )
         q = self.q_values(params, state, rows)
         reward = q - self.discounted_next_value(state, rows)[None]
-        compared = reward[:, size:].reshape(
-            len(q), *segments.reward.shape
-        )  # (critic, 2, pair, time)
+        # (critic, 2, pair, time)
+        compared = reward[:, size:].reshape(len(q), *segments.reward.shape)
         logits = compared[:, 0].sum(axis=2) - compared[:, 1].sum(axis=2)
         # Bradley-Terry: the segment with the higher sum is the likelier to be preferred.
         preference = optax.sigmoid_binary_cross_entropy(logits, label[None]).mean()

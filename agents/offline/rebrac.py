@@ -1,13 +1,14 @@
 """ReBRAC (Tarasov et al., 2023, arXiv:2305.09836): TD3+BC with a penalty in the target too."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl import field
-from jaxrl.agents.offline.td3bc import TD3BC
-from jaxrl.parts import losses, networks, replicas
+from jaxrl.agents.offline.td3bc import TD3BC, TD3BCState
+from jaxrl.parts import losses, networks
+from jaxrl.parts.updates import Metrics, Obs, Params
 from jaxrl.sources import Offline, Transitions
 
 __all__ = ["ReBRAC"]
@@ -29,36 +30,25 @@ class ReBRAC(TD3BC):
     def source(self) -> Offline:
         return Offline.of(self, with_extras=("next_action",))
 
-    def critic_loss(self, params: Any, state: Any, batch: Transitions, key: jax.Array) -> Any:
-        actor = self.actor(state.spec).apply
-        critic = self.critic(state.spec).apply
-        next_obs = self.inputs(state, batch.next_obs)
-        next_action = self.noisy(actor(state.target_params["actor"], next_obs), key)
-        next_q = critic(state.target_params["critic"], next_obs, next_action).min(axis=0)
+    def penalized(self, next_q: jax.Array, next_action: jax.Array, batch: Transitions) -> jax.Array:
         distance = _squared_distance(next_action, batch.extras["next_action"])
-        next_q -= self.critic_penalty * jnp.where(batch.extras["has_next_action"], distance, 0)
-        reward = state.reward_unit(batch.reward, self.reward_scale, self.reward_shift)
-        q = critic(params, self.inputs(state, batch.obs), batch.action)
-        loss = losses.td_loss(q - (reward + batch.discount * next_q)[None], batch.weight)
-        return loss, {"critic_loss": loss, "q_value": q.mean()}
-
-    def actor_loss(self, params: Any, state: Any, batch: Transitions) -> Any:
-        def q_of(action: jax.Array) -> jax.Array:
-            return self.critic(state.spec).apply(state.params["critic"], obs, action).min(axis=0)
-
-        obs = self.inputs(state, batch.obs)
-        actor = self.actor(state.spec).apply
-        action = actor(params, obs)
-        fixed = actor(state.params["actor"], obs)
-        size = replicas.mean(jnp.abs(q_of(fixed)).mean()) + 1e-6
-        distance = _squared_distance(action, batch.action)
-        loss = (self.actor_penalty * distance - q_of(action) / size).mean()
-        return self.with_extension_loss(
-            loss,
-            {"actor_loss": loss, "action_error": losses.action_error(action, batch.action)},
-            lambda: action,
-            batch.obs,
+        return next_q - self.critic_penalty * jnp.where(
+            batch.extras["has_next_action"], distance, 0
         )
+
+    def actor_loss(
+        self, params: Params, state: TD3BCState, batch: Transitions
+    ) -> tuple[jax.Array, Metrics]:
+        obs = self.inputs(state, batch.obs)
+        action = self.actor(state.spec).apply(params, obs)
+        penalty = self.actor_penalty * _squared_distance(action, batch.action)
+        loss = (penalty - self.actor_q(state, obs, action) / self.q_scale(state, obs)).mean()
+        metrics = {"actor_loss": loss, "action_error": losses.action_error(action, batch.action)}
+        return self.with_extension_loss(loss, metrics, lambda: action, batch.obs)
+
+    def actor_q(self, state: TD3BCState, obs: Obs, action: jax.Array) -> jax.Array:
+        """The minimum over the critics."""
+        return self.critic(state.spec).apply(state.params["critic"], obs, action).min(axis=0)
 
 
 def _squared_distance(first: jax.Array, second: jax.Array) -> jax.Array:
