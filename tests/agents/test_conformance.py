@@ -496,7 +496,9 @@ def pure(env, size):
 
 
 def params(run):
-    return run.state.agent.params
+    """With those of the extensions' networks."""
+    state = run.state.agent
+    return state.params, [getattr(each, "params", ()) for each in state.extensions]
 
 
 def first_action(policy, obs, key=None):
@@ -510,7 +512,7 @@ def variations(case):
     """For each traced field, the agent with that field halved."""
     agent = case.agent
     traced = [f.name for f in dataclasses.fields(agent) if f.metadata.get("pytree_node", True)]
-    factors = {n: 0.5 for n in traced if n not in (*case.unused, "surrogate")}
+    factors = {n: 0.5 for n in traced if n not in (*case.unused, "surrogate", "extensions")}
     if "target_gap" in factors:  # Adam sees little but the side of it that the gap is on.
         factors["target_gap"] = 0.0
     return {n: agent.replace(**{n: getattr(agent, n) * factor}) for n, factor in factors.items()}
