@@ -162,7 +162,7 @@ def test_the_clip_range_and_the_kl_term():
     spec, one = jaxrl.Spec.of(envs.make("tokens/add")), jnp.ones((1, 1))
     base = agents.TokenGRPO(**SMALL, objective="dapo")
     state = jax.jit(base.init, static_argnums=1)(KEY, spec).replace(cloning=False)
-    row = agents.token_grpo.Sample(PROMPTS[:1], jnp.array([[5]]), one > 0, one, one[0])
+    row = agents.on_policy.token_grpo.Sample(PROMPTS[:1], jnp.array([[5]]), one > 0, one, one[0])
 
     @jax.jit
     def losses():
