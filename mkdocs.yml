@@ -56,8 +56,10 @@ nav:
       - agents/constraints.md
       - agents/search.md
       - agents/language-models.md
+      - agents/extensions.md
       - agents/networks.md
       - agents/objectives.md
+      - agents/custom-extension.md
       - agents/custom.md
   - Environments:
       - environments.md

@@ -2,6 +2,7 @@
 
 from jaxrl.agents import base
 from jaxrl.agents.dqn import DQN
+from jaxrl.agents.iql import IQL
 from jaxrl.agents.off_policy.crossq import CrossQ
 from jaxrl.agents.off_policy.gail import GAIL
 from jaxrl.agents.off_policy.maxinfo import MaxInfo
@@ -15,11 +16,9 @@ from jaxrl.agents.offline.cql import CQL
 from jaxrl.agents.offline.crr import CRR
 from jaxrl.agents.offline.fql import FQL
 from jaxrl.agents.offline.ipl import IPL
-from jaxrl.agents.offline.iql import IQL
 from jaxrl.agents.offline.ravl import RAVL
 from jaxrl.agents.offline.rebrac import ReBRAC
 from jaxrl.agents.offline.spot import SPOT
-from jaxrl.agents.offline.td3bc import TD3BC
 from jaxrl.agents.on_policy.cat import CaT
 from jaxrl.agents.on_policy.dpo import DPO
 from jaxrl.agents.on_policy.grpo import GRPO
@@ -35,6 +34,7 @@ from jaxrl.agents.on_policy.token_grpo import TokenGRPO
 from jaxrl.agents.ppo import PPO
 from jaxrl.agents.presets import Preset, names, preset
 from jaxrl.agents.sac import SAC
+from jaxrl.agents.td3bc import TD3BC
 
 __all__ = [
     "BC",

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxrl._core.env import Env
+from jaxrl._core import Env
 from jaxrl._core.env_check import check
 from jaxrl._utils.errors import ConfigError, shallow, unknown
 from jaxrl.envs import probes

@@ -5,9 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.env import Env
-from jaxrl._core.spaces import Box, Discrete, Space
-from jaxrl._core.struct import field
+from jaxrl._core import Box, Discrete, Env, Space, field
 
 __all__ = ["Bandit", "Constant", "Counter", "Match"]
 

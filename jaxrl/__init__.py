@@ -6,13 +6,19 @@ Importing this package changes no JAX setting, starts no backend and imports no 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxrl._core.agent import Agent, Mean
-from jaxrl._core.clock import Clock
-from jaxrl._core.env import Env
-from jaxrl._core.source import Source
-from jaxrl._core.spaces import Box, Discrete, MultiDiscrete
-from jaxrl._core.spec import Spec
-from jaxrl._core.struct import Struct, field
+from jaxrl._core import (
+    Agent,
+    Box,
+    Clock,
+    Discrete,
+    Env,
+    Mean,
+    MultiDiscrete,
+    Source,
+    Spec,
+    Struct,
+    field,
+)
 from jaxrl._evaluation.evaluate import evaluate
 from jaxrl._evaluation.fitted_q import estimate_return
 from jaxrl._evaluation.render import render

@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl import _events
-from jaxrl._core.agent import Agent
-from jaxrl._core.env import Env
-from jaxrl._core.struct import fields
+from jaxrl._core import Agent, Env, fields
 from jaxrl._describe import description, privacy
 from jaxrl._policy.policy import Policy
 from jaxrl._utils.errors import ConfigError, import_extra, warn

@@ -96,7 +96,7 @@ FAULTS = {
         "offline",
     ),
     "iql-expectile-is-reversed": Fault(
-        "agents/offline/iql.py",
+        "agents/iql.py",
         "error = target_q - value(params, obs)",
         "error = value(params, obs) - target_q",
         "offline",

@@ -1,8 +1,9 @@
 """Stores a tiny, half-finished run and a policy of every agent, for later releases to open.
 
-    python tools/store_fixtures.py tests/stored/agents-3 [NAME ...]
+    python tools/store_fixtures.py agents-3 [NAME ...]
 
-Run it for each new format version, and with their names for new agents.
+Run it for each new format version, and with their names for new agents. Then add the folder to
+tests/stored/format-N.tar.xz.
 A folder that has been released is never made again.
 """
 
@@ -16,7 +17,7 @@ import jax
 import numpy as np
 
 import jaxrl
-from jaxrl import agents, envs
+from jaxrl import agents, envs, extensions
 from jaxrl._storage import checkpoints
 from jaxrl.sources import Mixed, Offline, Preferences
 
@@ -60,6 +61,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "sac-pink": {"noise": "pink", "network": "simba"},
     "dqn-quantile": {"distribution": "quantile"},
     "token_grpo": {"cloning_until": 1},
+    "ppo_lagrangian-novelty": {"extensions": (extensions.Novelty(),), "optimistic": True},
+    "gail-novelty": {"extensions": (extensions.Novelty(),)},
 }
 
 

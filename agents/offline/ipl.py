@@ -8,7 +8,7 @@ import optax
 
 from jaxrl import field
 from jaxrl.agents.base import ActorCriticState
-from jaxrl.agents.offline.iql import IQL
+from jaxrl.agents.iql import IQL
 from jaxrl.parts.updates import Metrics, Params
 from jaxrl.sources import Preferences, Transitions
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl import field
-from jaxrl.agents.offline.td3bc import TD3BC, TD3BCState
+from jaxrl.agents.td3bc import TD3BC, TD3BCState
 from jaxrl.parts import losses, networks
 from jaxrl.parts.updates import Metrics, Obs, Params
 from jaxrl.sources import Offline, Transitions

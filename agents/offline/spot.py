@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxrl import Clock, Spec, field
 from jaxrl.agents.base import FineTuningAgent
-from jaxrl.agents.offline.td3bc import TD3BC, TD3BCState
+from jaxrl.agents.td3bc import TD3BC, TD3BCState
 from jaxrl.parts import critics, losses, networks
 from jaxrl.parts.updates import Metrics, Obs, Params, minimize
 from jaxrl.sources import Transitions

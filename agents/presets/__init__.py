@@ -13,7 +13,6 @@ PPO's `critic_sizes` stands for an MLP.
 """
 
 import fnmatch
-import importlib
 import re
 import tomllib
 from importlib import resources
@@ -23,6 +22,39 @@ import jax
 
 from jaxrl import Agent, ConfigError, Env
 from jaxrl._utils.errors import unknown
+from jaxrl.agents.dqn import DQN
+from jaxrl.agents.iql import IQL
+from jaxrl.agents.off_policy.crossq import CrossQ
+from jaxrl.agents.off_policy.gail import GAIL
+from jaxrl.agents.off_policy.maxinfo import MaxInfo
+from jaxrl.agents.off_policy.mrq import MRQ
+from jaxrl.agents.off_policy.recurrent_dqn import RecurrentDQN
+from jaxrl.agents.off_policy.rlpd import RLPD
+from jaxrl.agents.off_policy.td3 import TD3
+from jaxrl.agents.off_policy.tqc import TQC
+from jaxrl.agents.offline.bc import BC
+from jaxrl.agents.offline.cql import CQL
+from jaxrl.agents.offline.crr import CRR
+from jaxrl.agents.offline.fql import FQL
+from jaxrl.agents.offline.ipl import IPL
+from jaxrl.agents.offline.ravl import RAVL
+from jaxrl.agents.offline.rebrac import ReBRAC
+from jaxrl.agents.offline.spot import SPOT
+from jaxrl.agents.on_policy.cat import CaT
+from jaxrl.agents.on_policy.dpo import DPO
+from jaxrl.agents.on_policy.grpo import GRPO
+from jaxrl.agents.on_policy.gumbel import Gumbel
+from jaxrl.agents.on_policy.mappo import MAPPO
+from jaxrl.agents.on_policy.mdpo import MDPO
+from jaxrl.agents.on_policy.poppy import Poppy
+from jaxrl.agents.on_policy.ppo_lagrangian import PPOLagrangian
+from jaxrl.agents.on_policy.pqn import PQN
+from jaxrl.agents.on_policy.recurrent_ppo import RecurrentPPO
+from jaxrl.agents.on_policy.rnd import RND
+from jaxrl.agents.on_policy.token_grpo import TokenGRPO
+from jaxrl.agents.ppo import PPO
+from jaxrl.agents.sac import SAC
+from jaxrl.agents.td3bc import TD3BC
 from jaxrl.parts import networks
 
 __all__ = ["Preset", "names", "preset"]
@@ -35,18 +67,14 @@ _FAMILIES = {
 }
 _ATARI = r"gymnasium/(ale_py:)?(ALE/\w+-v5|\w+NoFrameskip-v4)|envpool/\w+-v5|AtariVectorEnv"
 _TASK = r"(?:gymnasium/|d4rl/|mujoco/)?(antmaze|hopper|halfcheetah|walker2d|ant)(?:[-_/].*)?"
-# An agent goes by the name of its file, and is the first of that file's `__all__`.
-_FILES = """
-    ppo on_policy.recurrent_ppo on_policy.mappo on_policy.dpo on_policy.mdpo on_policy.grpo
-    on_policy.rnd sac off_policy.crossq off_policy.tqc off_policy.maxinfo off_policy.td3
-    off_policy.mrq dqn off_policy.recurrent_dqn on_policy.pqn offline.iql offline.cql offline.td3bc
-    offline.rebrac offline.crr offline.spot offline.fql offline.ravl offline.bc off_policy.rlpd
-    on_policy.ppo_lagrangian on_policy.cat off_policy.gail offline.ipl on_policy.gumbel
-    on_policy.poppy on_policy.token_grpo
-"""
 _AGENTS: dict[str, type[Agent]] = {
-    module.__name__.rpartition(".")[2]: getattr(module, module.__all__[0])
-    for module in (importlib.import_module(f"jaxrl.agents.{file}") for file in _FILES.split())
+    kind.__module__.rpartition(".")[2]: kind
+    for kind in (
+        *(PPO, RecurrentPPO, MAPPO, DPO, MDPO, GRPO, RND),
+        *(SAC, CrossQ, TQC, MaxInfo, TD3, MRQ, DQN, RecurrentDQN, PQN),
+        *(IQL, CQL, TD3BC, ReBRAC, CRR, SPOT, FQL, RAVL, BC, RLPD),
+        *(PPOLagrangian, CaT, GAIL, IPL, Gumbel, Poppy, TokenGRPO),
+    )
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.env import Env
+from jaxrl._core import Env
 from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.envs._adapters import time_limits
 from jaxrl.envs._adapters.cache import build_once, options_of

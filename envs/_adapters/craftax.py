@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxrl._core.env import Env
+from jaxrl._core import Env
 from jaxrl.envs._adapters import gymnax, suite
 from jaxrl.envs._adapters.cache import build_once
 

@@ -5,8 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core.env import Env
-from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space
+from jaxrl._core import Box, Discrete, Env, MultiDiscrete, Space
 from jaxrl._utils.errors import unknown
 from jaxrl.envs._adapters import suite
 from jaxrl.envs._adapters.suite import Simulator, SuiteEnv

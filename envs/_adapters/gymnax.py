@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.env import Env, as_reward
-from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, map_spaces
-from jaxrl._core.struct import field
+from jaxrl._core import Box, Discrete, Env, MultiDiscrete, Space, field, map_spaces
+from jaxrl._core.env import as_reward
 from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.envs._adapters import drawing, late
 from jaxrl.envs._adapters import gymnax_limits as limits

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.env import Env
+from jaxrl._core import Box, Discrete, Env, MultiDiscrete, Space
 from jaxrl._core.masks import MASK
-from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space
 from jaxrl._core.struct import with_attributes
 from jaxrl._utils.errors import ConfigError
 from jaxrl.envs._adapters import suite

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.env import Env
+from jaxrl._core import Box, Discrete, Env, MultiDiscrete, Space, map_spaces
 from jaxrl._core.masks import MASK
-from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, Space, map_spaces
 from jaxrl._core.struct import with_attributes
 from jaxrl._utils.errors import whole
 from jaxrl.envs._adapters import suite

@@ -5,9 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.env import Env
+from jaxrl._core import Box, Discrete, Env
 from jaxrl._core.masks import MASK
-from jaxrl._core.spaces import Box, Discrete
 from jaxrl._core.spec import cast_action
 from jaxrl._evaluation.evaluate import takes_a_key
 from jaxrl._policy.checks import check_policy

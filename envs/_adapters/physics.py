@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._compile import platforms, tracing
-from jaxrl._core.env import Env, as_reward
-from jaxrl._core.spaces import Box
-from jaxrl._core.struct import field
+from jaxrl._core import Box, Env, field
+from jaxrl._core.env import as_reward
 from jaxrl._utils.quiet import quiet_logs, quiet_mujoco
 
 _PARAMETERS = "gravity", "mass_scale", "friction_scale", "motor_scale"

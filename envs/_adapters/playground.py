@@ -9,8 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxrl._core.env import Env
-from jaxrl._core.struct import field
+from jaxrl._core import Env, field
 from jaxrl._utils import leaves, resources
 from jaxrl._utils.errors import ConfigError, import_extra, unknown
 from jaxrl.envs._adapters.cache import build_once, options_of

@@ -13,9 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._compile import platforms
-from jaxrl._core.env import Env
-from jaxrl._core.spaces import Space
-from jaxrl._core.struct import field
+from jaxrl._core import Env, Space, field
 from jaxrl._utils.errors import ConfigError, import_extra, unknown
 from jaxrl.envs._adapters.cache import build_once, options_of
 

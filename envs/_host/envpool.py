@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core.host_env import HostEnv, Simulators
-from jaxrl._core.spaces import Box, map_spaces
+from jaxrl._core import Box, HostEnv, map_spaces
+from jaxrl._core.host_env import Simulators
 from jaxrl._utils.errors import ConfigError, import_extra, unknown
 from jaxrl.envs._host import atari
 from jaxrl.envs._host.gymnasium import GymnasiumEnv, Recipe, spaces_of

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core.env import Env
-from jaxrl._core.host_env import HostEnv, Simulators
-from jaxrl._core.spaces import Discrete, MultiDiscrete, Space, outside_box
-from jaxrl._core.struct import field
+from jaxrl._core import Discrete, Env, HostEnv, MultiDiscrete, Space, field
+from jaxrl._core.host_env import Simulators
+from jaxrl._core.spaces import outside_box
 from jaxrl._utils import resources
 from jaxrl._utils.errors import ConfigError, import_extra
 from jaxrl._utils.quiet import quiet_mujoco
@@ -106,7 +105,7 @@ class GymnasiumVectorEnv(_Adapter):
         return self.label
 
     @property  # type: ignore[misc]
-    def max_episode_steps(self) -> int | None:  # type: ignore[override]
+    def max_episode_steps(self) -> int | None:
         return self.limit or self.own_limit  # which only the vector env itself can change
 
     @property

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core import masks
+from jaxrl._core import Box, masks
 from jaxrl._core.masks import MASK
-from jaxrl._core.spaces import Box
 from jaxrl._utils.errors import ConfigError
 
 # Where masks come from.

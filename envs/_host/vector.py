@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core import masks
+from jaxrl._core import HostEnv, masks
 from jaxrl._core.env import no_reward
-from jaxrl._core.host_env import REPORTED, HostEnv, HostStep, Simulators
+from jaxrl._core.host_env import REPORTED, HostStep, Simulators
 from jaxrl._core.masks import MASK
 from jaxrl._utils.errors import ConfigError
 from jaxrl.envs._host import host_masks

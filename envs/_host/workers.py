@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core.host_env import HostEnv, Simulators
+from jaxrl._core import HostEnv
+from jaxrl._core.host_env import Simulators
 from jaxrl.envs._host.vector import Joined, VectorSimulators
 
 # These take longer to step than a message does, and another process can build them by name.

@@ -5,9 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.env import Env
-from jaxrl._core.spaces import Box, Discrete
-from jaxrl._core.struct import field
+from jaxrl._core import Box, Discrete, Env, field
 
 
 class BitFlip(Env):
@@ -19,7 +17,7 @@ class BitFlip(Env):
     bits: int = field(default=20, static=True, min=1, help="How many there are.")
 
     @property  # type: ignore[misc]
-    def max_episode_steps(self) -> int:  # type: ignore[override]
+    def max_episode_steps(self) -> int:
         return self.bits
 
     @property

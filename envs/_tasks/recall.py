@@ -5,9 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.env import Env
-from jaxrl._core.spaces import Box, Discrete
-from jaxrl._core.struct import field
+from jaxrl._core import Box, Discrete, Env, field
 
 
 class Recall(Env):
@@ -21,7 +19,7 @@ class Recall(Env):
     delay: int = field(default=10, static=True, min=1, help="Steps from the cue to the answer.")
 
     @property  # type: ignore[misc]
-    def max_episode_steps(self) -> int:  # type: ignore[override]
+    def max_episode_steps(self) -> int:
         return self.delay + 1
 
     @property

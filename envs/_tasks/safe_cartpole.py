@@ -5,8 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.env import Env
-from jaxrl._core.struct import field
+from jaxrl._core import Env, field
 from jaxrl.envs._adapters import gymnax
 from jaxrl.envs._wrappers.wrapper import Wrapper
 

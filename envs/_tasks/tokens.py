@@ -9,9 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.env import Env
-from jaxrl._core.spaces import Box, MultiDiscrete
-from jaxrl._core.struct import field
+from jaxrl._core import Box, Env, MultiDiscrete, field
 from jaxrl._utils.errors import ConfigError, whole
 from jaxrl.parts.tokens import until_eos
 
@@ -100,7 +98,7 @@ class Prompts(Env):
     in_python: bool = field(static=True)
 
     @property  # type: ignore[misc]
-    def max_episode_steps(self) -> int:  # type: ignore[override]
+    def max_episode_steps(self) -> int:
         return 1
 
     @property
@@ -182,15 +180,15 @@ class Task(Prompts):
         return f"tokens/{self.task}"
 
     @property  # type: ignore[misc]
-    def prompts(self) -> np.ndarray:  # type: ignore[override]
+    def prompts(self) -> np.ndarray:
         return _table(self.task, self.digits, self.split)[0]
 
     @property  # type: ignore[misc]
-    def answers(self) -> np.ndarray:  # type: ignore[override]
+    def answers(self) -> np.ndarray:
         return _table(self.task, self.digits, self.split)[1]
 
     @property  # type: ignore[misc]
-    def completion_length(self) -> int:  # type: ignore[override]
+    def completion_length(self) -> int:
         return int(self.answers.shape[1])
 
     def _recipe(self) -> tuple[dict[str, Any], dict[str, Any]] | None:

@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.env import Env
-from jaxrl._core.struct import field
+from jaxrl._core import Env, field
 from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.envs._wrappers.wrapper import Step, Wrapper
 

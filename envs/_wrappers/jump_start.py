@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.env import Env
-from jaxrl._core.spec import Spec, cast_action, fits
-from jaxrl._core.struct import field
+from jaxrl._core import Env, Spec, field
+from jaxrl._core.spec import cast_action, fits
 from jaxrl._policy.policy import Policy
 from jaxrl._utils.errors import ConfigError
 from jaxrl.envs._wrappers.wrapper import Step, Wrapper

@@ -6,10 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._core import Box, Env, field
 from jaxrl._core import info as infos
-from jaxrl._core.env import Env
-from jaxrl._core.spaces import Box
-from jaxrl._core.struct import field
 from jaxrl._utils.errors import ConfigError
 from jaxrl.envs._wrappers.wrapper import Step, Wrapper
 

@@ -5,13 +5,10 @@ from typing import Any, ClassVar, Self
 
 import jax
 
+from jaxrl._core import Env, HostEnv, Space, Struct, fields, map_spaces, masks
 from jaxrl._core import info as infos
-from jaxrl._core import masks
-from jaxrl._core.env import Env
 from jaxrl._core.env_check import check_is_env
-from jaxrl._core.host_env import HostEnv
-from jaxrl._core.spaces import Space, map_spaces
-from jaxrl._core.struct import Struct, fields, with_attributes
+from jaxrl._core.struct import with_attributes
 from jaxrl._utils import limits
 from jaxrl._utils.errors import ConfigError
 
@@ -52,7 +49,7 @@ class Wrapper(Env):
         return self.env.name
 
     @property  # type: ignore[misc]
-    def max_episode_steps(self) -> int | None:  # type: ignore[override]
+    def max_episode_steps(self) -> int | None:
         return self.env.max_episode_steps
 
     @property
@@ -101,10 +98,10 @@ class Wrapper(Env):
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed: its own, or else those of `env`."""
-        own = {spec.name: changes.pop(spec.name) for spec in fields(self) if spec.name in changes}
+        outer = {spec.name: changes.pop(spec.name) for spec in fields(self) if spec.name in changes}
         if changes:
-            own["env"] = own.get("env", self.env).replace(**changes)
-        return Struct.replace(self, **own)
+            outer["env"] = outer.get("env", self.env).replace(**changes)
+        return Struct.replace(self, **outer)
 
     def render(self, obs: Any, state: Any) -> Any:
         return self.env.render(*self._within(obs, state))

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl._core import Box, Env, MultiDiscrete, Space, field, is_space, masks
 from jaxrl._core import info as infos
-from jaxrl._core import masks
-from jaxrl._core.env import Env, cast
+from jaxrl._core.env import cast
 from jaxrl._core.env_check import check_is_env
-from jaxrl._core.spaces import Box, MultiDiscrete, Space, is_space, sizes_of
+from jaxrl._core.spaces import sizes_of
 from jaxrl._core.spec import to_agent_action
-from jaxrl._core.struct import field
 from jaxrl._utils.errors import ConfigError, whole
 from jaxrl.envs._wrappers.wrapper import Step, Wrapper
 
@@ -187,7 +186,7 @@ class ActionRepeat(Wrapper):
     repeats: int = field(static=True, min=1)
 
     @property  # type: ignore[misc]
-    def max_episode_steps(self) -> int | None:  # type: ignore[override]
+    def max_episode_steps(self) -> int | None:
         limit = self.env.max_episode_steps
         return None if limit is None else -(-limit // (1 if self._has_mask else self.repeats))
 

@@ -10,7 +10,8 @@ from typing import Any
 import jaxrl
 from jaxrl import extensions
 from jaxrl._cli.flags import count
-from jaxrl._core.struct import field_types, fields
+from jaxrl._core import fields
+from jaxrl._core.struct import field_types
 from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.extensions import Extension
 
@@ -61,7 +62,7 @@ def extension(text: str) -> Extension:
         if kind is extensions.Teacher:
             (path,) = [*map(ast.literal_eval, call.args)] or [values.pop("policy")]
             return extensions.Teacher(policy=jaxrl.load_policy(path), **values)
-        return kind(*call.args, **values)  # type: ignore[no-any-return]
+        return kind(*call.args, **values)
     except ConfigError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
     except (AttributeError, KeyError, SyntaxError, TypeError, ValueError) as error:

@@ -11,7 +11,7 @@ from typing import Any
 import jaxrl
 from jaxrl import agents, envs
 from jaxrl._cli import agent_flags, axes, data, flags, report
-from jaxrl._core.struct import fields
+from jaxrl._core import fields
 from jaxrl._training import grid
 from jaxrl._tuning import methods
 from jaxrl._utils.errors import ConfigError

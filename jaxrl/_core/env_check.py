@@ -54,16 +54,16 @@ def _agents_axis(env: Env) -> tuple[int, ...]:
 
 
 def _check_scalar(env: Env, name: str, value: Any, agents: tuple[int, ...]) -> None:
-    wanted: tuple[int, ...] = ()
+    expected: tuple[int, ...] = ()
     advice = "be a scalar of shape (). Index or squeeze it."
     if agents and name == "reward":
-        wanted = agents
+        expected = agents
         advice = f"have shape {agents}, with an entry for each agent."
     elif agents:
         advice = "be a scalar of shape (), since all the agents' episodes end together."
     elif env.num_agents is not None:
         advice += " If it is each agent's, observations must lead with that axis too."
-    if getattr(value, "shape", None) != wanted:
+    if getattr(value, "shape", None) != expected:
         seen = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
         raise ConfigError(f"{env.name}.step returned a {name} of {seen}, but it must {advice}")
 

@@ -147,8 +147,8 @@ class Box:
     @classmethod
     def tree_unflatten(cls, constants: tuple[Any, Any], bounds: tuple[Any, Any]) -> "Box":
         box = object.__new__(cls)
-        (box.low, box.high) = bounds
-        (box.shape, box.dtype) = constants
+        box.low, box.high = bounds
+        box.shape, box.dtype = constants
         return box
 
     def __eq__(self, other: object) -> bool:

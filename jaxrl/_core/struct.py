@@ -238,5 +238,5 @@ def _check_range(name: str, value: Any, low: float | None, high: float | None) -
         raise ConfigError(f"{name}={value!r} must be a number.")
     numbers = np.asarray(value)
     if not np.all((low <= numbers) & (numbers <= high)):
-        wanted = f"{low} or more" if high == math.inf else f"in [{low}, {high}]"
-        raise ConfigError(f"{name}={value} must be {wanted}.")
+        allowed = f"{low} or more" if high == math.inf else f"in [{low}, {high}]"
+        raise ConfigError(f"{name}={value} must be {allowed}.")

@@ -10,8 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core.env import Env
-from jaxrl._core.spaces import Box, Space, map_spaces
+from jaxrl._core import Box, Env, Space, map_spaces
 from jaxrl._data import episodes, rows, scores, spaces
 from jaxrl._data.formats import minari, stored
 from jaxrl._data.origin import Origin

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxrl._core.spaces import Box, Space
+from jaxrl._core import Box, Space
 from jaxrl._data import episodes, rows, scores, spaces
 from jaxrl._data.dataset import Dataset, in_spaces
 from jaxrl._data.formats import imitation, keyed, layouts, minari, reading, stored

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core.spaces import Box, is_space, like
+from jaxrl._core import Box, is_space
+from jaxrl._core.spaces import like
 from jaxrl._core.spec import encode
 from jaxrl._data import needs, rows
 from jaxrl._data.arrays import copy_rows

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from jaxrl._core.spaces import Box, Space, is_bounded, map_spaces, narrow
+from jaxrl._core import Box, Space, map_spaces
+from jaxrl._core.spaces import is_bounded, narrow
 from jaxrl._data import episodes, spaces
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.episodes import FLAGS

@@ -9,18 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.spaces import (
-    Box,
-    Discrete,
-    MultiDiscrete,
-    Space,
-    box_dtype,
-    is_bounded,
-    is_space,
-    like,
-    map_spaces,
-    sizes_of,
-)
+from jaxrl._core import Box, Discrete, MultiDiscrete, Space, is_space, map_spaces
+from jaxrl._core.spaces import box_dtype, is_bounded, like, sizes_of
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.origin import Origin
 from jaxrl._utils.errors import ConfigError

@@ -19,10 +19,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl._core.env import Env
-from jaxrl._core.host_env import HostEnv
-from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, arguments
-from jaxrl._core.struct import Struct, is_static
+from jaxrl._core import Box, Discrete, Env, HostEnv, MultiDiscrete, Struct
+from jaxrl._core.spaces import arguments
+from jaxrl._core.struct import is_static
 from jaxrl._describe import fingerprints, privacy
 from jaxrl._utils import leaves
 

@@ -19,8 +19,7 @@ import numpy as np
 import optax
 
 from jaxrl._compile import jaxprs
-from jaxrl._core.env import Env
-from jaxrl._core.spaces import map_spaces
+from jaxrl._core import Env, map_spaces
 
 _COUNT = jax.ShapeDtypeStruct((), np.int32)
 _NUMBER = jax.ShapeDtypeStruct((), np.float32)

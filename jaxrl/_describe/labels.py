@@ -130,12 +130,12 @@ def _told_apart(nodes: dict[str, Any]) -> dict[str, Any]:
 
 def _with_differences(name: str, nodes: list[Any]) -> list[str]:
     """By the one or two fields in which they differ, or else by number."""
-    own = [[x for x in changes(nodes[0], node, ()) if x.path] for node in nodes]
-    first = {change.path: change.old for each in own for change in each}
+    differences = [[x for x in changes(nodes[0], node, ()) if x.path] for node in nodes]
+    first = {change.path: change.old for each in differences for change in each}
     numbered = [f"{name} #{number}" for number in range(1, len(nodes) + 1)]
     if not 0 < len(first) <= 2:
         return numbered
-    fields = (first | {change.path: change.new for change in each} for each in own)
+    fields = (first | {change.path: change.new for change in each} for each in differences)
     texts = [f"{name}({', '.join(map(_field, each.items()))})" for each in fields]
     return texts if len(set(texts)) == len(texts) else numbered
 

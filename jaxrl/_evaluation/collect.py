@@ -10,14 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._compile import tracing
-from jaxrl._core import checks, masks, spaces
-from jaxrl._core.agent import Agent
-from jaxrl._core.env import Env, not_finite
+from jaxrl._core import Agent, Env, HostEnv, Space, Spec, checks, field, masks, spaces
+from jaxrl._core.env import not_finite
 from jaxrl._core.env_check import check_traced
-from jaxrl._core.host_env import HostEnv
-from jaxrl._core.spaces import Space
-from jaxrl._core.spec import Spec, cast_action, random_actions, to_agent_action, to_env_action
-from jaxrl._core.struct import field
+from jaxrl._core.spec import cast_action, random_actions, to_agent_action, to_env_action
 from jaxrl._data.dataset import Dataset
 from jaxrl._data.rows import COLUMNS
 from jaxrl._evaluation import python_env

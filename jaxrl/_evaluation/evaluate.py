@@ -8,13 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._compile import derivatives, platforms, tracing
+from jaxrl._core import Env, HostEnv, Space, masks, multi_agent, sums
 from jaxrl._core import info as infos
-from jaxrl._core import masks, multi_agent, sums
 from jaxrl._core.checks import check_seed
-from jaxrl._core.env import STEPS_WITHOUT_LIMIT, Env, endless, last_reward, reset_batch, step_batch
+from jaxrl._core.env import STEPS_WITHOUT_LIMIT, endless, last_reward, reset_batch, step_batch
 from jaxrl._core.env_check import check_traced
-from jaxrl._core.host_env import HostEnv
-from jaxrl._core.spaces import Space
 from jaxrl._core.spec import cast_action, check_inside, is_outside
 from jaxrl._describe.labels import RETURN
 from jaxrl._evaluation import python_env

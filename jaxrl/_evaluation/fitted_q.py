@@ -10,9 +10,9 @@ import numpy as np
 import optax
 
 from jaxrl._compile import tracing
+from jaxrl._core import NoEnv, Spec
 from jaxrl._core.checks import check_seed
-from jaxrl._core.env import NoEnv
-from jaxrl._core.spec import Spec, encode, is_outside, to_agent_action
+from jaxrl._core.spec import encode, is_outside, to_agent_action
 from jaxrl._data import needs
 from jaxrl._data.dataset import Dataset, in_spaces
 from jaxrl._evaluation.evaluate import act, takes_a_key

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._compile import tracing
-from jaxrl._core import masks
+from jaxrl._core import HostEnv, masks
 from jaxrl._core.env import STEPS_WITHOUT_LIMIT, endless, last_reward
-from jaxrl._core.host_env import REPORTED, HostEnv
+from jaxrl._core.host_env import REPORTED
 from jaxrl._core.spec import cast_action, check_inside, is_outside
 from jaxrl._describe.labels import RETURN
 from jaxrl._policy.policy import Policy

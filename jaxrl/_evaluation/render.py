@@ -13,11 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._compile import tracing
-from jaxrl._core import multi_agent
+from jaxrl._core import Env, HostEnv, multi_agent
 from jaxrl._core.checks import check_seed
-from jaxrl._core.env import Env, last_reward, reset_batch, step_batch
+from jaxrl._core.env import last_reward, reset_batch, step_batch
 from jaxrl._core.env_check import check_traced
-from jaxrl._core.host_env import HostEnv
 from jaxrl._evaluation.evaluate import act, first_memory
 from jaxrl._policy.checks import check_policy
 from jaxrl._policy.policy import Policy

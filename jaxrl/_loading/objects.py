@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core.spaces import Box, Discrete, MultiDiscrete
+from jaxrl._core import Box, Discrete, MultiDiscrete
 from jaxrl._describe.description import brief, changes, describe, edits
 from jaxrl._utils import leaves
 from jaxrl._utils.errors import ConfigError, warn

@@ -7,8 +7,7 @@ from typing import Any
 import jax
 
 from jaxrl._compile import tracing
-from jaxrl._core import columns
-from jaxrl._core.agent import Agent
+from jaxrl._core import Agent, columns
 from jaxrl._loading import legacy, objects
 from jaxrl._loading.legacy.arrays import migrated
 from jaxrl._policy import policy_file, spot_checks

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._compile import tracing
-from jaxrl._core.agent import Agent
+from jaxrl._core import Agent, Env
 from jaxrl._core.checks import EvalEnv
-from jaxrl._core.env import Env
 from jaxrl._describe.description import changes, describe
 from jaxrl._loading import legacy, objects, stored_data
 from jaxrl._loading.legacy.arrays import migrated

@@ -32,8 +32,8 @@ def traces(path: Path, metric: str | None, trials: bool) -> Traces:
         if not record["finished"]:
             raise ConfigError(f"{folder.name} is a search whose winner has not been tested yet.")
         last = folder.below(rounds.name(known, len(known) - 1))
-        own = None if record["metric"] == ESTIMATE else record["metric"]  # which has no curve
-        return _of_table(last, last.read(), name, metric or own)
+        curve = None if record["metric"] == ESTIMATE else record["metric"]  # which has no curve
+        return _of_table(last, last.read(), name, metric or curve)
 
 
 def _of_table(folder: Folder, record: dict[str, Any], name: str, metric: str | None) -> Traces:

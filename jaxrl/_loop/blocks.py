@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._compile import draws, scans
-from jaxrl._core.source import Phases
+from jaxrl._core import Phases
 
-_USUAL = 50  # iterations in a block
+_DEFAULT_LENGTH = 50  # iterations in a block
 _LONGEST = 128
 _MOST_COPIES = 8  # of an iteration in a block. More would take too long to compile.
 _NEVER = 2**31 - 1
@@ -101,7 +101,7 @@ class Blocks:
             return None
 
         def stage(start: int, end: int, cycle: tuple[Hashable, ...]) -> _Stage:
-            times = -(-min(_USUAL, end - start) // len(cycle)) if phases.are_short else 1
+            times = -(-min(_DEFAULT_LENGTH, end - start) // len(cycle)) if phases.are_short else 1
             if stops:
                 gaps = np.diff(np.clip([start, *stops], start, end))
                 choices = range(1, max(_LONGEST // len(cycle), 1) + 1)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl._core.source import Source
+from jaxrl._core import Source
 from jaxrl._utils.errors import ConfigError, warn
 
 

@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import info, masks
-from jaxrl._core.agent import Agent
-from jaxrl._core.env import Env
+from jaxrl._core import Agent, Env, info, masks
 from jaxrl._loop.metrics import Totals
 from jaxrl._loop.warm_start import weight_fields
 from jaxrl._utils import leaves

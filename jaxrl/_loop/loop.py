@@ -9,13 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._compile import derivatives, platforms
-from jaxrl._core import memory
-from jaxrl._core.agent import Agent
-from jaxrl._core.clock import Clock
-from jaxrl._core.env import Env, NoEnv
-from jaxrl._core.host_env import HostEnv
-from jaxrl._core.source import Source
-from jaxrl._core.struct import Struct, field
+from jaxrl._core import Agent, Clock, Env, HostEnv, NoEnv, Source, Struct, field, memory
 from jaxrl._describe.labels import RETURN
 from jaxrl._evaluation.evaluate import run_episodes
 from jaxrl._loop import warm_start

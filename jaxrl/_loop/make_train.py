@@ -10,12 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._compile import platforms, rows, tracing
-from jaxrl._core import checks
-from jaxrl._core.agent import Agent
+from jaxrl._core import Agent, Env, HostEnv, Struct, checks, field
 from jaxrl._core.conventions import Conventions
-from jaxrl._core.env import Env
-from jaxrl._core.host_env import HostEnv
-from jaxrl._core.struct import Struct, field
 from jaxrl._data.dataset import Dataset
 from jaxrl._loop import loop, metrics, warm_start
 from jaxrl._loop.eval_schedule import EvalSchedule

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.agent import Mean
+from jaxrl._core import Mean
 from jaxrl._describe.labels import RETURN
 from jaxrl._utils.errors import ConfigError, no_value
 

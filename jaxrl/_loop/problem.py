@@ -5,15 +5,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl._core import checks, masks
-from jaxrl._core.agent import Agent
+from jaxrl._core import (
+    Agent,
+    Env,
+    HostEnv,
+    NoEnv,
+    Source,
+    Spec,
+    Struct,
+    checks,
+    field,
+    fields,
+    masks,
+)
 from jaxrl._core.columns import Column
 from jaxrl._core.conventions import DEFAULT, Conventions
-from jaxrl._core.env import Env, NoEnv
-from jaxrl._core.host_env import HostEnv
-from jaxrl._core.source import Source
-from jaxrl._core.spec import Spec
-from jaxrl._core.struct import Struct, field, fields
 from jaxrl._data import needs, scores
 from jaxrl._data.dataset import Dataset
 from jaxrl._utils.errors import ConfigError

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.agent import Agent
+from jaxrl._core import Agent
 from jaxrl._core.conventions import Conventions
 from jaxrl._utils import leaves
 from jaxrl._utils.errors import ConfigError

@@ -175,8 +175,10 @@ class CompiledLoop:
         # Replicas must begin their collectives in one order.
         if self.population.devices[0].platform != "gpu" or self._replicas > 1:
             return _xla_cpu.build(lowered, cpu_options)
-        own = os.environ.get("XLA_FLAGS", "")
-        return lowered.compile({name: x for name, x in _GPU_OPTIONS.items() if name not in own})
+        user_flags = os.environ.get("XLA_FLAGS", "")
+        return lowered.compile(
+            {name: x for name, x in _GPU_OPTIONS.items() if name not in user_flags}
+        )
 
     @functools.cached_property
     def _healthy(self) -> Health:
@@ -203,9 +205,11 @@ class CompiledLoop:
         Of a lazy array, each process reads its own rows.
         """
         arrays = self.population.padded(arrays)
-        wanted = leaves.named(self._shapes)
+        expected = leaves.named(self._shapes)
         # Sums of metrics do not bear on learning, so an agent may have gained or lost some.
-        sums = {n: np.zeros(x.shape, x.dtype) for n, x in leaves.under(wanted, ["totals"]).items()}
+        sums = {
+            n: np.zeros(x.shape, x.dtype) for n, x in leaves.under(expected, ["totals"]).items()
+        }
         stale = leaves.under(arrays, ["totals"]).keys() - sums.keys()
         arrays = sums | {name: x for name, x in arrays.items() if name not in stale}
         state = leaves.fill(self._shapes, arrays, "the checkpoint")
@@ -256,13 +260,15 @@ def is_compiling() -> bool:
 
 @jax.jit
 def _init(population: Population, start: tuple[jax.Array, Any]) -> TrainState:
-    def member(problem: Problem, own: tuple[jax.Array, Any], start: tuple[jax.Array, Any]) -> Any:
-        seed, replica = own
+    def member(
+        problem: Problem, batched: tuple[jax.Array, Any], start: tuple[jax.Array, Any]
+    ) -> Any:
+        seed, replica = batched
         return split(loop.init(problem, jax.random.key(seed), *start, replica=replica))
 
     # Each replica sees the whole data set here, so they have nothing to add up.
-    own = population.seeds, population.replica
-    return join(*population.map(member, own, start, together=False))
+    batched = population.seeds, population.replica
+    return join(*population.map(member, batched, start, together=False))
 
 
 @functools.partial(jax.jit, donate_argnums=1, static_argnums=4)
@@ -272,8 +278,8 @@ def _advance(
     def record(records: tuple[Any, Any], iteration: jax.Array, totals: Totals) -> tuple[Any, Any]:
         return records[0] + metrics.stacked(totals), health.note(records[1], totals, iteration + 1)
 
-    def member(problem: Problem, own: tuple[TrainState, Health], shared: Any) -> Any:
-        (state, found) = own
+    def member(problem: Problem, batched: tuple[TrainState, Health], shared: Any) -> Any:
+        state, found = batched
         (clock, (count, new_log)) = shared
         names = health.watched(state.totals)
         sums = jnp.where(new_log, 0, metrics.stacked(state.totals))
@@ -286,14 +292,14 @@ def _advance(
         now = health.examine(problem.agent, state.agent, first, clock.iteration)
         return (state, health.merged(found, now), sums), clock
 
-    own, clock = split(state)
-    (own, found, sums), clock = population.map(member, (own, found), (clock, chunk))
-    return join(own, clock), found, sums
+    batched, clock = split(state)
+    (batched, found, sums), clock = population.map(member, (batched, found), (clock, chunk))
+    return join(batched, clock), found, sums
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _evaluate(population: Population, state: TrainState, episodes: int) -> jax.Array:
-    def member(problem: Problem, own: TrainState, clock: Any) -> Any:
-        return loop.evaluate(problem, join(own, clock), -(-episodes // problem.replicas)), None
+    def member(problem: Problem, batched: TrainState, clock: Any) -> Any:
+        return loop.evaluate(problem, join(batched, clock), -(-episodes // problem.replicas)), None
 
     return population.map(member, *split(state))[0]

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrl._compile import platforms
-from jaxrl._core.struct import Struct, field
+from jaxrl._core import Struct, field
 from jaxrl._loop.loop import TrainState
 from jaxrl._loop.problem import Problem
 from jaxrl._parallel import ordering

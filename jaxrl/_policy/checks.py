@@ -4,10 +4,8 @@ from typing import Any
 
 import jax
 
+from jaxrl._core import Env, HostEnv, Spec
 from jaxrl._core.checks import check_same_spec
-from jaxrl._core.env import Env
-from jaxrl._core.host_env import HostEnv
-from jaxrl._core.spec import Spec
 from jaxrl._policy.policy import Policy
 from jaxrl._utils.errors import ConfigError
 

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.spaces import is_space, map_spaces, unprivileged
+from jaxrl._core import is_space, map_spaces
+from jaxrl._core.spaces import unprivileged
 from jaxrl._policy import export_c, export_onnx, export_trace, export_values, spot_checks
 from jaxrl._policy.export_graph import Inexpressible
 from jaxrl._utils import files

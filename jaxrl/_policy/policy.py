@@ -9,13 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._compile import tracing
-from jaxrl._core import columns
-from jaxrl._core.agent import Agent
+from jaxrl._core import (
+    Agent,
+    MultiDiscrete,
+    Space,
+    Spec,
+    Struct,
+    columns,
+    field,
+    is_space,
+    map_spaces,
+)
 from jaxrl._core.columns import Column
 from jaxrl._core.conventions import Conventions
-from jaxrl._core.spaces import MultiDiscrete, Space, is_space, like, map_spaces, unprivileged
-from jaxrl._core.spec import Spec, fits, to_env_action
-from jaxrl._core.struct import Struct, field
+from jaxrl._core.spaces import like, unprivileged
+from jaxrl._core.spec import fits, to_env_action
 from jaxrl._policy import export, policy_file
 from jaxrl._utils.errors import ConfigError
 from jaxrl._utils.files import PathLike, as_path
@@ -42,8 +50,8 @@ class Policy(Struct):
     def of(cls, agent: Agent, state: Any, env: Any) -> "Policy":
         """The policy of `agent`, with the agent's `state`, in `env`."""
         spec = Spec.of(env)
-        if isinstance(own := getattr(state, "spec", None), Spec) and fits(own, spec):
-            spec = own  # which knows how the agent has read the spaces
+        if isinstance(trained := getattr(state, "spec", None), Spec) and fits(trained, spec):
+            spec = trained  # which knows how the agent has read the spaces
         return cls._of(agent, state, env, spec)
 
     @classmethod

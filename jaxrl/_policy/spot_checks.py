@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from jaxrl._compile import tracing
-from jaxrl._core import masks
-from jaxrl._core.spaces import Box, Space, is_space, sizes_of
+from jaxrl._core import Box, Space, is_space, masks
+from jaxrl._core.spaces import sizes_of
 from jaxrl._describe.description import describe, has_own
 from jaxrl._utils.errors import ConfigError
 
@@ -77,7 +77,7 @@ def is_own(agent: Any) -> bool:
 
 def recorded(policy: Any) -> list[list[float]]:
     """For JSON, which has no NaN."""
-    return np.nan_to_num(actions(policy), posinf=0, neginf=0).tolist()  # type: ignore[no-any-return]
+    return np.nan_to_num(actions(policy), posinf=0, neginf=0).tolist()
 
 
 def check(policy: Any, stored: Any, source: str, advice: str) -> None:

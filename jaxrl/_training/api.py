@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxrl._compile import tracing
-from jaxrl._core import checks
-from jaxrl._core.agent import Agent
-from jaxrl._core.env import Env
+from jaxrl._core import Agent, Env, checks
 from jaxrl._parallel.devices import count_devices, devices_for_run, devices_for_sweep
 from jaxrl._parallel.multihost import Hosts
 from jaxrl._storage import cadence

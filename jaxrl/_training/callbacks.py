@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core.env import NoEnv
+from jaxrl._core import NoEnv
 from jaxrl._describe.labels import RETURN
 from jaxrl._training.experiment import Experiment, Member
 from jaxrl._training.history import History

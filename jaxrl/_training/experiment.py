@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl._core import checks
-from jaxrl._core.agent import Agent
+from jaxrl._core import Agent, Env, checks
 from jaxrl._core.conventions import DEFAULT, Conventions
-from jaxrl._core.env import Env
 from jaxrl._describe import labels
 from jaxrl._describe.description import describe
 from jaxrl._loop import warm_start

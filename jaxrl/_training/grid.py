@@ -8,11 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core import checks
-from jaxrl._core.agent import Agent
+from jaxrl._core import Agent, Spec, checks, fields
 from jaxrl._core.conventions import Conventions
-from jaxrl._core.spec import Spec
-from jaxrl._core.struct import fields, replace_at
+from jaxrl._core.struct import replace_at
 from jaxrl._loop.problem import Problem
 from jaxrl._utils import limits
 from jaxrl._utils.errors import ConfigError, shallow, unknown, whole, within_limit

@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core import checks
-from jaxrl._core.agent import Agent
-from jaxrl._core.env import Env
+from jaxrl._core import Agent, Env, checks
 from jaxrl._describe import labels
 from jaxrl._describe.labels import RETURN
 from jaxrl._loop import loop

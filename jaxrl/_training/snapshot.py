@@ -42,8 +42,10 @@ class Snapshot:
         cls, members: list[Member], places: Sequence[tuple["Snapshot", int]]
     ) -> "Snapshot":
         """For `members`, each of which goes on from a member of an earlier batch."""
-        own, clock = split(places[0][0].state)
-        like = join(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), own), clock)
+        batched, clock = split(places[0][0].state)
+        like = join(
+            jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batched), clock
+        )
         batches = {id(snapshot): snapshot for snapshot, _ in places}
         states = {key: leaves.plain(each.state, on_host) for key, each in batches.items()}
         names = states[id(places[0][0])]
@@ -74,12 +76,12 @@ class Snapshot:
     def state_of(self, index: int) -> TrainState:
         state = self.state
         if (step := self.history.stops.get(index)) is not None and step != state.steps:
-            own = member_state(state.replace(source=None), index)
-            agent = leaves.fill(own.agent, self.history.state_at_stop(index), "its stop")
-            clock = own.clock._replace(iteration=jnp.int32(step // own.steps_per_iteration))
-            return jax.device_put(own.replace(agent=agent, clock=clock))  # type: ignore[no-any-return]
+            member = member_state(state.replace(source=None), index)
+            agent = leaves.fill(member.agent, self.history.state_at_stop(index), "its stop")
+            clock = member.clock._replace(iteration=jnp.int32(step // member.steps_per_iteration))
+            return jax.device_put(member.replace(agent=agent, clock=clock))
         if state.key.ndim == 0:
-            return jax.device_put(  # type: ignore[no-any-return]
+            return jax.device_put(
                 jax.tree.map(lambda x: np.asarray(x) if isinstance(x, LazyArray) else x, state)
             )
         if self.members[0].problem.replicas > 1:
@@ -95,6 +97,6 @@ class Snapshot:
 def _filled(one: TrainState, arrays: leaves.Arrays, source: str) -> Any:
     """A state of as many members as `arrays` hold, each shaped like `one`."""
     axis = arrays["key"].shape[:-1]
-    (own, clock) = split(one)
-    own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(axis + x.shape, x.dtype), own)
-    return leaves.fill(join(own, clock), arrays, source)
+    batched, clock = split(one)
+    batched = jax.tree.map(lambda x: jax.ShapeDtypeStruct(axis + x.shape, x.dtype), batched)
+    return leaves.fill(join(batched, clock), arrays, source)

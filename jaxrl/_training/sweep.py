@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxrl._compile import tracing
-from jaxrl._core.host_env import HostEnv
-from jaxrl._core.spec import Spec, fits
+from jaxrl._core import HostEnv, Spec
+from jaxrl._core.spec import fits
 from jaxrl._data.dataset import Dataset
 from jaxrl._describe import labels
 from jaxrl._describe.description import describe
@@ -187,12 +187,12 @@ class Sweep:
         rows = []
         order = ragged.ranked(finals) if self._returns_compare else np.arange(len(finals))
         for row in order[:_SHOWN]:
-            own = finals[row].compressed()
+            sound = finals[row].compressed()
             failures = self.failed[row].sum()
             rows.append(
                 (
-                    float(own.mean()) if len(own) else np.nan,
-                    f"{own.min():.4g} to {own.max():.4g}" if len(own) > 1 else "",
+                    float(sound.mean()) if len(sound) else np.nan,
+                    f"{sound.min():.4g} to {sound.max():.4g}" if len(sound) > 1 else "",
                     labels.text(self._experiment.plain_configs[row]),
                     f"({failures} failed)" if failures else "",
                 )
@@ -226,24 +226,24 @@ class Sweep:
             raise ConfigError(f"seed={seed!r} is not among the sweep's seeds, {self.seeds}.")
         return int(config) % count * len(self.seeds) + self.seeds.index(seed)
 
-    def _merits(self, metric: Ranking) -> np.ndarray:
+    def _objective(self, metric: Ranking) -> np.ndarray:
         """Curves shaped (config, seed, step), in which higher is better."""
         if metric == ESTIMATE:
             return self._estimates
         if not callable(metric):
             name, _, values = curve(self, metric, self._has_returns)
             return traces.sign(name) * values
-        merits = np.full((*self.failed.shape, 1), np.nan)
+        objective = np.full((*self.failed.shape, 1), np.nan)
         for number, found in self._places.items():
             if not self.failed.flat[number]:
-                merits.flat[number] = metric(run_of(*found, self.timing))
-        return merits
+                objective.flat[number] = metric(run_of(*found, self.timing))
+        return objective
 
     @functools.cached_property
     def _estimates(self) -> np.ndarray:
         if not isinstance(data := self._experiment.data, Dataset):
             raise ConfigError(f"{ESTIMATE!r} needs a data set. Pass data= to sweep or to load.")
-        return self._merits(lambda run: estimate_return(run.policy, data))
+        return self._objective(lambda run: estimate_return(run.policy, data))
 
     @functools.cached_property
     def _returns_in_one_env(self) -> np.ndarray:
@@ -256,7 +256,7 @@ class Sweep:
                 "sweep an eval_env, rank by a function of the Run, or pick one with .run()."
             )
         tracing.afresh()
-        return self._merits(lambda run: scored(run.policy, env, episodes=episodes).mean())
+        return self._objective(lambda run: scored(run.policy, env, episodes=episodes).mean())
 
     def _best(self, metric: Ranking) -> tuple[int, int]:
         """A config's index, and a seed."""
@@ -267,10 +267,10 @@ class Sweep:
                 "is no high return."
             )
         is_mixed = metric in (None, RETURN) and not self._returns_compare and self._has_returns
-        merits = last(self._returns_in_one_env if is_mixed else self._merits(metric))
+        objective = last(self._returns_in_one_env if is_mixed else self._objective(metric))
         # Of an interrupted sweep, a config that has ended is not compared with one half-way.
         behind = (~self._complete & self._complete.any())[:, None]
-        valid = np.ma.masked_array(merits, self.failed | behind | ~np.isfinite(merits))
+        valid = np.ma.masked_array(objective, self.failed | behind | ~np.isfinite(objective))
         row = int(ragged.ranked(valid)[0])
         return row, self.seeds[ragged.median(valid[row])]
 

@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl._core import masks
-from jaxrl._core.env import NoEnv
-from jaxrl._core.host_env import HostEnv
+from jaxrl._core import HostEnv, NoEnv, masks
 from jaxrl._evaluation import python_env
 from jaxrl._evaluation.evaluate import scored
 from jaxrl._loop import health, loop, metrics
@@ -79,7 +77,7 @@ class Trainer:
             horizon = {"clock/horizon": np.int32(self._schedule.horizon)}  # later, if extended
             self._state = compiled.restore(leaves.plain(start.state, on_host) | horizon)
             self._history = start.history.continued(self._schedule, names)
-            self._history.best = {n: self._own_rows(x) for n, x in self._history.best.items()}
+            self._history.best = {n: self._local_rows(x) for n, x in self._history.best.items()}
         self._done = 0 if start is None else int(start.state.clock.iteration)
         self._stops = [stop for stop in self._schedule.stops if stop.iteration >= self._done]
         self._is_saved = start is not None
@@ -103,8 +101,10 @@ class Trainer:
     @property
     def _live(self) -> list[int]:
         """The members that this process holds, and that have not failed."""
-        own = [i for rows in self._population.rows.values() for i in rows if i < len(self._members)]
-        return [i for i in own if i not in self._history.failures]
+        local = [
+            i for rows in self._population.rows.values() for i in rows if i < len(self._members)
+        ]
+        return [i for i in local if i not in self._history.failures]
 
     def run(self, compile_s: float) -> Snapshot:
         """Train to the end of the schedule, or until asked to stop."""
@@ -263,7 +263,7 @@ class Trainer:
             if self._population.mesh is None:
                 state = leaves.plain(state, lambda x: Shards.whole(np.array(x)[None]))
             else:
-                state = leaves.plain(state, self._own_rows)
+                state = leaves.plain(state, self._local_rows)
             self._history.keep_best(self._steps, improved, state)
             self._is_saved = False
 
@@ -272,7 +272,7 @@ class Trainer:
         history = self._history
         reached = np.flatnonzero(history.reached(self._schedule)).tolist()
         if members := [i for i in reached if i not in history.stops and i not in history.failures]:
-            state = leaves.plain(self._state.agent, self._own_rows)
+            state = leaves.plain(self._state.agent, self._local_rows)
             history.stop(self._steps, members, state, self._totals(sums))
             self._is_saved = False
 
@@ -282,7 +282,7 @@ class Trainer:
             return metrics.unstacked(self._state.totals, by_member(sums, np.sum))
         return {name: by_member(x, np.sum) for name, x in self._state.totals.items()}
 
-    def _own_rows(self, array: Any) -> Shards:
+    def _local_rows(self, array: Any) -> Shards:
         """A copy of those of this process's members. Of replicas, the first stands for all."""
         return self._population.shards(array, copy=True, count=len(self._members))
 
@@ -403,4 +403,4 @@ class Trainer:
             cut_at = self._problem.conventions.evaluation_limit
             with self._holding_errors():
                 returns[live] = python_env.mean_returns(policies, env, keys, episodes, cut_at)
-        return np.fmax.reduce(self._hosts.gather(returns))  # type: ignore[no-any-return]
+        return np.fmax.reduce(self._hosts.gather(returns))

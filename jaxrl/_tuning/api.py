@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxrl._compile import tracing
-from jaxrl._core.agent import Agent
+from jaxrl._core import Agent, Env
 from jaxrl._core.checks import EvalEnv
-from jaxrl._core.env import Env
 from jaxrl._parallel.devices import devices_for_sweep
 from jaxrl._storage import cadence
 from jaxrl._training import batching, checkpointing, grid

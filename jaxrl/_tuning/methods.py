@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl._core.struct import Struct, field
+from jaxrl._core import Struct, field
 from jaxrl._tuning import ranges
 from jaxrl._tuning.ranges import Choice, LogUniform, Point, Ranges
 from jaxrl._tuning.rounds import Round, best_rows
@@ -189,7 +189,9 @@ class Optuna(Method):
         study = create_study(direction="maximize", sampler=sampler)
         space = {name: distribution(each) for name, each in problem.space.items()}
         for each in rounds:
-            for point, score in zip(each.points, each.merits.filled(-np.inf).mean(1), strict=True):
+            for point, score in zip(
+                each.points, each.objective.filled(-np.inf).mean(1), strict=True
+            ):
                 study.enqueue_trial(point)
                 study.tell(study.ask(space), float(score))
         return [study.ask(space).params for _ in range(count)]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl import stats
-from jaxrl._core.agent import Agent
+from jaxrl._core import Agent
 from jaxrl._describe import labels
 from jaxrl._describe.description import describe
 from jaxrl._describe.labels import ESTIMATE, RETURN
@@ -81,7 +81,7 @@ class Search:
 
     def best(self) -> Run:
         """The median run of the test."""
-        scores = self._rounds[-1].merits[0]  # as stored, since an estimate is costly
+        scores = self._rounds[-1].objective[0]  # as stored, since an estimate is costly
         return self.test.run(0, self.test.seeds[ragged.median(scores)])
 
     def to_frame(self) -> Any:
@@ -158,8 +158,10 @@ class Search:
 
     def _traces(self, metric: str | None, trials: bool = False) -> Traces:
         if not trials:
-            own = self._study.metric  # An estimate or a function's score has no curve.
-            return self.test._traces(metric or (None if callable(own) or own == ESTIMATE else own))
+            ranking = self._study.metric  # An estimate or a function's score has no curve.
+            return self.test._traces(
+                metric or (None if callable(ranking) or ranking == ESTIMATE else ranking)
+            )
         traces.choose(metric, [self._quantity], has_returns=False)
         problem = self._study.extremes.members[0].problem
         names = type(problem.agent).__name__, place(problem.simulator)

@@ -26,7 +26,7 @@ class Round:
     areas: list[float] | None = None  # the mean of each point's curves, which breaks ties
 
     @property
-    def merits(self) -> np.ma.MaskedArray:
+    def objective(self) -> np.ma.MaskedArray:
         return np.ma.masked_invalid(np.array(self.scores, float))
 
     def scored(self, curves: np.ndarray) -> "Round":
@@ -39,7 +39,7 @@ class Round:
 def ranked(rounds: list[Round]) -> list[tuple[int, int]]:
     """The index of each round and row, best first."""
     places = [(i, row) for i, each in enumerate(rounds) for row in range(len(each.points))]
-    scores = np.ma.concatenate([each.merits for each in rounds])
+    scores = np.ma.concatenate([each.objective for each in rounds])
     areas = np.concatenate([each.areas or [] for each in rounds])
     return [places[i] for i in ragged.ranked(scores, areas)]
 
@@ -92,7 +92,7 @@ def traces(tuning: list[Round], space: Any, source: str, env: str, quantity: str
             env,
             config,
             np.array(each.budgets[-1:]),
-            sign(quantity) * each.merits[row].filled(np.nan)[:, None],
+            sign(quantity) * each.objective[row].filled(np.nan)[:, None],
             complete=each.budgets[-1] == each.budgets[0],
         )
         for config, (each, row) in zip(configs, latest, strict=True)

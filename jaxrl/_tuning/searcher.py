@@ -118,7 +118,7 @@ class Searcher:
         self._write()
 
     def _end_round(self, index: int, sweep: Sweep) -> None:
-        self._rounds[index] = self._rounds[index].scored(sweep._merits(self._study.metric))
+        self._rounds[index] = self._rounds[index].scored(sweep._objective(self._study.metric))
         following = self._study.next_round(self._rounds)
         self._rounds += [following] if following else []
         self._timing = self._timing._plus(sweep.timing)

@@ -65,7 +65,7 @@ class Study:
         seeds = self.test_seeds if now.is_test else self.base.seeds
         if now.parents is not None and before is not None:
             numbers = [row * len(seeds) + i for row in now.parents for i in range(len(seeds))]
-            starts = {own: before._places[number] for own, number in enumerate(numbers)}
+            starts = {child: before._places[number] for child, number in enumerate(numbers)}
         return dataclasses.replace(
             self.base,
             configs=[ranges.config(self.space, point) for point in now.points],
@@ -95,7 +95,7 @@ class Study:
         """The winner afresh on the test seeds, with a round for each change of its values."""
         line = rounds.winner(tuning)
         final, row = line[-1]
-        if final.merits[row].count() == 0:
+        if final.objective[row].count() == 0:
             raise ConfigError("Every trial has failed, so there is no winner. Narrow the space.")
         # The search's own program, unless that would be mostly padding.
         width = final.width if (final.width or 0) <= 2 * len(self.test_seeds) else None

@@ -24,8 +24,8 @@ def fast_layers() -> contextlib.AbstractContextManager[Any]:
                 object.__setattr__(layer, hook, function)
         return method(*args, **kwargs)
 
-    is_wanted = _xla_cpu.is_on() and platforms.default() == "cpu"
-    return nn.intercept_methods(intercept) if is_wanted else contextlib.nullcontext()
+    is_enabled = _xla_cpu.is_on() and platforms.default() == "cpu"
+    return nn.intercept_methods(intercept) if is_enabled else contextlib.nullcontext()
 
 
 def convolve(
@@ -38,7 +38,7 @@ def convolve(
     """
 
     def over_patches(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        (height, width) = kernel.shape[:2]
+        height, width = kernel.shape[:2]
         pads = padding
         if isinstance(pads, str):
             pads = jax.lax.padtype_to_pads(x.shape[1:3], (height, width), strides, pads)

@@ -9,10 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl._core.source import Source
-from jaxrl._core.spaces import Discrete
-from jaxrl._core.spec import Spec
-from jaxrl._core.struct import field
+from jaxrl._core import Discrete, Source, Spec, field
 from jaxrl._utils.errors import ConfigError
 from jaxrl.extensions._base import Extension
 from jaxrl.extensions._learner import Learner, flat_rows

@@ -5,9 +5,7 @@ from typing import Any, ClassVar
 import distrax
 import jax
 
-from jaxrl._core.source import Source
-from jaxrl._core.spec import Spec
-from jaxrl._core.struct import Struct
+from jaxrl._core import Source, Spec, Struct
 from jaxrl.parts.updates import Metrics, Obs
 from jaxrl.sources import Rollout
 
@@ -53,7 +51,7 @@ class Extension(Struct):
 
     def rewards(self, state: Any, batch: Any, spec: Spec) -> jax.Array:
         """New rewards for the agent's batch, before the agent scales them."""
-        return batch.reward  # type: ignore[no-any-return]
+        return batch.reward
 
     def advantages(self, state: Any, rollout: Rollout, advantage: jax.Array) -> jax.Array:
         """New advantages for PPO and its kin, shaped (time, env), before they are standardised."""

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl._core.spec import Spec
-from jaxrl._core.struct import field
+from jaxrl._core import Spec, field
 from jaxrl._utils.errors import ConfigError
 from jaxrl.extensions._base import Extension
 from jaxrl.extensions._learner import Learner, critic_of, has_advantages
@@ -103,7 +102,7 @@ class CostLimit(Extension):
 
     def value(self, params: Params, state: CostState, obs: Obs) -> jax.Array:
         """The cost critic's, for a batch of raw observations."""
-        return critic_of(self.agent, state.spec).apply(params["cost"], state.inputs(obs))  # type: ignore[no-any-return]
+        return critic_of(self.agent, state.spec).apply(params["cost"], state.inputs(obs))
 
     def _penalized(self, state: CostState, gain: jax.Array, cost: jax.Array) -> jax.Array:
         multiplier = state.dual.multiplier
@@ -141,4 +140,4 @@ def cost_of(agent: Any, batch: Any) -> jax.Array:
         )
     if shape := info["cost"].shape[batch.reward.ndim :]:
         raise ConfigError(f"{name} needs one cost a step, but it has shape {shape}. Combine them.")
-    return info["cost"].astype(jnp.float32)  # type: ignore[no-any-return]
+    return info["cost"].astype(jnp.float32)

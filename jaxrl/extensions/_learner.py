@@ -6,8 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.spec import Spec
-from jaxrl._core.struct import Struct, field
+from jaxrl._core import Spec, Struct, field
 from jaxrl.parts import batches, critics, networks
 from jaxrl.parts.normalizers import ObsNormalizer
 from jaxrl.parts.updates import Metrics, Obs, Params, minimize

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl._core.spec import Spec
-from jaxrl._core.struct import field
+from jaxrl._core import Spec, field
 from jaxrl.extensions._base import Extension
 from jaxrl.extensions._learner import Learner, critic_of, flat_rows, has_advantages
 from jaxrl.parts import batches, losses, networks, replicas
@@ -104,7 +103,7 @@ class Novelty(Extension):
         return jnp.minimum(relative, 10) * self.mean_bonus  # type: ignore[operator]
 
     def rewards(self, state: NoveltyState, batch: Any, spec: Spec) -> jax.Array:
-        return batch.reward + self.scale * self.bonus(state, batch)  # type: ignore[no-any-return, operator]
+        return batch.reward + self.scale * self.bonus(state, batch)  # type: ignore[operator]
 
     def advantages(self, state: NoveltyState, rollout: Rollout, advantage: jax.Array) -> jax.Array:
         return advantage + self.scale * self._gae(state, rollout)[0]  # type: ignore[operator]
@@ -138,7 +137,7 @@ class Novelty(Extension):
     def value(self, params: Params, state: NoveltyState, obs: Obs) -> jax.Array:
         """The intrinsic critic's, for a batch of raw observations."""
         critic = critic_of(self.agent, state.spec)
-        return critic.apply(params["intrinsic_critic"], self._seen_by_critic(state.inputs(obs)))  # type: ignore[no-any-return]
+        return critic.apply(params["intrinsic_critic"], self._seen_by_critic(state.inputs(obs)))
 
     def _seen_by_critic(self, inputs: Obs) -> Obs:
         """What the agent's own critic sees."""

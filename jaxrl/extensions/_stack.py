@@ -8,10 +8,8 @@ import distrax
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.clock import Clock
-from jaxrl._core.spaces import Box
-from jaxrl._core.spec import Spec
-from jaxrl._core.struct import field_types, fields, with_attributes
+from jaxrl._core import Box, Clock, Spec, fields
+from jaxrl._core.struct import field_types, with_attributes
 from jaxrl._utils import limits
 from jaxrl._utils.errors import ConfigError
 from jaxrl.extensions._base import HOOKS, Extension

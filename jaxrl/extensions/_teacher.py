@@ -6,9 +6,9 @@ from typing import Any
 import distrax
 import jax
 
+from jaxrl._core import Spec, field
 from jaxrl._core.checks import check_same_spec
-from jaxrl._core.spec import Spec, to_agent_action
-from jaxrl._core.struct import field
+from jaxrl._core.spec import to_agent_action
 from jaxrl._policy.policy import Policy
 from jaxrl._utils.errors import ConfigError
 from jaxrl.extensions._base import Extension
@@ -46,7 +46,7 @@ class Teacher(Extension):
     def loss(self, state: jax.Array, policy: distrax.Distribution, obs: Obs) -> jax.Array:
         action = self.policy(obs, jax.random.clone(state))
         likelihood = policy.log_prob(to_agent_action(self.policy.action_space, action))
-        return -likelihood.mean() * self.weight  # type: ignore[no-any-return]
+        return -likelihood.mean() * self.weight
 
     def update(
         self, state: jax.Array, batch: Any, spec: Spec, key: jax.Array

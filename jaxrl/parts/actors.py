@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrl._core import masks
-from jaxrl._core.spaces import Box, Discrete, Space
+from jaxrl._core import Box, Discrete, Space, masks
 from jaxrl.parts._layers.categorical import categorical
 from jaxrl.parts.networks import Network, dense, features_of, flat, per_action, unprivileged
 

@@ -8,9 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core import masks
-from jaxrl._core.spaces import Discrete, Space
-from jaxrl._core.spec import Spec
+from jaxrl._core import Discrete, Space, Spec, masks
 from jaxrl.parts import actors, networks
 from jaxrl.parts.networks import Network, features_of
 from jaxrl.parts.updates import Params

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxrl._core.spaces import Box
-from jaxrl._core.spec import Spec, encode
-from jaxrl._core.struct import Struct, field
+from jaxrl._core import Box, Spec, Struct, field
+from jaxrl._core.spec import encode
 from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.parts import critics, networks
 from jaxrl.parts.normalizers import Moments
@@ -181,12 +180,12 @@ def check_termination(rule: Any, data: Any = None) -> None:
         return
     if isinstance(rule, str) and not (isinstance(data.obs, np.ndarray) and data.obs.ndim == 2):
         raise ConfigError(f"termination={rule!r} needs observations that are vectors.")
-    for rows, wanted, most in (ends, True, 0.5), (others, False, 0.05):
+    for rows, expected, most in (ends, True, 0.5), (others, False, 0.05):
         sample = rows[:: len(rows) // 1000 + 1]
         with jax.ensure_compile_time_eval():  # The data may be a constant of a traced function.
             found = terminated(rule, jax.tree.map(lambda x, i=sample: x[i], data.next_obs))
-        if len(rows) and (wrong := np.mean(np.asarray(found) != wanted)) > most:
+        if len(rows) and (wrong := np.mean(np.asarray(found) != expected)) > most:
             raise ConfigError(
                 f"The termination rule is wrong on {wrong:.0%} of the data's steps that "
-                f"{'do' if wanted else 'do not'} terminate. Set termination to {remedy}"
+                f"{'do' if expected else 'do not'} terminate. Set termination to {remedy}"
             )

@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._compile import platforms
-from jaxrl._core import images, masks
-from jaxrl._core.spaces import Box, is_space, unprivileged
-from jaxrl._core.spec import Spec, encode
+from jaxrl._core import Box, Spec, images, is_space, masks
+from jaxrl._core.spaces import unprivileged
+from jaxrl._core.spec import encode
 from jaxrl._utils.errors import ConfigError, unknown, warn
 from jaxrl._xla_cpu.layers import convolve, dense_dot
 from jaxrl.parts._layers.nnx import from_nnx
@@ -130,7 +130,7 @@ def flat(batch: Any) -> jax.Array:
     """
     if isinstance(batch, _Items):
         return batch.features.mean(axis=1)
-    return batch.reshape(len(batch), -1)  # type: ignore[no-any-return]
+    return batch.reshape(len(batch), -1)
 
 
 def init(model: nn.Module, key: jax.Array, spec: Spec, *more: Any) -> Any:
@@ -238,12 +238,12 @@ class Pointer(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Any) -> _Items:
-        (size, count) = masks.entry(obs).shape
+        size, count = masks.entry(obs).shape
         entries = jax.tree.leaves(obs)
-        is_own = [x.shape[1:2] in ((count,), (count + 1,)) for x in entries]
-        own = [x[:, -count:] for x in itertools.compress(entries, is_own)]
-        others = [x for x, is_so in zip(entries, is_own, strict=True) if not is_so]
-        x = _joined([each.reshape(size * count, -1) for each in own])
+        is_per_item = [x.shape[1:2] in ((count,), (count + 1,)) for x in entries]
+        per_item = [x[:, -count:] for x in itertools.compress(entries, is_per_item)]
+        others = [x for x, is_so in zip(entries, is_per_item, strict=True) if not is_so]
+        x = _joined([each.reshape(size * count, -1) for each in per_item])
         for layer, width in enumerate(self.hidden_sizes):
             context = [x.reshape(size, count, -1).max(axis=1)] * (layer > 0) + others
             x = dense(width, dtype=self.dtype)(x)

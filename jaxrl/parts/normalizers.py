@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxrl._compile import scans
-from jaxrl._core.spaces import Space, map_spaces
+from jaxrl._core import Space, Struct, field, map_spaces
 from jaxrl._core.spec import holds_quantities
-from jaxrl._core.struct import Struct, field
 from jaxrl._utils.errors import unknown
 from jaxrl.parts import replicas
 
@@ -63,7 +62,7 @@ class Moments(Struct):
         """Take in samples with any number of leading axes: every replica's, if data-parallel."""
         batch = batch.reshape(-1, *self.mean.shape).astype(jnp.float32)
         size = len(batch) * replicas.count()
-        (mean, var) = _mean_and_variance(batch)
+        mean, var = _mean_and_variance(batch)
         count = self.count + size
         share = size / count
         shift = mean - self.mean

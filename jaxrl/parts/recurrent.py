@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import masks
-from jaxrl._core.spaces import Space
+from jaxrl._core import Space, masks
 from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.parts import batches
 from jaxrl.parts.actors import PolicyHead, masked

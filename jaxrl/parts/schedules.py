@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrl._core.struct import Struct, field
+from jaxrl._core import Struct, field
 
 __all__ = ["Cosine", "Linear", "Schedule", "Scheduled", "value"]
 

@@ -8,7 +8,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxrl._compile import platforms
-from jaxrl._core.clock import Clock
+from jaxrl._core import Clock
 
 __all__ = ["follow"]
 

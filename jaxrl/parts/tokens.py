@@ -121,7 +121,7 @@ class LanguageModel(NamedTuple):
         """
 
         def step(carry: Any, time: jax.Array) -> tuple[Any, None]:
-            (tokens, cache) = carry
+            tokens, cache = carry
             place = start + time
             if cache is None:
                 logits = self._logits_at(tokens[:, :-1], place[:, None])[:, 0]
@@ -138,7 +138,7 @@ class LanguageModel(NamedTuple):
             token = jnp.where(count < 0, tokens[rows, place + 1], token).astype(tokens.dtype)
             return (tokens.at[rows, place + 1].set(token), cache), None
 
-        (tokens, places) = _laid_out(prompt, length)
+        tokens, places = _laid_out(prompt, length)
         rows = jnp.arange(len(prompt))
         keys = None if key is None else jax.random.split(key, len(prompt))
         start = places[:, 0] - 1

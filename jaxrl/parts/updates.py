@@ -1,14 +1,13 @@
 """Gradient steps on an agent's state: one with `params`, `opt_state` and a count of `updates`."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl._core.agent import Mean
-from jaxrl._core.clock import Clock
+from jaxrl._core import Clock, Mean
 from jaxrl.parts import optimizers
 from jaxrl.parts._layers.stateful import gradient
 
@@ -19,7 +18,7 @@ Metrics = dict[str, Any]
 #: A network's variables, as from `networks.init(...)`, or several of those by name.
 Params = dict[str, Any]
 #: A batch of observations: an array, or a dict or tuple of them, as from `spec.zeros(8)`.
-Obs: TypeAlias = Any
+Obs: TypeAlias = Annotated[Any, "observations"]
 
 
 def apply_gradients(

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.agent import Agent
-from jaxrl._core.spec import Spec, random_actions
-from jaxrl._core.struct import field
+from jaxrl._core import Agent, Spec, field
+from jaxrl._core.spec import random_actions
 
 _TIME_CONSTANTS = 0.25 * 4.0 ** np.arange(6)  # in steps
 

@@ -6,12 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrl._core.agent import Agent, joined
-from jaxrl._core.clock import Clock
-from jaxrl._core.env import Env
-from jaxrl._core.host_env import HostEnv
-from jaxrl._core.source import Phases, Source
-from jaxrl._core.struct import Struct, field
+from jaxrl._core import Agent, Clock, Env, HostEnv, Phases, Source, Struct, field
+from jaxrl._core.agent import joined
 from jaxrl._utils.errors import ConfigError
 from jaxrl.parts import batches
 from jaxrl.sources._collecting import resets

@@ -5,10 +5,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.agent import Agent
-from jaxrl._core.clock import Clock
-from jaxrl._core.env import Env
-from jaxrl._core.struct import field
+from jaxrl._core import Agent, Clock, Env, field
 from jaxrl._data.dataset import fitted
 from jaxrl._utils.errors import ConfigError
 from jaxrl.sources import _lookahead
@@ -44,8 +41,8 @@ class Mixed(Replay):
                 f"offline_share={self.offline_share} of batch_size={self.batch_size} leaves no "
                 f"{'offline' if self._replayed else 'online'} sample. Try 0.5."
             )
-        if self.offline_share and (own := sorted({"extras", "memory"} & set(self.store))):
-            raise ConfigError(f"A data set holds no {own[0]}, so Mixed cannot store it.")
+        if self.offline_share and (unavailable := sorted({"extras", "memory"} & set(self.store))):
+            raise ConfigError(f"A data set holds no {unavailable[0]}, so Mixed cannot store it.")
 
     @property
     def _replayed(self) -> int:

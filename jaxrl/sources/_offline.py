@@ -8,12 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core.agent import Agent, Mean, policy_delay
-from jaxrl._core.clock import Clock, deciding
-from jaxrl._core.env import Env, NoEnv
-from jaxrl._core.source import Phases, Source
+from jaxrl._core import Agent, Clock, Env, Mean, NoEnv, Phases, Source, Struct, field
+from jaxrl._core.agent import policy_delay
+from jaxrl._core.clock import deciding
 from jaxrl._core.spec import to_agent_action
-from jaxrl._core.struct import Struct, field
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.dataset import Dataset, fitted
 from jaxrl._data.rows import COLUMNS
@@ -148,7 +146,7 @@ class Offline(Source):
             return jax.tree.map(jnp.zeros_like, metrics)
 
         size = jnp.int32(len(data.data))
-        (train_key, held_key) = jax.random.split(key)
+        train_key, held_key = jax.random.split(key)
         trained = size if data.order is None else data.trained
         phase = self._phase
         now = clock._replace(update=clock.iteration)

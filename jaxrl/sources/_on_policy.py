@@ -4,11 +4,8 @@ from typing import Any
 
 import jax
 
-from jaxrl._core.agent import Agent, joined
-from jaxrl._core.clock import Clock
-from jaxrl._core.env import Env
-from jaxrl._core.source import Phases, Source
-from jaxrl._core.struct import field
+from jaxrl._core import Agent, Clock, Env, Phases, Source, field
+from jaxrl._core.agent import joined
 from jaxrl.sources._collecting import resets
 from jaxrl.sources._collecting.collector import Collector, check_online, first_memory
 from jaxrl.sources._rollout import Rollout

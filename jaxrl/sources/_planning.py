@@ -4,12 +4,8 @@ from typing import Any
 
 import jax
 
-from jaxrl._core.agent import Agent
-from jaxrl._core.clock import Clock
-from jaxrl._core.env import Env, reset_batch
-from jaxrl._core.host_env import HostEnv
-from jaxrl._core.source import Phases, Source
-from jaxrl._core.struct import field
+from jaxrl._core import Agent, Clock, Env, HostEnv, Phases, Source, field
+from jaxrl._core.env import reset_batch
 from jaxrl._utils.errors import ConfigError
 from jaxrl.sources._collecting.collector import check_online
 from jaxrl.sources._collecting.stepping import Planner

@@ -10,13 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._compile import derivatives, draws, scans
-from jaxrl._core import info
-from jaxrl._core.agent import Agent, Mean, joined, policy_delay
-from jaxrl._core.clock import Clock, deciding
-from jaxrl._core.env import Env
-from jaxrl._core.source import Phases, Source
-from jaxrl._core.spec import Spec
-from jaxrl._core.struct import Struct, field
+from jaxrl._core import Agent, Clock, Env, Mean, Phases, Source, Spec, Struct, field, info
+from jaxrl._core.agent import joined, policy_delay
+from jaxrl._core.clock import deciding
 from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl._utils.leaves import size_in_bytes
 from jaxrl.sources import _sequences
@@ -77,8 +73,10 @@ class Replay(Source):
         object.__setattr__(self, "store", store)
         if others := [name for name in store if name not in OPTIONAL]:
             raise unknown("thing to store", others[0], OPTIONAL)
-        if self.pink_noise and (own := [name for name in store if name != "info"]):
-            raise ConfigError(f"Pink noise acts by `explore`, which leaves no {own[0]} to store.")
+        if self.pink_noise and (unavailable := [name for name in store if name != "info"]):
+            raise ConfigError(
+                f"Pink noise acts by `explore`, which leaves no {unavailable[0]} to store."
+            )
         self._check_sizes(self.num_envs)
 
     def _check_sizes(self, columns: int) -> None:
@@ -156,10 +154,10 @@ class Replay(Source):
             blank = agent.init_memory(agent_state, 1)
             obs = Spec.of(env).zeros()
             found = {"extras": agent.act(agent_state, blank, obs, key)[2], "memory": blank}
-            return jax.tree.map(lambda x: x[0], {name: found[name] for name in wanted})
+            return jax.tree.map(lambda x: x[0], {name: found[name] for name in of_agent})
 
-        wanted = [name for name in self.store if name != "info"]
-        example = jax.eval_shape(first_step) if wanted else {}
+        of_agent = [name for name in self.store if name != "info"]
+        example = jax.eval_shape(first_step) if of_agent else {}
         collector = Collector.start(env, key, self.num_envs, memory)
         return ReplayState(collector=collector, buffer=self._empty(env, self.buffer_size, example))
 
@@ -212,7 +210,7 @@ class Replay(Source):
         correction = self.importance_exponent + (1 - self.importance_exponent) * clock.progress
         if self.sequence_length is None and not self.hindsight:
             return buffer.sample(key, self._replayed, self.gamma, self.n_step, correction)
-        (key, goal_key) = jax.random.split(key)
+        key, goal_key = jax.random.split(key)
         length = self.sequence_length or self.n_step
         window, slots = buffer.sample_sequences(key, self._replayed, length, correction)
         if self.hindsight:

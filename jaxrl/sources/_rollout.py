@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._compile import derivatives, platforms
-from jaxrl._core.struct import Struct
+from jaxrl._core import Struct
 
 _PIECES = 4  # so that these activations take less memory than a usual gradient step
 

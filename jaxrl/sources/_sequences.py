@@ -40,8 +40,8 @@ def gathered(steps: Rollout, places: jax.Array, ends: jax.Array, weight: jax.Arr
     valid = until(ends)
     time = jnp.minimum(jnp.arange(len(places))[:, None], valid.sum(axis=0)[None] - 1)
     found = batches.take(steps.replace(memory=()), jnp.take_along_axis(places, time, axis=0))
-    own = {"reward": jnp.where(valid, found.reward, 0), "valid": valid, "weight": weight}
-    return Sequences(**vars(found) | own | {"memory": batches.take(steps.memory, places[0])})
+    window = {"reward": jnp.where(valid, found.reward, 0), "valid": valid, "weight": weight}
+    return Sequences(**vars(found) | window | {"memory": batches.take(steps.memory, places[0])})
 
 
 def as_transitions(window: Sequences, gamma: ArrayLike) -> Transitions:

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jaxrl._core.struct import Struct
+from jaxrl._core import Struct
 
 
 class Transitions(Struct):

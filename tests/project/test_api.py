@@ -1,8 +1,10 @@
 """The public surface: that it changes only on purpose, is documented, and is layered."""
 
 import argparse
+import collections
 import inspect
 import re
+from pathlib import Path
 
 import pytest
 import surface as reference
@@ -79,3 +81,9 @@ def test_the_reference_lists_each_public_module():
     pages = "".join(page.read_text("utf-8") for page in (ROOT / "docs" / "api").glob("*.md"))
     listed = set(re.findall(r"^::: (\S+)", pages, re.M))
     assert {module.__name__ for module in reference.surface()} <= listed
+
+
+def test_no_package_has_over_twenty_files():
+    files = [file for top in ("jaxrl", "agents", "envs") for file in (ROOT / top).rglob("*.py")]
+    counts = collections.Counter(file.parent for file in set(map(Path.resolve, files)))
+    assert max(counts.values()) <= 20, counts.most_common(3)

@@ -129,7 +129,7 @@ def test_a_released_run_and_policy_open_and_act(name):
 
 
 @pytest.mark.parametrize(
-    "name", matrix(EXPECTED, ["ppo", "grpo", "sac", "iql", "sac-3", "rnd"])
+    "name", matrix(EXPECTED, ["ppo", "grpo", "sac", "iql", "sac-3", "rnd", "gail-novelty"])
 )  # by source
 def test_a_released_run_resumes(name, tmp_path):
     folder = shutil.copytree(EXPECTED[name]["folder"] / name, tmp_path / name)

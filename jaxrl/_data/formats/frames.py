@@ -9,8 +9,8 @@ import jax
 import numpy as np
 import pandas
 
+from jaxrl._core import is_space
 from jaxrl._core.columns import from_json
-from jaxrl._core.spaces import is_space
 from jaxrl._data import scores
 from jaxrl._data.formats import reading, rllib, shards, space_json, stored
 from jaxrl._data.origin import Origin

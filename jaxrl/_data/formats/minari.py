@@ -11,7 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core.spaces import Space, bytes_per_row, is_space, map_spaces
+from jaxrl._core import Space, is_space, map_spaces
+from jaxrl._core.spaces import bytes_per_row
 from jaxrl._data import episodes, scores
 from jaxrl._data.formats import keyed, reading, space_json, stored
 from jaxrl._data.origin import Origin

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core.spaces import Discrete
+from jaxrl._core import Discrete
 from jaxrl._data.formats.keyed import Arrays
 from jaxrl._data.rows import Rows, Source
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core.spaces import Box, Discrete, MultiDiscrete, outside_box, sizes_of
+from jaxrl._core import Box, Discrete, MultiDiscrete
+from jaxrl._core.spaces import outside_box, sizes_of
 
 
 def to_json(spaces: Any) -> str:

@@ -9,8 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._core import columns
-from jaxrl._core.spaces import is_space
+from jaxrl._core import columns, is_space
 from jaxrl._data import rows, scores
 from jaxrl._data.arrays import copy_rows
 from jaxrl._data.formats import space_json

@@ -6,8 +6,8 @@ A stored run gets its arrays migrated to today's names, and the `Conventions` th
 from collections.abc import Mapping
 from typing import Any
 
+from jaxrl._core import HostEnv
 from jaxrl._core.conventions import Conventions
-from jaxrl._core.host_env import HostEnv
 from jaxrl._loading.legacy.spaces import FirstConventions
 
 

@@ -8,20 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import images, masks
-from jaxrl._core.conventions import Conventions
-from jaxrl._core.host_env import HostEnv
-from jaxrl._core.spaces import (
+from jaxrl._core import (
     Box,
     Discrete,
+    HostEnv,
     MultiDiscrete,
     Space,
-    box_dtype,
-    is_bounded,
+    Spec,
+    images,
     is_space,
     map_spaces,
+    masks,
 )
-from jaxrl._core.spec import Spec, holds_ids, holds_quantities, is_scaled, observed
+from jaxrl._core.conventions import Conventions
+from jaxrl._core.spaces import box_dtype, is_bounded
+from jaxrl._core.spec import holds_ids, holds_quantities, is_scaled, observed
 
 
 @jax.tree_util.register_pytree_node_class

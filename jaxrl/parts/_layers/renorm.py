@@ -31,14 +31,14 @@ class BatchRenorm(nn.Module):
         running = jax.lax.rsqrt(var.value + 1e-3)
         if not train:
             return (x - mean.value) * (running * scale) + bias
-        own_mean = x.mean(axis=0, keepdims=True)
-        own_var = jnp.square(x - own_mean).mean(axis=0, keepdims=True)
-        own = jax.lax.rsqrt(own_var + 1e-3)
+        batch_mean = x.mean(axis=0, keepdims=True)
+        batch_var = jnp.square(x - batch_mean).mean(axis=0, keepdims=True)
+        batch_scale = jax.lax.rsqrt(batch_var + 1e-3)
         is_warm = steps.value >= self.warmup
-        ratio = jnp.where(is_warm, jnp.clip(running / own, 1 / 3, 3), 1)
-        shift = jnp.where(is_warm, jnp.clip((own_mean - mean.value) * running, -5, 5), 0)
+        ratio = jnp.where(is_warm, jnp.clip(running / batch_scale, 1 / 3, 3), 1)
+        shift = jnp.where(is_warm, jnp.clip((batch_mean - mean.value) * running, -5, 5), 0)
         ratio, shift = jax.lax.stop_gradient((ratio, shift))
-        mean.value += (1 - self.momentum) * (own_mean - mean.value)
-        var.value += (1 - self.momentum) * (own_var - var.value)
+        mean.value += (1 - self.momentum) * (batch_mean - mean.value)
+        var.value += (1 - self.momentum) * (batch_var - var.value)
         steps.value = jnp.minimum(steps.value + 1, self.warmup)
-        return (x - own_mean) * (own * ratio * scale) + (shift * scale + bias)
+        return (x - batch_mean) * (batch_scale * ratio * scale) + (shift * scale + bias)

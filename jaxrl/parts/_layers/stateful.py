@@ -190,8 +190,8 @@ def _nodes(tree: Any) -> list[Any]:
 def _each_collection(function: Callable[[Any, Any], Any], marked: Any, tree: Any) -> Any:
     """`tree`, with `function` of both trees' nodes wherever `marked` has statistics."""
 
-    def node(mark: Any, own: Any) -> Any:
-        return function(mark, own) if _is_statistics(mark) else own
+    def node(mark: Any, value: Any) -> Any:
+        return function(mark, value) if _is_statistics(mark) else value
 
     if not any(map(_is_statistics, _nodes(marked))):
         return tree

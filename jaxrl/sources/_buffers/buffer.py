@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxrl._compile import rows as _rows
+from jaxrl._core import Spec, Struct, field
 from jaxrl._core.info import COST
-from jaxrl._core.spec import Spec
-from jaxrl._core.struct import Struct, field
 from jaxrl._utils.errors import ConfigError, whole
 from jaxrl.parts import batches
 from jaxrl.sources import _sequences

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl._compile import jaxprs, tracing
-from jaxrl._core.env import Env, reset_batch, step_batch
-from jaxrl._core.spec import Spec, random_actions, to_env_action
+from jaxrl._core import Env, Spec
+from jaxrl._core.env import reset_batch, step_batch
+from jaxrl._core.spec import random_actions, to_env_action
 from jaxrl._core.struct import with_attributes
 from jaxrl._utils.errors import ConfigError
 

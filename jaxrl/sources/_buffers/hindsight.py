@@ -5,8 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.env import Env
-from jaxrl._core.spaces import map_spaces
+from jaxrl._core import Env, map_spaces
 from jaxrl._core.spec import to_env_action
 from jaxrl._utils.errors import ConfigError
 from jaxrl.parts import batches

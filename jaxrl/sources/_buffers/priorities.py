@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core.struct import Struct
+from jaxrl._core import Struct
 
 _WIDTH = 16  # children per node: a million leaves take five levels, where a binary tree takes 20
 

@@ -5,11 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core import info, multi_agent, sums
-from jaxrl._core.agent import Agent, Mean, joined
-from jaxrl._core.env import Env, reset_batch
-from jaxrl._core.host_env import HostEnv
-from jaxrl._core.struct import Struct
+from jaxrl._core import Agent, Env, HostEnv, Mean, Struct, info, multi_agent, sums
+from jaxrl._core.agent import joined
+from jaxrl._core.env import reset_batch
 from jaxrl._utils.errors import ConfigError
 from jaxrl.sources._collecting import faults as _faults
 from jaxrl.sources._collecting import stepping
@@ -102,11 +100,11 @@ class Collector(Struct):
 
 
 def _by_agent(agents: int | None, steps: Rollout) -> Rollout:
-    own = {"obs": steps.obs, "reward": steps.reward, "next_obs": steps.next_obs}
+    per_agent = {"obs": steps.obs, "reward": steps.reward, "next_obs": steps.next_obs}
     shared = {"terminated": steps.terminated, "truncated": steps.truncated}
     shared["info"] = info.public(steps.info)
     return steps.replace(
-        **multi_agent.fold(agents, own, 1), **multi_agent.for_each(agents, shared, 1)
+        **multi_agent.fold(agents, per_agent, 1), **multi_agent.for_each(agents, shared, 1)
     )
 
 

@@ -2,9 +2,8 @@
 
 import jax.numpy as jnp
 
-from jaxrl._core import masks
-from jaxrl._core.agent import Mean
-from jaxrl._core.env import Env, last_reward, not_finite
+from jaxrl._core import Env, Mean, masks
+from jaxrl._core.env import last_reward, not_finite
 from jaxrl.parts import batches
 from jaxrl.sources._rollout import Rollout, where_rows
 

@@ -11,13 +11,10 @@ import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import info, sums
-from jaxrl._core.agent import Agent, Mean
+from jaxrl._core import Agent, HostEnv, Mean, Struct, info, map_spaces, sums
 from jaxrl._core.env import last_reward
-from jaxrl._core.host_env import REPORTED, HostEnv, HostStep, Simulators
-from jaxrl._core.spaces import map_spaces
+from jaxrl._core.host_env import REPORTED, HostStep, Simulators
 from jaxrl._core.spec import to_env_action
-from jaxrl._core.struct import Struct
 from jaxrl._utils.errors import ConfigError
 from jaxrl.parts import replicas
 from jaxrl.sources._collecting import faults as _faults
@@ -155,8 +152,8 @@ def _simulate(callback: "_Step", shapes: HostStep, action: jax.Array, seed: jax.
 
     def batched(size: int, is_batched: list[bool], *args: jax.Array) -> tuple[Any, Any]:
         pairs = zip(args[:2], is_batched, strict=False)
-        own = (x if is_so else jax.lax.broadcast(x, [size]) for x, is_so in pairs)
-        return call(*own, args[2]), jax.tree.map(lambda _: True, shapes)  # type: ignore[call-arg]
+        per_member = (x if is_so else jax.lax.broadcast(x, [size]) for x, is_so in pairs)
+        return call(*per_member, args[2]), jax.tree.map(lambda _: True, shapes)  # type: ignore[call-arg]
 
     try:
         device = jax.lax.axis_index(replicas._AXES[0])
@@ -229,4 +226,4 @@ class _Step:
         except BaseException as error:
             session.error = error
             raise
-        return jax.tree.map(lambda x: x.reshape(*seeds.shape, -1, *x.shape[1:]), got)  # type: ignore[no-any-return]
+        return jax.tree.map(lambda x: x.reshape(*seeds.shape, -1, *x.shape[1:]), got)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jaxrl._compile import derivatives
-from jaxrl._core.env import Env, reset_batch
-from jaxrl._core.struct import Struct
+from jaxrl._core import Env, Struct
+from jaxrl._core.env import reset_batch
 
 _CHEAP = 50_000  # numbers that a reset computes
 _PER_OPERATION = 32  # the least that an operation counts for

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 
 from jaxrl._compile import draws, platforms
 from jaxrl._compile import rows as _rows
-from jaxrl._core import info, multi_agent, sums
-from jaxrl._core.agent import Agent
-from jaxrl._core.env import Env, reset_batch, step_batch
+from jaxrl._core import Agent, Env, info, multi_agent, sums
+from jaxrl._core.env import reset_batch, step_batch
 from jaxrl._core.spec import to_env_action
 from jaxrl.sources._collecting import resets
 from jaxrl.sources._collecting.resets import Starts
