@@ -67,7 +67,7 @@ class GradientAgent(Agent):
         super().__post_init__()
         object.__setattr__(self, "extensions", _stack.checked(self.extensions))
         self.source()  # checks its sizes
-        if self.extensions:
+        if self.all_extensions:
             _stack.check(self)
             self._check_overrides()
         optimizers.check(self.optimizer, self.learning_rate, default=type(self).learning_rate)
@@ -116,9 +116,7 @@ class GradientAgent(Agent):
 
     def extension_source(self, source: _Source) -> _Source:
         """`source`, or the one that the extensions need in its place."""
-        for extension in self.all_extensions:
-            source = extension.source(source)  # type: ignore[assignment]
-        return source
+        return _stack.source(self, source)  # type: ignore[return-value]
 
     def extension_advantages(self, advantage: jax.Array) -> jax.Array:
         """The rollout's advantages, after the extensions' hooks."""

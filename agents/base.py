@@ -91,6 +91,9 @@ class ReplayAgent(GradientAgent):
         state = super().observe(state, rollout, clock)
         return state.replace(obs_normalizer=state.obs_normalizer.update(rollout.obs))
 
+    def observe_data(self, state: Any, data: Dataset) -> Any:
+        return state.replace(obs_normalizer=state.obs_normalizer.update(data.obs))
+
 
 class OfflineAgent(GradientAgent):
     """An agent that learns an ensemble of critics from a data set, in an `ActorCriticState`.
@@ -127,7 +130,8 @@ class OfflineAgent(GradientAgent):
         return q_ensemble(self, spec)
 
     def observe_data(self, state: ActorCriticState, data: Dataset) -> ActorCriticState:
-        unit = RewardUnit.of(data, self.reward_unit)
+        is_learned = any(each.learns_reward for each in self.all_extensions)
+        unit = RewardUnit.of(data, "raw" if is_learned else self.reward_unit)
         return state.replace(obs_normalizer=state.obs_normalizer.update(data.obs), reward_unit=unit)
 
     def scaled_td_target(

@@ -117,6 +117,10 @@ class SAC(ReplayAgent):
     def tuned_temperature(self, state: SACState) -> jax.Array:
         return self.temperature * jnp.exp(state.params["temperature"])
 
+    def backup_temperature(self, state: SACState) -> ArrayLike:
+        """The entropy's weight in the TD target."""
+        return self.tuned_temperature(state)
+
     def critic_loss(
         self, params: Params, state: SACState, batch: Transitions, keys: jax.Array
     ) -> tuple[jax.Array, Metrics]:
@@ -155,7 +159,7 @@ class SAC(ReplayAgent):
         critic = state.params["critic"]
         value, entropy = self.value_with_bonus(state, params["actor"], critic, obs, key[None])
         loss = -value.mean()
-        target: ArrayLike = self.entropy_target(state.spec)
+        target: ArrayLike = self.wanted_entropy(state.spec)
         if (mask := state.spec.allowed(obs)) is not None:  # Fewer actions allow less entropy.
             target *= jnp.log(mask.sum(axis=1)).mean() / math.log(max(mask.shape[1], 2))
         temperature_loss = params["temperature"] * jax.lax.stop_gradient(entropy.mean() - target)
@@ -168,7 +172,9 @@ class SAC(ReplayAgent):
     ) -> tuple[jax.Array, jax.Array]:
         """What the policy maximises in each state, and its entropy there."""
         q, entropy = self.q_and_entropy(state.spec, actor, critic, obs, keys)
-        return q + self.tuned_temperature(state) * entropy, entropy
+        is_target = len(keys) > 1
+        temperature = self.backup_temperature if is_target else self.tuned_temperature
+        return q + temperature(state) * entropy, entropy
 
     def q_and_entropy(
         self, spec: Spec, actor: Params, critic: Params, obs: Obs, keys: jax.Array
@@ -190,7 +196,7 @@ class SAC(ReplayAgent):
             q = q.mean(axis=0) if self.num_critics > self.num_min_critics else q.min(axis=0)
         return (jnp.exp(policy.logits) * q).sum(axis=1) if discrete else q, -log_prob
 
-    def entropy_target(self, spec: Spec) -> float:
+    def wanted_entropy(self, spec: Spec) -> float:
         if self.target_entropy is not None:
             return self.target_entropy
         if isinstance(spec.action, Discrete):

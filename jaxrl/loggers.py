@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl import _events
-from jaxrl._core import Agent, Env, fields
+from jaxrl._core import Agent, Env
+from jaxrl._core.struct import every_field
 from jaxrl._describe import description, privacy
 from jaxrl._policy.policy import Policy
 from jaxrl._utils.errors import ConfigError, import_extra, warn
@@ -151,7 +152,9 @@ class WandB(Logger):
     def _start(self, report: Report) -> Any:
         options = dict(self._options)
         agent = report.agent
-        settings = {spec.name: getattr(agent, spec.name) for spec in fields(agent)} | report.config
+        settings = {name: value for name, _, value in every_field(agent)} | report.config
+        if agent.all_extensions:
+            settings["extensions"] = ", ".join(type(x).__name__ for x in agent.all_extensions)
         plain = privacy.shareable(description.describe(settings)["dict"], Path.cwd())
         options["config"] = {
             **{n: description.brief(x) if isinstance(x, dict) else x for n, x in plain.items()},

@@ -68,7 +68,7 @@ class CrossQ(SAC):
         next_action, log_prob = policy.sample_and_log_prob(seed=keys[0])
         q, next_q = self.both_values(params, state, (obs, batch.action), (next_obs, next_action))
         next_q = critics.pessimistic(jax.lax.stop_gradient(next_q), keys[1], self.num_min_critics)
-        next_value = next_q - self.tuned_temperature(state) * log_prob
+        next_value = next_q - self.backup_temperature(state) * log_prob
         target = self.scaled_td_target(state, batch, next_value)
         return self.squared_td_loss(state, batch, q, target)
 

@@ -2,10 +2,9 @@
 
 from typing import ClassVar
 
-from jaxrl import ConfigError, field
+from jaxrl import field
 from jaxrl.agents.base import shared
-from jaxrl.agents.sac import SAC, SACState
-from jaxrl.data import Dataset
+from jaxrl.agents.sac import SAC
 from jaxrl.extensions import Adversarial, Extension
 from jaxrl.sources import Mixed
 
@@ -31,9 +30,4 @@ class GAIL(SAC):
         return Adversarial(gradient_penalty=self.gradient_penalty), *super().all_extensions
 
     def source(self) -> Mixed:
-        if not 0 < self.offline_share < 1:
-            raise ConfigError(f"offline_share={self.offline_share} leaves GAIL nothing to compare.")
         return Mixed.of(self)
-
-    def observe_data(self, state: SACState, data: Dataset) -> SACState:
-        return state.replace(obs_normalizer=state.obs_normalizer.update(data.obs))

@@ -2,13 +2,11 @@
 
 import math
 
-import jax
+from jax.typing import ArrayLike
 
 from jaxrl import Box, Spec, field
 from jaxrl.agents.base import shared
 from jaxrl.agents.sac import SAC, SACState
-from jaxrl.data import Dataset
-from jaxrl.parts.updates import Obs, Params
 from jaxrl.sources import Mixed
 
 __all__ = ["RLPD"]
@@ -31,19 +29,12 @@ class RLPD(SAC):
     warmup_steps: int = 200
 
     def source(self) -> Mixed:
-        return Mixed.of(self)
+        return self.extension_source(Mixed.of(self))
 
-    def observe_data(self, state: SACState, data: Dataset) -> SACState:
-        return state.replace(obs_normalizer=state.obs_normalizer.update(data.obs))
+    def backup_temperature(self, state: SACState) -> ArrayLike:
+        return super().backup_temperature(state) if self.backup_entropy else 0.0
 
-    def value_with_bonus(
-        self, state: SACState, actor: Params, critic: Params, obs: Obs, keys: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        if len(keys) > 1 and not self.backup_entropy:  # Only a target has a second key.
-            return self.q_and_entropy(state.spec, actor, critic, obs, keys)
-        return super().value_with_bonus(state, actor, critic, obs, keys)
-
-    def entropy_target(self, spec: Spec) -> float:
+    def wanted_entropy(self, spec: Spec) -> float:
         if self.target_entropy is None and isinstance(spec.action, Box):
             return -math.prod(spec.action.shape) / 2
-        return super().entropy_target(spec)
+        return super().wanted_entropy(spec)

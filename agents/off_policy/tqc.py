@@ -49,7 +49,7 @@ class TQC(SAC):
         next_action, log_prob = policy.sample_and_log_prob(seed=keys[0])
         atoms = critic(state.target_params, next_obs, next_action)  # (critic, batch, atom)
         atoms = distributional.truncated(atoms, self.dropped_atoms)
-        target = self.scaled_td_target(state, batch, -self.tuned_temperature(state) * log_prob)
+        target = self.scaled_td_target(state, batch, -log_prob * self.backup_temperature(state))
         target = target[:, None] + batch.discount[:, None] * atoms
         quantiles = critic(params["critic"], self.inputs(state, batch.obs), batch.action)
         loss = (distributional.quantile_loss(quantiles, target).sum(axis=0) * batch.weight).mean()

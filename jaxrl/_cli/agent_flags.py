@@ -3,11 +3,11 @@
 import argparse
 import ast
 import dataclasses
+import re
 import typing
 from collections.abc import Callable
 from typing import Any
 
-import jaxrl
 from jaxrl import extensions
 from jaxrl._cli.flags import count
 from jaxrl._core import fields
@@ -48,6 +48,11 @@ def _parsing(spec: dataclasses.Field[Any]) -> dict[str, Any]:
     return {"type": convert, "metavar": metavar}
 
 
+def stack(text: str) -> tuple[Extension, ...]:
+    """One value of an axis: `none`, `Novelty` or `Novelty+CostLimit(limit=10)`."""
+    return () if text.lower() == "none" else tuple(map(extension, re.split(r"\+(?![^(]*\))", text)))
+
+
 def extension(text: str) -> Extension:
     """As in Python, with plain values: `Novelty`, `CostLimit(limit=10)`, `Teacher('a.npz')`."""
     name, bracket, rest = text.partition("(")
@@ -59,13 +64,10 @@ def extension(text: str) -> Extension:
             raise unknown("extension", name, sorted(each.__name__ for each in kinds.values()))
         call: Any = ast.parse(f"f({rest if bracket else ')'}", mode="eval").body
         values = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
-        if kind is extensions.Teacher:
-            (path,) = [*map(ast.literal_eval, call.args)] or [values.pop("policy")]
-            return extensions.Teacher(policy=jaxrl.load_policy(path), **values)
-        return kind(*call.args, **values)
+        return kind(*map(ast.literal_eval, call.args), **values)  # type: ignore[no-any-return]
     except ConfigError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
-    except (AttributeError, KeyError, SyntaxError, TypeError, ValueError) as error:
+    except (AttributeError, SyntaxError, TypeError, ValueError) as error:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not of the form Novelty, CostLimit(limit=10) or Teacher('policy.npz')"
         ) from error

@@ -55,12 +55,8 @@ def as_range(name: str, given: Any) -> Any:
 
 
 def _value(name: str, text: str) -> Any:
-    if name == "extensions":  # none,Novelty,Novelty+CostLimit
-        return (
-            ()
-            if text.lower() == "none"
-            else tuple(map(agent_flags.extension, re.split(r"\+(?![^(]*\))", text)))
-        )
+    if name == "extensions":
+        return agent_flags.stack(text)
     if name.endswith("sizes") and re.fullmatch(r"\d+(x\d+)*", text):
         return tuple(map(int, text.split("x")))
     if re.fullmatch(r"[\d.]+[kKmMB]", text):

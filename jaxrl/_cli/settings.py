@@ -50,7 +50,7 @@ class Settings(NamedTuple):
                 if name == "configs" and "grid" in options:
                     if not isinstance(value, list) or not all(isinstance(x, dict) for x in value):
                         raise ConfigError("configs must be [[configs]] tables.")
-                    found[name] = [dict(_flat(each)) for each in value]
+                    found[name] = [dict(_flat(each, is_axis=False)) for each in value]
                 elif name in options:
                     found[name] = _checked(options[name], value)
                 elif name not in ("agent", "env"):
@@ -79,7 +79,7 @@ def _checked(action: argparse.Action, value: Any) -> Any:
         raise ConfigError(f"{name} = {value!r} is not valid: {error}") from error
 
 
-def _flat(table: dict[str, Any]) -> list[tuple[str, Any]]:
+def _flat(table: dict[str, Any], is_axis: bool = True) -> list[tuple[str, Any]]:
     """To TOML an unquoted `env.length` or `extensions.0.scale` is a table within a table."""
     pairs: list[tuple[str, Any]] = []
     for name, value in table.items():
@@ -91,7 +91,7 @@ def _flat(table: dict[str, Any]) -> list[tuple[str, Any]]:
         elif name in ("agent", "env") and not all(isinstance(x, str) for x in _each(value)):
             raise ConfigError(f"{name} = {value!r} must hold names.")
         elif name == "extensions":
-            pairs.append((name, _extensions(value)))
+            pairs.append((name, _extensions(value, is_axis)))
         elif name == "steps":
             counts = [_count(x) if isinstance(x, str) else x for x in _each(value)]
             pairs.append((name, counts if isinstance(value, list) else counts[0]))
@@ -105,12 +105,12 @@ def _each(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _extensions(value: Any) -> Any:
-    """A config has a list of them, and an axis a list of such lists."""
-    if isinstance(value, list):
-        return tuple(map(_extensions, value))
+def _extensions(value: Any, is_axis: bool) -> Any:
+    """A config has a list of them, or one text as on the command line. An axis lists those."""
+    if is_axis:
+        return [_extensions(each, False) for each in _each(value)]
     try:
-        return agent_flags.extension(str(value))
+        return tuple(x for text in _each(value) for x in agent_flags.stack(str(text)))
     except argparse.ArgumentTypeError as error:
         raise ConfigError(f"extensions: {error}") from error
 

@@ -44,6 +44,8 @@ def build(node: Any) -> Any:
         return {name: build(value) for name, value in node["dict"].items()}
     if "array" in node:
         return np.resize(np.array(build(node["array"]), node["dtype"]), node["shape"])
+    if node.get("type") == "Teacher":
+        return _teacher(node)
     values = build({"dict": node["traced"] | node["static"]})
     if "env" in node:
         return _env(node["env"], values)
@@ -104,6 +106,18 @@ def _warn_of_edits(edited: list[str], source: str) -> None:
             "changed. The one given now takes its place. If you did not mean that, pass the "
             "original."
         )
+
+
+def _teacher(node: dict[str, Any]) -> Any:
+    if not isinstance(file := node["static"]["_file"], str):
+        raise Foreign("a Teacher's policy")
+    try:
+        teacher = _types()["Teacher"](file, weight=build(node["traced"]["weight"]))
+    except ConfigError as error:
+        raise Foreign(f"a Teacher's policy ({error})") from error
+    if any(changes(node, describe(teacher), ())):
+        raise Foreign(f"a Teacher's policy ({file} now holds another)")
+    return teacher
 
 
 def _env(name: str, params: dict[str, Any]) -> Any:

@@ -36,6 +36,25 @@ class Adversarial(Extension):
     weights = ("params.discriminator", "obs_normalizer")
     learns_reward = True
 
+    def check(self) -> None:
+        source = self.agent.source()
+        name = type(self.agent).__name__
+        if isinstance(source, Mixed):
+            if not 0 < source.offline_share < 1:
+                raise ConfigError(
+                    f"offline_share={source.offline_share} leaves nothing to compare."
+                )
+            if source.hindsight or (source.sequence_length and not source._is_unsummed):
+                raise ConfigError(
+                    f"Adversarial rewards single steps as they were played, so {name} needs "
+                    "no hindsight and no sequences."
+                )
+        elif not isinstance(source, WithDemonstrations):
+            raise ConfigError(
+                f"Adversarial needs demonstrations beside the agent's own steps, which the source "
+                f"of {name} does not give. Choose an agent such as SAC, TD3, DQN or PPO."
+            )
+
     def source(self, source: Source) -> Source:
         kind = {Replay: Mixed, Rollouts: WithDemonstrations}.get(type(source))
         return source if kind is None else kind(**vars(source))
@@ -47,8 +66,7 @@ class Adversarial(Extension):
         return critics.Ensemble(spec.action, 1, torso, joint)
 
     def init(self, key: jax.Array, spec: Spec, num_envs: int) -> Learner:
-        self._check(self.agent.source())
-        action = jnp.zeros((1, *spec.action.shape), spec.action.dtype)
+        action = networks.encode(spec.action, critics.dummy_action(spec))
         params = networks.init(self.discriminator(spec), key, spec, action)
         return Learner.create(self.agent, spec, {"discriminator": params})
 
@@ -110,21 +128,3 @@ class Adversarial(Extension):
     def _pairs(self, state: Learner, batch: Any) -> tuple[Obs, jax.Array]:
         obs, action = flat_rows(batch, (batch.obs, batch.action))
         return state.inputs(obs), networks.encode(state.spec.action, action)
-
-    def _check(self, source: Source) -> None:
-        name = type(self.agent).__name__
-        if isinstance(source, Mixed):
-            if not 0 < source.offline_share < 1:
-                raise ConfigError(
-                    f"offline_share={source.offline_share} leaves nothing to compare."
-                )
-            if source.n_step > 1 or source.hindsight or source.sequence_length:
-                raise ConfigError(
-                    f"Adversarial rewards single steps as they were played, so {name} needs "
-                    "n_step=1, no hindsight and no sequences."
-                )
-        elif not isinstance(source, WithDemonstrations):
-            raise ConfigError(
-                f"Adversarial needs demonstrations beside the agent's own steps, which the source "
-                f"of {name} does not give. Choose an agent such as SAC, TD3, DQN or PPO."
-            )

@@ -37,6 +37,9 @@ class Extension(Struct):
         """Those that the agent must run. By default, all that the class defines."""
         return {name for name in HOOKS if getattr(type(self), name) is not getattr(Extension, name)}
 
+    def check(self) -> None:
+        """Raise a `ConfigError` if it cannot serve `self.agent`, which is being made."""
+
     def source(self, source: Source) -> Source:
         """The agent's source, or one whose batches hold more."""
         return source
@@ -50,7 +53,7 @@ class Extension(Struct):
         return state
 
     def rewards(self, state: Any, batch: Any, spec: Spec) -> jax.Array:
-        """New rewards for the agent's batch, before the agent scales them."""
+        """New rewards for the agent's batch, before the agent scales them or sums n of them."""
         return batch.reward
 
     def advantages(self, state: Any, rollout: Rollout, advantage: jax.Array) -> jax.Array:
@@ -61,7 +64,8 @@ class Extension(Struct):
         """A scalar to add to the actor's loss. `policy` is that of the raw observations `obs`.
 
         Its actions are in agent units. For Q-learning it is the softmax of the values, and for a
-        deterministic actor a Gaussian of unit variance around its action.
+        deterministic actor a Gaussian of unit variance around its action. It has `mode`,
+        `sample`, `log_prob` and `entropy`.
         """
         return 0.0
 

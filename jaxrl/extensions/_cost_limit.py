@@ -136,7 +136,8 @@ def cost_of(agent: Any, batch: Any) -> jax.Array:
     if "cost" not in info:
         raise ConfigError(
             f"{name} needs a cost in the env's info, which has {sorted(info) or 'nothing'}. Give "
-            "the env a method info that returns {'cost': ...}, or try SafeCartPole."
+            "the env a method info that returns {'cost': ...}, or try SafeCartPole. A data "
+            "set that is mixed in must have it too."
         )
     if shape := info["cost"].shape[batch.reward.ndim :]:
         raise ConfigError(f"{name} needs one cost a step, but it has shape {shape}. Combine them.")

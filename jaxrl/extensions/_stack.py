@@ -8,14 +8,14 @@ import distrax
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core import Box, Clock, Spec, fields
+from jaxrl._core import Box, Clock, Source, Spec, fields
 from jaxrl._core.struct import field_types, with_attributes
 from jaxrl._utils import limits
 from jaxrl._utils.errors import ConfigError
 from jaxrl.extensions._base import HOOKS, Extension
-from jaxrl.parts import schedules
+from jaxrl.parts import batches, schedules
 from jaxrl.parts.updates import Metrics, Obs
-from jaxrl.sources import Replay, Rollout, Rollouts
+from jaxrl.sources import Replay, Rollout, Rollouts, Sequences, Transitions
 
 _STREAM = 2**31  # folded into the agent's key, far from the numbers that splitting it uses
 _WHY_SKIPPED = {
@@ -45,6 +45,26 @@ def check(agent: Any) -> None:
     has_steps = isinstance(agent.source(), Rollouts | Replay)
     served = {hook for hook in agent.extension_hooks if has_steps or hook != "observe"}
     _refuse_others(bound(agent), served)
+    for each in bound(agent):
+        each.check()
+    if _sums_before_hooks(agent, agent.source()):
+        raise ConfigError(
+            f"{type(agent).__name__} sums the rewards of n_step steps before its extensions can "
+            "shape each. Return its source through self.extension_source, or set n_step=1."
+        )
+
+
+def source(agent: Any, found: Source) -> Source:
+    for each in bound(agent):
+        found = each.source(found)
+    if isinstance(found, Replay) and _sums_before_hooks(agent, found):
+        return found.replace(sequence_length=found.n_step, _is_unsummed=True)
+    return found
+
+
+def _sums_before_hooks(agent: Any, source: Source) -> bool:
+    sums = isinstance(source, Replay) and source.n_step > 1 and source.sequence_length is None
+    return sums and any("rewards" in each.hooks for each in bound(agent))
 
 
 def _refuse_others(extensions: list[Extension], served: set[str]) -> None:
@@ -73,12 +93,19 @@ def observe(agent: Any, state: Any, rollout: Rollout, clock: Clock) -> Any:
 
 def update(agent: Any, state: Any, batch: Any, key: jax.Array, clock: Clock) -> tuple[Any, Metrics]:
     """`agent.learn`, with the hooks around it and within it."""
-    if isinstance(agent.source(), Rollouts):  # Other sources call `agent.observe`.
+    feed = agent.source()
+    if isinstance(feed, Rollouts):  # Other sources call `agent.observe`.
         state = observe(agent, state, batch, clock)
     pairs = _with_states(agent, state, clock)
     keys = [jax.random.fold_in(key, _STREAM + i) for i in range(len(pairs))]
     step = Step(pairs, batch, state.spec)
-    state, metrics = with_attributes(agent, _step=step).learn(state, step.shaped(), key, clock)
+    if isinstance(batch, Sequences) and getattr(feed, "_is_unsummed", False):
+        reward = step.shaped(_single_steps(batch, feed.gamma)).reward.reshape(batch.valid.shape)
+        shaped = batch.replace(reward=reward).transitions(feed.gamma, feed.n_step)
+        batch = batch.transitions(feed.gamma, feed.n_step)
+    else:
+        shaped = step.shaped(batch)
+    state, metrics = with_attributes(agent, _step=step).learn(state, shaped, key, clock)
     _refuse_others([each for each, _ in pairs], step.served)
     states = []
     for (each, held), each_key in zip(pairs, keys, strict=True):
@@ -91,6 +118,15 @@ def update(agent: Any, state: Any, batch: Any, key: jax.Array, clock: Clock) -> 
         states.append(held)
         metrics = metrics | more
     return state.replace(extensions=tuple(states)), metrics
+
+
+def _single_steps(window: Sequences, gamma: Any) -> Transitions:
+    names = "obs", "action", "reward", "next_obs", "info", "extras"
+    return Transitions(
+        **batches.flatten({name: getattr(window, name) for name in names}),
+        discount=jnp.where(window.terminated, 0, jnp.float32(gamma)).ravel(),
+        weight=jnp.tile(window.weight, len(window.reward)),
+    )
 
 
 @dataclasses.dataclass
@@ -106,8 +142,7 @@ class Step:
         self.served.add(hook)
         return [(each, held) for each, held in self.pairs if hook in each.hooks]
 
-    def shaped(self) -> Any:
-        batch = self.batch
+    def shaped(self, batch: Any) -> Any:
         for each, held in self._using("rewards"):
             reward = _shaped_like(batch.reward, each.rewards(held, batch, self.spec), each)
             # Sequences and episodes are filled up with steps that pay nothing.

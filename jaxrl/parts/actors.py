@@ -11,6 +11,7 @@ import distrax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrl._core import Box, Discrete, Space, masks
@@ -151,6 +152,13 @@ class SquashedNormal:
     def log_prob(self, action: jax.Array) -> jax.Array:
         """Actions of exactly ±1, which data sets hold, count as lying just inside."""
         return self.log_prob_before_tanh(jnp.arctanh(jnp.clip(action, -1 + 1e-6, 1 - 1e-6)))
+
+    def entropy(self) -> jax.Array:
+        """By Gauss-Hermite quadrature, as it has no closed form."""
+        points, weights = map(jnp.float32, np.polynomial.hermite_e.hermegauss(32))
+        std = jnp.exp(self._log_std)
+        log_probs = jax.vmap(lambda x: self._log_prob(jnp.full_like(std, x), self._mean + std * x))
+        return -(weights / weights.sum()) @ log_probs(points)
 
     def log_prob_before_tanh(self, raw: jax.Array) -> jax.Array:
         """The log-probability of the action `tanh(raw)`."""

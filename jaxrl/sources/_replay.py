@@ -65,6 +65,8 @@ class Replay(Source):
     store: tuple[str, ...] = field(default=("info",), static=True)
     hindsight: bool = field(default=False, static=True)
     pink_noise: bool = field(default=False, static=True)
+    #: Whether its sequences are the steps of n-step samples, which extensions sum once shaped.
+    _is_unsummed: bool = field(default=False, static=True)
     _phase: _Phase | None = field(default=None, static=True)
 
     def __post_init__(self) -> None:
@@ -210,10 +212,10 @@ class Replay(Source):
         correction = self.importance_exponent + (1 - self.importance_exponent) * clock.progress
         if self.sequence_length is None and not self.hindsight:
             return buffer.sample(key, self._replayed, self.gamma, self.n_step, correction)
-        key, goal_key = jax.random.split(key)
+        key, goal_key = jax.random.split(key) if self.hindsight else (key, None)
         length = self.sequence_length or self.n_step
         window, slots = buffer.sample_sequences(key, self._replayed, length, correction)
-        if self.hindsight:
+        if goal_key is not None:
             window = _hindsight.relabelled(env, buffer, slots, window, goal_key)
         is_whole = self.sequence_length is not None
         return window if is_whole else _sequences.as_transitions(window, self.gamma), slots

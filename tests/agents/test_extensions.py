@@ -18,11 +18,12 @@ from helpers import (
 
 import jaxrl
 from jaxrl import ConfigError, _cli, agents, envs, tuning
+from jaxrl._cli import settings
 from jaxrl._describe import labels
 from jaxrl._training import experiment, grid
 from jaxrl.envs import probes
 from jaxrl.extensions import Adversarial, CostLimit, Extension, Novelty, Teacher
-from jaxrl.parts import schedules
+from jaxrl.parts import actors, schedules
 
 KEY = jax.random.key(0)
 CARTPOLE = envs.make("CartPole-v1")
@@ -106,7 +107,7 @@ class Losing(Extension):
     def loss(self, state, policy, obs):
         action = policy.sample(seed=jax.random.key(0))
         assert len(action) == len(jax.tree.leaves(obs)[0])
-        return policy.log_prob(action).mean()
+        return (policy.log_prob(action) + policy.entropy()).mean() + policy.mode().mean()
 
 
 PPOS = {"ppo", "recurrent_ppo", "mappo", "dpo", "mdpo", "rnd", "ppo_lagrangian", "cat"}
@@ -152,6 +153,11 @@ class OwnObserve(agents.DQN):
         return state
 
 
+class OwnSource(agents.DQN):
+    def source(self):
+        return jaxrl.sources.Replay.of(self)
+
+
 class OwnTargets(agents.PPO):
     def targets(self, rollout, value, next_value):
         return rollout.reward - value, rollout.reward
@@ -180,6 +186,8 @@ class Misshapen(Extension):
         (OwnLearn, (Losing(),), "would skip the hook `loss`"),
         (OwnUpdate, (Rewarding(),), "OwnUpdate.update would skip.*rename it to `learn`"),
         (OwnObserve, (Novelty(),), r"Call super\(\).observe"),
+        (type("Preset", (agents.RND,), {"update": OwnUpdate.update}), (), "update would skip"),
+        (OwnSource, (Rewarding(),), "sums the rewards of n_step steps"),
         (OwnInit, (Rewarding(),), "init_extensions"),
         (agents.PPO, (Misshapen(),), r"Misshapen returned shape \(64, 16, 1\)"),
         (agents.RND, (Novelty(),), "metric named 'intrinsic_reward'"),
@@ -214,6 +222,7 @@ def test_an_override_that_calls_its_base_keeps_the_hooks():
         ("DPO MDPO", "DPO.actor_loss would skip MDPO.actor_loss"),
         ("CaT RecurrentPPO", None),
         ("DPO RecurrentPPO", None),
+        ("RLPD TQC", None),
         ("RecurrentPPO RND PPOLagrangian", None),
         ("PPOLagrangian RND RecurrentPPO", None),
     ],
@@ -226,7 +235,7 @@ def test_a_mix_of_bases_is_refused_if_one_would_skip_the_other(bases, skipped):
             traced(agent, env)
     else:
         expected = {"multiplier", "intrinsic_reward"} if "RND" in bases else {"actor_loss"}
-        assert expected <= traced(agent, env).metrics.keys()
+        assert expected <= traced(agent, env, data_for(agent, env)).metrics.keys()
 
 
 def test_rewards_go_left_to_right_and_a_schedule_has_its_present_value():
@@ -243,6 +252,21 @@ def test_rewards_go_left_to_right_and_a_schedule_has_its_present_value():
     extensions = Rewarding(), Times(factor=schedules.Linear(start=4.0))
     run = jaxrl.train(Seeing(extensions=extensions), CARTPOLE, steps=4096, num_logs=4, **QUICK)
     assert_close(run.metrics["shaped"], np.array([8.0, 6, 4, 2]))
+
+
+def test_each_step_of_an_n_step_return_is_shaped():
+    class Seeing(agents.DQN):
+        def learn(self, state, batch, key, clock):
+            steps = (1 - batch.discount) / (1 - self.gamma)  # their discounted count
+            return state, {"error": abs(batch.reward - 2 * steps).max(), "steps": steps.max()}
+
+    class Noting(Rewarding):
+        def update(self, state, batch, spec, key):
+            return state, {"unshaped": batch.reward.max()}
+
+    agent = Seeing(gamma=0.5, warmup_steps=32, num_envs=2, extensions=(Noting(),))
+    run = jaxrl.train(agent, CARTPOLE.replace(max_episode_steps=4), steps=64, **QUICK)
+    assert_close([run.metrics[x][-1] for x in ("error", "steps", "unshaped")], [0, 1.75, 1.75])
 
 
 def test_steps_that_fill_up_an_episode_stay_unpaid():
@@ -274,11 +298,45 @@ def test_a_teacher_is_followed_while_it_has_weight(name, teacher):
 @pytest.mark.parametrize("name", ["ppo", "sac", "td3"])
 def test_a_teachers_actions_are_in_the_envs_units(name):
     env = probes.Bandit()  # whose best action is 5
-    shown = jaxrl.data.collect(lambda obs: jnp.array([3.0]), env, steps=50)
-    cloned = jaxrl.train(small("bc", learning_rate=1e-2), env, data=shown, steps=1000, **QUICK)
-    agent = small(name, learning_rate=1e-2, extensions=(Teacher(cloned.policy, weight=1000),))
+    noisy = jaxrl.train(small("ppo", learning_rate=0), env, steps=32, **QUICK).policy
+    noisy.state.params["params"]["policy"]["Dense_0"]["bias"] -= 0.5  # so its mode is 3
+    agent = small(name, learning_rate=1e-2, extensions=(Teacher(noisy, weight=1000),))
     run = jaxrl.train(agent, env, steps=6400, **QUICK)
     assert run.policy(np.ones(1)).item() == pytest.approx(3, abs=0.2)
+
+
+def test_a_run_reads_its_teachers_file_again_if_that_is_unchanged(teacher, tmp_path):
+    teacher.policy.save(file := tmp_path / "teacher.npz")
+    agent = small("ppo", extensions=(Teacher(file, weight=schedules.Linear(start=1.0)),))
+    jaxrl.train(agent, Thrifty(), steps=64, out=tmp_path / "run", **QUICK)
+    assert jaxrl.resume(tmp_path / "run", env=Thrifty(), steps=128).state.steps == 128
+    jaxrl.train(small("ppo"), Thrifty(), steps=32, **QUICK).policy.save(file)
+    with pytest.raises(ConfigError, match=r"a Teacher's policy .*now holds another"):
+        jaxrl.load(tmp_path / "run", env=Thrifty())
+    assert jaxrl.load(tmp_path / "run", env=Thrifty(), agent=agent).finished
+
+
+def test_a_squashed_policys_entropy_is_that_of_its_samples():
+    policy = actors.SquashedNormal(jnp.array([[0.5, -2.0]]), jnp.array([[0.0, -1.0]]))
+    keys = jax.random.split(KEY, 100_000)
+    sampled = jax.vmap(lambda key: policy.sample_and_log_prob(seed=key)[1])(keys)
+    assert_close(policy.entropy(), -sampled.mean(axis=0), atol=0.02)
+
+
+def test_a_learned_reward_ignores_the_scale_of_the_datas():
+    data = jaxrl.data.collect("random", envs.make("Pendulum-v1"), steps=50)
+    agent = small("iql", online=True, extensions=(Adversarial(),))
+    state = jax.eval_shape(lambda: agent.init(KEY, jaxrl.Spec.of(envs.make("Pendulum-v1"))))
+    state = jax.tree.map(jnp.zeros_like, state)
+    assert agent.observe_data(state, data).reward_unit.size == 1
+
+
+def test_demonstrations_may_have_several_choices():
+    env = probes.Bandit(action_space=jaxrl.MultiDiscrete((2, 3)))
+    data = jaxrl.data.collect("random", env, steps=64)
+    assert (
+        "discriminator_loss" in traced(small("ppo", extensions=(Adversarial(),)), env, data).metrics
+    )
 
 
 def test_a_teacher_must_fit(teacher):
@@ -299,17 +357,21 @@ def test_a_policy_opens_without_its_extensions(teacher, tmp_path):
 def test_demonstrations_are_followed_against_the_envs_reward(name):
     shown = jaxrl.data.collect(lambda obs: jnp.int32(1), Thrifty(), steps=50)
     agent = small(name, learning_rate=1e-2, extensions=(Adversarial(),))
-    agent = agent.replace(n_step=1) if name == "dqn" else agent
     assert jaxrl.train(agent, Thrifty(), data=shown, steps=3200, **QUICK).policy(np.ones(1)) == 1
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("dqn", "needs n_step=1"), ("iql", "needs demonstrations beside")]
+    ("name", "fields", "message"),
+    [
+        ("mrq", {}, "needs demonstrations beside"),
+        ("iql", {}, "needs demonstrations beside"),
+        ("sac", {"hindsight": True}, "no hindsight"),
+        ("rlpd", {"offline_share": 0}, "nothing to compare"),
+    ],
 )
-def test_demonstrations_need_single_steps_of_both_kinds(name, message):
-    data = jaxrl.data.collect("random", CARTPOLE, steps=50)
+def test_demonstrations_need_single_steps_of_both_kinds(name, fields, message):
     with pytest.raises(ConfigError, match=message):
-        traced(small(name, extensions=(Adversarial(),)), data=data)
+        small(name, **fields, extensions=(Adversarial(),))
 
 
 def test_init_takes_the_weights_of_the_same_extension_only():
@@ -420,3 +482,12 @@ def test_the_command_line_and_toml_take_extensions(is_file, tmp_path):
 def test_a_bad_extension_on_the_command_line_is_refused(text, message, capsys):
     assert _cli.main(["train", "ppo", "CartPole-v1", "--extensions", text]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_toml_spells_a_stack_as_a_list_or_as_the_command_line_does():
+    stacks = [(), (Novelty(), CostLimit(limit=1e3))]
+    for given in (
+        ["none", "Novelty+CostLimit(limit=1e+3)"],
+        [[], ["Novelty", "CostLimit(limit=1000)"]],
+    ):
+        assert settings._flat({"extensions": given}) == [("extensions", stacks)]

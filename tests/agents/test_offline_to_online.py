@@ -56,7 +56,7 @@ def test_the_actor_steps_once_in_policy_delay_updates(data):
     run = jaxrl.train(agent, BANDIT, data=data, steps=14)
     counts = {name: int(jax.tree.leaves(x)[0]) for name, x in run.state.agent.opt_state.items()}
     assert counts == {"critic": 30, "actor": 7, "temperature": 7}
-    assert agent.entropy_target(jaxrl.Spec(Box(), Box(-1, 1, (3,)))) == -1.5
+    assert agent.wanted_entropy(jaxrl.Spec(Box(), Box(-1, 1, (3,)))) == -1.5
 
 
 @pytest.fixture(scope="module")
