@@ -102,7 +102,7 @@ def update(agent: Any, state: Any, batch: Any, key: jax.Array, clock: Clock) -> 
     if isinstance(batch, Sequences) and getattr(feed, "_is_unsummed", False):
         reward = step.shaped(_single_steps(batch, feed.gamma)).reward.reshape(batch.valid.shape)
         shaped = batch.replace(reward=reward).transitions(feed.gamma, feed.n_step)
-        batch = batch.transitions(feed.gamma, feed.n_step)
+        batch = batch.transitions(feed.gamma)  # An n-step `next_obs` is never an episode's first.
     else:
         shaped = step.shaped(batch)
     state, metrics = with_attributes(agent, _step=step).learn(state, shaped, key, clock)
@@ -184,8 +184,8 @@ def _as_distribution(policy: Any, spec: Spec) -> distrax.Distribution:
 def _with_states(agent: Any, state: Any, clock: Clock) -> list[tuple[Extension, Any]]:
     if len(getattr(state, "extensions", ())) != len(agent.all_extensions):
         raise ConfigError(
-            f"The state of {type(agent).__name__} does not hold its extensions'. In `init`, pass "
-            "extensions=self.init_extensions(key, spec) to AgentState.create."
+            f"The state of {type(agent).__name__} does not hold its extensions'. Make it with "
+            "AgentState.init, or pass it extensions=self.init_extensions(key, spec)."
         )
     extensions = _at(agent, clock.progress, state.updates, agent.learning_rate_at(state, clock))
     return list(zip(extensions, state.extensions, strict=True))

@@ -266,7 +266,7 @@ def test_each_step_of_an_n_step_return_is_shaped():
 
     agent = Seeing(gamma=0.5, warmup_steps=32, num_envs=2, extensions=(Noting(),))
     run = jaxrl.train(agent, CARTPOLE.replace(max_episode_steps=4), steps=64, **QUICK)
-    assert_close([run.metrics[x][-1] for x in ("error", "steps", "unshaped")], [0, 1.75, 1.75])
+    assert_close([run.metrics[x][-1] for x in ("error", "steps", "unshaped")], [0, 1.75, 1])
 
 
 def test_steps_that_fill_up_an_episode_stay_unpaid():
