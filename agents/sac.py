@@ -97,12 +97,14 @@ class SAC(ReplayAgent):
         self, state: SACState, batch: Transitions, key: jax.Array, clock: Clock
     ) -> tuple[SACState, Metrics]:
         def update_actor(state: SACState) -> tuple[SACState, Metrics]:
-            grads, metrics = gradient(self.actor_loss, keys[2])(state.params, state, batch, keys[2])
+            grad = gradient(self.actor_loss, actor_key)
+            grads, metrics = grad(state.params, state, batch, actor_key)
             for part in ("actor", "temperature") if self.learn_temperature else ("actor",):
                 state = apply_gradients(self.optimizer_of(part, rate), state, grads[part], part)
             return state, metrics
 
         keys = jax.random.split(key, 3)
+        actor_key = keys[2]
         rate = self.learning_rate_at(state, clock)
         # Both gradients are taken at the weights from before this update.
         grads, metrics = gradient(self.critic_loss, key)(state.params, state, batch, keys[:2])

@@ -200,7 +200,7 @@ class Misshapen(Extension):
 )
 def test_what_would_be_skipped_or_cannot_work_is_refused(kind, extensions, message, no_compiling):
     with no_compiling(), pytest.raises(ConfigError, match=message):
-        traced(kind(extensions=extensions))
+        traced(kind(extensions=extensions), probes.Constant())
 
 
 def test_an_override_that_calls_its_base_keeps_the_hooks():

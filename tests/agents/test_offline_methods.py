@@ -241,7 +241,7 @@ def test_ravl_stays_bounded_at_the_edge_of_reach_where_sac_does_not():
 
     def highest(num_critics):
         agent = Plane(**RAW | fields, horizon=4, num_critics=num_critics)
-        return jaxrl.sweep(agent, data=data, steps=4000, seeds=4).metrics["q_value"].max(axis=-1)
+        return jaxrl.sweep(agent, data=data, steps=6000, seeds=4).metrics["q_value"].max(axis=-1)
 
     assert np.median(highest(num_critics=2)) > 1e4
     assert np.max(highest(num_critics=40)) < 300  # Rewards alone give at most 1 / (1 - gamma).
