@@ -26,7 +26,7 @@ __all__ = [
     "probability_of_improvement",
 ]
 
-# With fewer, a 95% interval misses over twice as often as it says: see docs/statistics.md.
+# With fewer, a 95% interval misses over twice as often as it says: see docs/intervals.md.
 _FEWEST_SEEDS = 5
 _FEWEST_RUNS = 10
 _AT_ONCE = 2**22  # resampled scores in memory

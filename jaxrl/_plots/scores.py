@@ -10,7 +10,7 @@ from jaxrl._plots import canvas
 from jaxrl._plots.traces import Traces, sign
 from jaxrl._utils.errors import ConfigError, warn
 
-# Not "95% interval": with few seeds it holds the true value less often. See docs/statistics.md.
+# Not "95% interval": with few seeds it holds the true value less often. See docs/intervals.md.
 _BAND = "bootstrap percentiles 2.5 to 97.5"
 
 
