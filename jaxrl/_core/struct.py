@@ -119,7 +119,10 @@ def replace_at(node: Any, changes: Mapping[str, Any]) -> Any:
             values[name] = replace_at(values[name], more)
         except ConfigError as error:
             raise ConfigError(f"{name}: {error}") from error
-    return tuple(values.values()) if isinstance(node, tuple | list) else node.replace(**values)
+    if isinstance(node, tuple | list):
+        return tuple(values.values())
+    changed = {path.partition(".")[0] for path in changes}
+    return node.replace(**{name: values[name] for name in changed})
 
 
 def with_attributes(instance: Any, **values: Any) -> Any:

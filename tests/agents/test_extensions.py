@@ -19,6 +19,7 @@ from helpers import (
 import jaxrl
 from jaxrl import ConfigError, _cli, agents, envs, tuning
 from jaxrl._cli import settings
+from jaxrl._core.struct import replace_at
 from jaxrl._describe import labels
 from jaxrl._training import experiment, grid
 from jaxrl.envs import probes
@@ -425,6 +426,17 @@ def test_labels_tell_extensions_apart():
 def test_a_bad_dotted_axis_is_refused(axis, value, message):
     with pytest.raises(ConfigError, match=message):
         configs_of(grid={axis: [value]})
+
+
+def test_an_axis_replaces_only_the_fields_that_it_names():
+    class Noting(agents.PPO):
+        def replace(self, **changes):
+            given.append(sorted(changes))
+            return super().replace(**changes)
+
+    given = []
+    agent = replace_at(Noting(extensions=(Novelty(),)), {"extensions.0.scale": 2, "gamma": 0.5})
+    assert (given, agent.extensions[0].scale) == ([["extensions", "gamma"]], 2)
 
 
 @pytest.mark.parametrize("method", matrix(["sobol", "pbt"], ["sobol"]))
