@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import rejax
+from goals import EPISODES
 from machine import usage
 from rejax.evaluate import evaluate
 from workloads import WORKLOADS, Workload
@@ -47,37 +48,48 @@ def algorithm_of(work: Workload) -> Any:
     return algorithm.replace(eval_callback=lambda *_: ())  # evaluation is timed on neither side
 
 
+def params_of(state: Any) -> Any:
+    return (state.q_ts if hasattr(state, "q_ts") else state.actor_ts).params
+
+
+def greedy_return(algorithm: Any, params: Any, key: jax.Array, statistics: Any = None) -> jax.Array:
+    """Rejax's own evaluation samples its actions. `statistics` are those of its normaliser."""
+
+    def act(obs: jax.Array, key: jax.Array) -> jax.Array:
+        if algorithm.normalize_observations:
+            obs = algorithm.normalize_obs(statistics, obs)
+        if isinstance(algorithm, rejax.DQN):
+            return algorithm.agent.apply(params, obs[None])[0].argmax()
+        mode = algorithm.actor.apply(params, obs[None], method="_action_dist").mode()[0]
+        if algorithm.discrete:
+            return mode
+        high = algorithm.action_space.high
+        return jnp.tanh(mode) * high if isinstance(algorithm, rejax.SAC) else mode.clip(-high, high)
+
+    return evaluate(act, key, algorithm.env, algorithm.env_params, EPISODES)[1].mean()
+
+
 def measure(work: Workload, seed: int) -> dict[str, Any]:
     algorithm = algorithm_of(work)
 
     def train(key):
-        state = algorithm.train(key)[0]
-        return (state.q_ts if work.agent == "dqn" else state.actor_ts).params
+        return params_of(algorithm.train(key)[0])
 
-    def greedy_return(params):
-        def act(obs, key):
-            if work.agent == "dqn":
-                return algorithm.agent.apply(params, obs[None])[0].argmax()
-            policy = algorithm.actor.apply(params, obs[None], method="_action_dist")
-            if work.agent == "sac":
-                return jnp.tanh(policy.mode()[0]) * algorithm.action_space.high
-            return policy.mode()[0]
-
-        key = jax.random.PRNGKey(0)
-        return evaluate(act, key, algorithm.env, algorithm.env_params, 32)[1].mean()
+    def score(params):
+        return greedy_return(algorithm, params, jax.random.PRNGKey(0))
 
     keys = jnp.stack([jax.random.PRNGKey(seed + i) for i in range(work.seeds)])
     if work.seeds == 1:
         keys = keys[0]
     else:
-        train, greedy_return = jax.vmap(train), jax.vmap(greedy_return)
+        train, score = jax.vmap(train), jax.vmap(score)
 
     began = time.perf_counter()
     compiled = jax.jit(train).lower(keys).compile()
     ready = time.perf_counter()
     params = jax.block_until_ready(compiled(keys))
     timing = {"compile_s": ready - began, "train_s": time.perf_counter() - ready}
-    return {**timing, "return": float(jax.jit(greedy_return)(params).mean()), **usage()}
+    return {**timing, "return": float(jax.jit(score)(params).mean()), **usage()}
 
 
 if __name__ == "__main__":

@@ -5,15 +5,22 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 import peers
 
 HERE = Path(__file__).resolve().parent
+#: Ajax overrides JAX's cache with one of its own, and RLtools builds in the temporary folder.
+CACHES = "JAX_COMPILATION_CACHE_DIR", "AJAX_JAX_COMPILE_CACHE_DIR", "TMPDIR"
 
 
 class Failed(Exception):
+    pass
+
+
+class OutOfTime(Failed):
     pass
 
 
@@ -31,11 +38,16 @@ def run(
     command = [python, HERE / f"run_{script}.py", *map(str, arguments)]
     with tempfile.TemporaryDirectory() as empty:
         env = {**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": first_card}
-        env |= {"JAX_COMPILATION_CACHE_DIR": empty} | (variables or {})
+        env |= dict.fromkeys(CACHES, empty) | (variables or {}) | {"SPAWNED_AT": str(time.time())}
         try:
             done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=seconds)
         except subprocess.TimeoutExpired:
-            raise Failed(f"{script} ran out of time on {arguments}.") from None
+            raise OutOfTime(f"{script} ran out of time on {arguments}.") from None
     if done.returncode:
         raise Failed(f"{script} failed on {arguments}:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def check_backend(side: str, backend: str, machine: dict[str, Any]) -> None:
+    if backend != machine["backend"]:
+        raise Failed(f"{side} ran on the {backend}, not on {machine['hardware']}.")
