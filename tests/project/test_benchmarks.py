@@ -2,9 +2,11 @@
 
 import importlib.util
 import json
+import math
 import os
 import shutil
 import sys
+import types
 import zipfile
 
 import pytest
@@ -99,6 +101,72 @@ def test_a_race_refuses_a_side_that_ran_elsewhere(module, monkeypatch):
     card = {"backend": "gpu", "hardware": "1 x Card"}
     with pytest.raises(module("sides").Failed, match="ran on the cpu, not on 1 x Card"):
         list(module("race").race("iql-1m-updates", [0], card))
+
+
+def reaching(total_s, train_s=1.0):
+    return {"reached": True, "total_s": total_s, "start_s": total_s - train_s, "train_s": train_s}
+
+
+LATE, SPENT = {"reached": False, "limit_s": 45}, reaching(1.0) | {"reached": False}
+
+
+def test_a_miss_counts_as_endless_in_the_median(module):
+    median, runs = module("goal_tables").median, [reaching(2), reaching(4), reaching(8)]
+    assert median([*runs, SPENT]) == 6
+    assert median([*runs, SPENT, LATE, LATE]) == math.inf
+
+
+def test_sides_alternate_until_half_of_their_seeds_have_missed(module, monkeypatch):
+    def run(script, task, seed, peer, seconds):
+        seen.append((peer, seed))
+        if peer and seed != 1001:
+            raise module("sides").OutOfTime
+        return reaching(5) | {"backend": "cpu"}
+
+    seen = []
+    monkeypatch.setattr(module("sides"), "run", run)
+    monkeypatch.setattr(module("peers"), "setting_of", lambda peer: None)
+    race, cpu = module("goal_race").race, {"backend": "cpu"}
+    results = race("goal-dqn-cartpole", 4, cpu, ["rejax", "rltools"])  # which has no DQN
+    assert results == {"jaxrl": 4 * [reaching(5)], "rejax": [LATE, reaching(5), LATE]}
+    assert seen[:3] == [(None, 1000), ("rejax", 1000), (None, 1001)]
+
+
+def test_the_tables_to_a_score_show_ratios_and_misses(module):
+    results = {
+        "jaxrl": [reaching(4), reaching(5), reaching(6)],
+        "rejax": [reaching(9, 2), reaching(10, 3), LATE],
+        "sbx": [LATE, LATE],
+        "ajax": [SPENT, SPENT],
+    }
+    machines = {"A": {"rows": {"goal-sac-pendulum": results}}, "B": {"rows": {}}}
+    assert module("tables").to_a_score(machines).splitlines()[2:] == [
+        "| SAC on Pendulum, to -200 | jaxrl | 4.0 + 1.00 | 5.0 (4.0 to 6.0) |  |  | 3 of 3 |",
+        "|  | Rejax | 7.0 + 3.00 | 10.0 (9.0 to 10.0) | **2.00** | **3.00** | 2 of 3 |",
+        "|  | SBX |  | not reached in 45 s |  |  | 0 of 2 |",
+        "|  | Ajax |  | not reached in its budget |  |  | 0 of 2 |",
+    ]
+    assert module("tables").to_a_score(machines, in_short=True).splitlines()[2:] == [
+        "| SAC on Pendulum, to -200 | 5.0 | 10.0 (2.0x) | not reached in 45 s "
+        "| not reached in its budget |"
+    ]
+
+
+def test_the_stopwatch_keeps_compiling_and_evaluation_out_of_training(module, monkeypatch, capsys):
+    stopwatch, ticks = module("stopwatch"), iter([103, 110, 111, 112, 114, 114])
+    monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(time=lambda: next(ticks)))
+    monkeypatch.setattr(os, "_exit", sys.exit)
+    monkeypatch.setattr(sys, "argv", ["", "goal-sac-pendulum", "0"])
+    monkeypatch.setenv("SPAWNED_AT", "100")
+    watch = stopwatch.Stopwatch()
+    watch._compiling += [(101, 102), (105, 106), (104, 108)]
+    watch.trained()
+    watch.evaluated(10, -201)
+    watch.trained()
+    with pytest.raises(SystemExit):
+        watch.evaluated(20, -200)
+    expected = {"reached": True, "total_s": 14, "start_s": 7, "train_s": 4, "steps": 20}
+    assert json.loads(capsys.readouterr().out).items() >= expected.items()
 
 
 def test_only_missing_wheels_are_unpacked(module, monkeypatch, tmp_path):

@@ -1,5 +1,6 @@
-"""Races jaxrl against its peers on the same work, jax and device. Run it on an idle machine.
+"""Races jaxrl against its peers on the same jax and device. Run it on an idle machine.
 
+The rows named goal-* race to a score, each side with its own settings. The others do equal work.
 The sides alternate, each in a fresh process with an empty compilation cache. Each finished row
 replaces that of the same hardware and jax in docs/performance.json, and in the pages' tables.
 """
@@ -12,28 +13,35 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import goal_race
 import peers
 import sides
 import tables
+from goals import GOALS
 from workloads import LARGE, WORKLOADS, flops_per_step
 
 Results = dict[str, list[dict[str, float]]]  # by side, an entry for each repeat
 
 
 def race(
-    name: str, seeds: list[int], machine: dict[str, Any], deadline: float | None = None
+    name: str,
+    seeds: list[int],
+    machine: dict[str, Any],
+    deadline: float | None = None,
+    rivals: Collection[str] = peers.PEERS,
 ) -> Iterator[Results]:
     """The results so far, after each run. A peer that cannot be installed is left out."""
     work = WORKLOADS[name]
     entrants: dict[str, tuple[str, ...]] = {"jaxrl": ("jaxrl", name)}
     if machine["backend"] == "gpu" and work.seeds > 1:  # One run alone is on XLA anyway.
         entrants["jaxrl on XLA"] = ("jaxrl", name, json.dumps({"kernels": "xla"}))
-    entrants |= {side: (side, name) for side in filter(_is_available, work.peers)}
+    chosen = [peer for peer in work.peers if peer in rivals]
+    entrants |= {peer: (peer, name) for peer in chosen if peers.can_race(peer, machine["backend"])}
     if work.beside:
         entrants[f"jaxrl on `{work.beside}`"] = ("jaxrl", work.beside)
     results: Results = {}
@@ -42,22 +50,12 @@ def race(
             peer = script if script in peers.PEERS else None
             seconds = None if deadline is None else deadline - time.monotonic()
             found = sides.run(script, workload, seed, *changes, peer=peer, seconds=seconds)
-            if (backend := found.pop("backend")) != machine["backend"]:
-                raise sides.Failed(f"{side} ran on the {backend}, not on {machine['hardware']}.")
+            sides.check_backend(side, found.pop("backend"), machine)
             speed = work.steps * work.seeds / found["train_s"]
             flops = machine["flops"] * (machine["devices"] if work.seeds > 1 else 1)
             share = speed * flops_per_step(work) / flops
             results.setdefault(side, []).append(found | {"speed": speed, "share": share})
             yield results
-
-
-def _is_available(peer: str) -> bool:
-    try:
-        peers.setting_of(peer)
-    except peers.Unavailable as reason:
-        print(f"{reason} It is left out.", file=sys.stderr)
-        return False
-    return True
 
 
 def second_process(seeds: list[int]) -> Results:
@@ -67,11 +65,7 @@ def second_process(seeds: list[int]) -> Results:
         return {"jaxrl": [sides.run("again", "ppo", seed, variables=cache) for seed in seeds]}
 
 
-def time_to_goal(seeds: list[int]) -> Results:
-    return {"jaxrl": [sides.run("until", "sac", seed) for seed in seeds]}
-
-
-OTHERS = {"second-process": second_process, "sac-to-goal": time_to_goal}
+OTHERS = {"second-process": second_process}
 
 
 def describe_machine() -> dict[str, Any]:
@@ -101,11 +95,16 @@ def merge(file: Path, docs: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, *OTHERS], metavar="ROW")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=[*GOALS, *WORKLOADS, *OTHERS], metavar="ROW")
+    text = "Race only these. A row is replaced whole, so it loses the others."
+    parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=peers.PEERS, help=text)
+    parser.add_argument("--seeds", type=int, default=8, help="In a race to a score.")
+    parser.add_argument("--repeats", type=int, default=3, help="In a race at equal work.")
     parser.add_argument("--merge", type=Path, help="Race nothing, but take in a file of node.py.")
     parser.add_argument("--docs", type=Path, default=tables.DOCS, help="Where to write.")
     options = parser.parse_args()
+    if min(options.seeds, options.repeats) < 1:
+        parser.error("--seeds and --repeats must be at least 1.")
     if options.merge:
         return merge(options.merge, options.docs)
     machine = describe_machine()
@@ -118,11 +117,17 @@ def main() -> None:
     usual = [name for name in WORKLOADS if name not in LARGE or not is_cpu]
     seeds = [1000 + 100 * repeat for repeat in range(options.repeats)]
     title, about = title_and_about(machine)
-    for name in options.only or [*usual, *OTHERS]:
-        *_, results = [OTHERS[name](seeds)] if name in OTHERS else race(name, seeds, machine)
+    for name in options.only or [*GOALS, *usual, *OTHERS]:
+        if name in GOALS:
+            results = goal_race.race(name, options.seeds, machine, options.peers)
+        elif name in OTHERS:
+            results = OTHERS[name](seeds)
+        else:
+            *_, results = race(name, seeds, machine, rivals=options.peers)
         found = {"about": about, "rows": {name: results}}
         tables.record(options.docs, {"machines": {title: found}})
-        print(tables.section(title, found), flush=True)
+        shown = tables.to_a_score({title: found}) if name in GOALS else tables.section(title, found)
+        print(shown, flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+import goal_tables
 from peers import PEERS
 from workloads import COUNTED, WORKLOADS
 
@@ -66,6 +67,8 @@ def write(file: Path, stored: dict[str, Any]) -> None:
 def written(stored: dict[str, Any]) -> dict[str, str]:
     """The parts of the pages, by the names in their markers."""
     return {
+        "make bench, to a score": to_a_score(stored["machines"]),
+        "make bench, to a score, in short": to_a_score(stored["machines"], in_short=True),
         "make bench": "\n".join(section(*each) for each in stored["machines"].items()),
         "make bench, in short": _headlines(stored["machines"]),
         "make bench-compile": _counts(stored["counts"]) if "counts" in stored else "",
@@ -83,6 +86,12 @@ def filled(page: str, parts: dict[str, str]) -> str:
 def _table(head: list[str], rows: list[list[str]]) -> str:
     lines = [f"| {' | '.join(cells)} |" for cells in (head, *rows)]
     return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]]) + "\n"
+
+
+def to_a_score(machines: dict[str, Any], in_short: bool = False) -> str:
+    cells = goal_tables.in_short if in_short else goal_tables.in_full
+    found = (cells(title, machine["rows"]) for title, machine in machines.items())
+    return "\n".join(_table(head, rows) for head, rows in found if rows)
 
 
 def _headlines(machines: dict[str, Any]) -> str:
@@ -151,12 +160,6 @@ def section(title: str, machine: dict[str, Any]) -> str:
             f"{_spread(runs, 'start_up_s')} s, of which imports take "
             f"{_median(runs, 'imports_s'):.1f}. "
             f"Cache misses: {sum(run['cache_misses'] for run in runs)}."
-        )
-    if runs := rows.get("sac-to-goal", {}).get("jaxrl"):
-        parts.append(
-            f"`sac-to-goal`: SAC's preset trains for {_spread(runs, 'train_s')} s, or "
-            f"{_spread(runs, 'steps')} steps, to a return of -200 on Pendulum. "
-            f"{sum(run['return'] >= -200 for run in runs)} of {len(runs)} seeds get there."
         )
     if checks := machine.get("checks"):
         verdicts = {True: "passes", False: "**fails**"}

@@ -74,7 +74,7 @@ BRAX = PPO | {
 WORKLOADS = {
     "ppo": Workload("ppo", "CartPole-v1", 976 * 512, PPO, peers=("rejax", "ajax")),
     "ppo-32-seeds": Workload("ppo", "CartPole-v1", 195 * 512, PPO, 32, ("rejax", "ajax")),
-    "sac": Workload("sac", "Pendulum-v1", 10_000, SAC, peers=("rejax", "ajax", "sbx")),
+    "sac": Workload("sac", "Pendulum-v1", 10_000, SAC, peers=("rejax", "ajax", "sbx", "rltools")),
     "sac-16-seeds": Workload("sac", "Pendulum-v1", 10_000, SAC, seeds=16),
     "dqn-16-seeds": Workload("dqn", "CartPole-v1", 100_000, DQN, seeds=16),
     "sac-1m-buffer": Workload(
