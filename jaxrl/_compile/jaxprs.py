@@ -1,6 +1,7 @@
-"""A key that is equal for two jaxprs only if they compute the same, whatever code gave them."""
+"""Reads jaxprs: their work, and a key that is equal for two only if they compute the same."""
 
 import hashlib
+import math
 import weakref
 from collections.abc import Hashable
 from typing import Any
@@ -13,6 +14,7 @@ from jaxrl._utils import leaves
 
 # Their rules for transformations are closures, new in each trace, and play no part in running.
 _WITH_RULES = "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"
+_PER_OPERATION = 32  # the least that an operation counts for
 #: A digest in which each object stands as a number, and the ((type, object), number) of those.
 Key = tuple[bytes, frozenset[tuple[Hashable, int]]]
 _keys: weakref.WeakKeyDictionary[Any, Key] = weakref.WeakKeyDictionary()
@@ -32,6 +34,20 @@ def bind(eqn: Any, inputs: list[Any]) -> list[Any]:
     with eqn.ctx.manager:
         result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
     return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def work(jaxpr: Any) -> float:
+    """The numbers that it computes. Infinite if it has an effect, or a loop of unknown length."""
+    total = 0.0
+    for each in jaxpr.eqns:
+        if each.effects or each.primitive is jax.lax.while_p:
+            return math.inf
+        is_matmul = each.primitive in (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p)
+        sizes = [var.aval.size for var in (each.invars if is_matmul else []) + each.outvars]
+        inner = sum(map(work, core.jaxprs_in_params(each.params)))
+        turns = each.params["length"] if each.primitive is jax.lax.scan_p else 1
+        total += turns * inner if inner else max([_PER_OPERATION, *sizes])
+    return total
 
 
 def _is_jaxpr(value: Any) -> bool:

@@ -31,6 +31,11 @@ def check_peak(agent: Any, needed: int, jaxprs: list[Any], **options: int) -> No
     _check(agent, needed, (x for each in jaxprs for x in _arrays(each, set())), 1, **options)
 
 
+def is_small(jaxpr: Any) -> bool:
+    """Whether all that a program computes, if it were kept at once, would be of no concern."""
+    return sum(map(_bytes, _arrays(jaxpr, set()))) < _SMALL
+
+
 def _check(agent: Any, needed: int, arrays: Any, slack: int, **options: int) -> None:
     if needed < _SMALL or jax.process_count() > 1:  # where the hosts might not agree
         return

@@ -128,7 +128,9 @@ class CompiledLoop:
         self._evaluate = eagerly(_evaluate, self._episodes)
 
     def compile(self) -> None:
+        """Returns once it can train. The program that evaluates may still be compiling."""
         self._executables: list[Any] = []
+        self._evaluation: Future[Any] | None = None
         if getattr(jax.config, "jax_disable_jit"):  # noqa: B009
             return self._interpret()
         devices = self.population.devices
@@ -144,16 +146,20 @@ class CompiledLoop:
                 return traced, pool.submit(lambda: found)
             tracing.make_room()
             donated = [i for i, x in enumerate(jax.tree.leaves(traced.args_info)) if x.donated]
-            lowered = _xla_cpu.lower(tracing.of_leaves(traced, donated).trace(*given))
+            flat = tracing.of_leaves(traced, donated).trace(*given)
+            lowered = _xla_cpu.lower(flat)
             return traced, pool.submit(
-                lambda: tracing.training.put(key, self._build(lowered, options))
+                lambda: tracing.training.put(key, self._build(flat, lowered, options))
             )
 
-        def finish(traced: Any, experiment: Future[Any]) -> Any:
-            self._executables.append(experiment.result())
-            return tracing.on_trees(experiment.result(), traced)
+        def finish(traced: Any, program: Future[Any]) -> Any:
+            self._executables.append(program.result())
+            return tracing.on_trees(program.result(), traced)
 
         try:
+            others = self.traced_others()
+            traced = next(others)
+            init = start(traced, _xla_cpu.options_to_run_once(traced), self.population, self._start)
             advances = {}
             options = None
             for block, traced in self.traced_advances():
@@ -161,20 +167,24 @@ class CompiledLoop:
                     traced, here, self.size // len(devices)
                 )
                 advances[block] = start(traced, options, self._arguments_of_advance)
-            # The first may add up a whole data set, which other threads should share.
-            others = self.traced_others()
-            init = start(next(others), None, self.population, self._start)
-            evaluate = start(next(others), options, self.population, self._shapes)
+            traced, evaluation = start(next(others), options, self.population, self._shapes)
             self._advances = {block: finish(*each) for block, each in advances.items()}
             self._init = finish(*init)
-            self._evaluate = finish(*evaluate)
+            self._evaluate = tracing.on_trees(lambda *x: evaluation.result()(*x), traced)
+            self._evaluation = evaluation
+            if not memory.is_small(traced.jaxpr.jaxpr):  # so `peak_bytes` must count it
+                finish(traced, evaluation)
         finally:
             pool.shutdown(wait=False)  # Ctrl-C is not to wait for the compiler
 
-    def _build(self, lowered: Any, cpu_options: dict[str, Any] | None) -> Any:
+    def wait_for_evaluation(self) -> None:
+        if self._evaluation is not None:
+            self._evaluation.result()
+
+    def _build(self, traced: Any, lowered: Any, cpu_options: dict[str, Any] | None) -> Any:
         # Replicas must begin their collectives in one order.
         if self.population.devices[0].platform != "gpu" or self._replicas > 1:
-            return _xla_cpu.build(lowered, cpu_options)
+            return _xla_cpu.build(traced, lowered, cpu_options)
         user_flags = os.environ.get("XLA_FLAGS", "")
         return lowered.compile(
             {name: x for name, x in _GPU_OPTIONS.items() if name not in user_flags}

@@ -314,6 +314,8 @@ class Trainer:
             history.log(step, self._totals(sums))
         if evaluate:
             self._count_time()
+            self._compiled.wait_for_evaluation()
+            self._count_time("compile_s")
             returns = by_member(self._compiled.evaluate(self._state), np.mean)
             for column, env in enumerate(self._problem.evaluation_envs):
                 if isinstance(env, HostEnv):

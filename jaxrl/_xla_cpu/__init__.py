@@ -22,15 +22,18 @@ def is_on() -> bool:
 
 
 def lower(traced: Any) -> Any:
-    """`traced.lower()`, with our rules."""
+    """`traced.lower()`, with our rules, and with its small operations outlined."""
 
     def tuned() -> Any:
         from jax.interpreters.mlir import LoweringParameters
 
-        from jaxrl._xla_cpu import small_matmul, threefry
+        from jaxrl._xla_cpu import outlining, small_matmul, threefry
 
         rules: Any = threefry.RULES + small_matmul.RULES
-        return traced.lower(_private_parameters=LoweringParameters(override_lowering_rules=rules))
+        parameters = LoweringParameters(override_lowering_rules=rules)
+        lowered = traced.lower(_private_parameters=parameters)
+        outlining.outline(lowered.compiler_ir())
+        return lowered
 
     return _attempt(tuned, traced.lower)
 
@@ -46,16 +49,31 @@ def compiler_options(traced: Any, local_devices: int, members: int) -> dict[str,
     return _attempt(tuned, lambda: None)
 
 
-def build(lowered: Any, options: dict[str, Any] | None) -> Any:
-    """`lowered.compile(options)`, or without them if XLA lacks one."""
-    if options is None:
+def options_to_run_once(traced: Any) -> dict[str, Any] | None:
+    """For `build`, of a program such as `init`."""
+
+    def tuned() -> Any:
+        from jaxrl._xla_cpu.options import for_one_call
+
+        return for_one_call(traced.jaxpr.jaxpr)
+
+    return _attempt(tuned, lambda: None)
+
+
+def build(traced: Any, lowered: Any, options: dict[str, Any] | None) -> Any:
+    """`lowered.compile(options)`, or if XLA refuses that, `traced` as JAX would compile it."""
+    if not _applies():
         return lowered.compile()
-    return _attempt(lambda: lowered.compile(options), lowered.compile)
+    return _attempt(lambda: lowered.compile(options), lambda: traced.lower().compile())
+
+
+def _applies() -> bool:
+    return is_on() and jax.default_backend() == "cpu"
 
 
 def _attempt(tuned: Callable[[], Any], plain: Callable[[], Any]) -> Any:
     global _has_warned
-    if not is_on() or jax.default_backend() != "cpu":
+    if not _applies():
         return plain()
     try:
         return tuned()

@@ -1,4 +1,4 @@
-"""Chooses XLA's options by the sizes of a program's matmuls."""
+"""Chooses XLA's options by the sizes of a program's operations."""
 
 import math
 from collections.abc import Iterator
@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import jaxprs_in_params
 
+from jaxrl._compile import jaxprs
 from jaxrl._utils import resources
 
 _SPLIT_AMONG_THREADS = "cpu-parallel-task-assigner"
 _SPLIT_SUMS = "tree_reduction_rewriter"
 _SMALL = 2**16  # numbers in a layer's output. Up to here, waking a thread costs more than it saves.
 _ON_ONE_THREAD = 2**19  # multiplications. XLA's libraries split a larger matmul among threads.
+_LITTLE_WORK = 2**24  # numbers, which machine code that is not optimised computes in about 50 ms
 
 
 class _Matmul(NamedTuple):
@@ -41,6 +43,11 @@ def choose(jaxpr: Any, local_devices: int, members: int) -> dict[str, Any]:
             "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
         )
     return chosen
+
+
+def for_one_call(jaxpr: Any) -> dict[str, Any]:
+    """A program that does little work takes far longer to optimise than to run."""
+    return {"xla_backend_optimization_level": 0} if jaxprs.work(jaxpr) < _LITTLE_WORK else {}
 
 
 def _keep_threads_awake(found: list[_Matmul]) -> bool:

@@ -19,6 +19,10 @@ from jaxrl._xla_cpu import small_matmul
 from jaxrl._xla_cpu.layers import fast_layers
 
 
+def built(traced, options=None):
+    return _xla_cpu.build(traced, _xla_cpu.lower(traced), options)
+
+
 @pytest.fixture(autouse=True)
 def no_warning_yet(monkeypatch):
     monkeypatch.setattr(_xla_cpu, "_has_warned", False)
@@ -98,7 +102,7 @@ def test_large_kernels_go_to_other_threads_only_if_cores_are_free(monkeypatch, d
     monkeypatch.setattr(resources, "cores", lambda: 4)
     traced = jax.jit(lambda x: jnp.sin(jnp.cos(x @ x))).trace(np.eye(1024, dtype="f"))
     options = _xla_cpu.compiler_options(traced, devices, 1)
-    text = _xla_cpu.build(_xla_cpu.lower(traced), options).as_text()
+    text = built(traced, options).as_text()
     assert bool(re.search(r'outer_dimension_partitions":\["\d', text)) == is_split
 
 
@@ -111,7 +115,7 @@ def test_the_options_leave_the_results_of_loops_and_branches_alone(monkeypatch, 
     options = _xla_cpu.compiler_options(matmul, 1, 1)
     for seed in range(programs):
         program = random_loops.program(seed)
-        tuned = _xla_cpu.build(_xla_cpu.lower(jax.jit(program).trace(4)), options)
+        tuned = built(jax.jit(program).trace(4), options)
         with jax.disable_jit():
             expected = [program(steps) for steps in (2, 5)]
         np.testing.assert_array_equal([tuned(2), tuned(5)], expected, f"program {seed}")
@@ -120,7 +124,7 @@ def test_the_options_leave_the_results_of_loops_and_branches_alone(monkeypatch, 
 @pytest.mark.parametrize("options", [{"xla_gone": True}, {"xla_cpu_scheduler_type": "GONE"}])
 def test_an_option_that_xla_does_not_know_is_left_out(options):
     with pytest.warns(UserWarning, match="CPU tuning"):
-        assert _xla_cpu.build(jax.jit(lambda x: x + 1).lower(1), options)(1) == 2
+        assert built(jax.jit(lambda x: x + 1).trace(1), options)(1) == 2
 
 
 def test_a_changed_private_function_gives_one_warning_and_jaxs_rules(monkeypatch):

@@ -5,14 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
-from jaxrl._compile import derivatives
+from jaxrl._compile import derivatives, jaxprs
 from jaxrl._core import Env, Struct
 from jaxrl._core.env import reset_batch
 
 _CHEAP = 50_000  # numbers that a reset computes
-_PER_OPERATION = 32  # the least that an operation counts for
 _SEGMENTS = range(20, 9, -1)  # steps. A pool lasts for one unless episodes are shorter on average.
 
 
@@ -22,20 +20,7 @@ def is_costly(env: Env) -> bool:
         return False
     if env.costly_reset is not None:
         return env.costly_reset
-    return _work(jax.make_jaxpr(lambda: env.reset(jax.random.key(0)))().jaxpr) > _CHEAP
-
-
-def _work(jaxpr: Any) -> float:
-    total = 0.0
-    for each in jaxpr.eqns:
-        if each.effects or each.primitive is jax.lax.while_p:
-            return math.inf
-        is_matmul = each.primitive in (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p)
-        sizes = [var.aval.size for var in (each.invars if is_matmul else []) + each.outvars]
-        inner = sum(map(_work, core.jaxprs_in_params(each.params)))
-        turns = each.params["length"] if each.primitive is jax.lax.scan_p else 1
-        total += turns * inner if inner else max([_PER_OPERATION, *sizes])
-    return total
+    return jaxprs.work(jax.make_jaxpr(lambda: env.reset(jax.random.key(0)))().jaxpr) > _CHEAP
 
 
 def segment(length: int) -> int:

@@ -1,0 +1,215 @@
+"""Gathers runs of small operations into functions that XLA's CPU backend compiles as one kernel.
+
+XLA does that itself for a very small loop, and marks the call with `xla_cpu_small_call`. Alone,
+each fusion goes through a pipeline of its own, which takes longer than its machine code does.
+"""
+
+import collections
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jax.extend.mlir import ir, passmanager
+from jax.extend.mlir.dialects import func
+from jax.extend.mlir.dialects import stablehlo as hlo
+
+
+def _named(names: str) -> set[str]:
+    return {f"stablehlo.{name}" for name in names.split()}
+
+
+_ARITHMETIC = {"chlo.erf_inv", "chlo.square"} | _named(
+    """abs add and atan2 bitcast_convert ceil clamp compare concatenate convert cosine divide
+    dynamic_slice dynamic_update_slice exponential exponential_minus_one floor gather is_finite log
+    log_plus_one map maximum minimum multiply negate not or pad power reduce remainder reverse
+    round_nearest_afz round_nearest_even rsqrt select shift_left shift_right_arithmetic
+    shift_right_logical sign sine sqrt subtract tanh xor"""
+)
+#: These fuse into whatever reads them, so each function gets a copy.
+_VIEWS = _named("broadcast_in_dim constant iota reshape slice transpose")
+_FREE = _named("constant reshape")  # even where they do not fuse
+_WITH_BLOCKS = {"sdy.manual_computation"} | _named("case while")
+
+# In such a function, an operation that overwrites its operand is not vectorised.
+_SMALL = 512  # numbers
+_LARGE = 2**16  # where that does not matter: outside all loops, and in physics
+_LONG = 1500  # operations in a block, which with short last axes are the mark of physics
+_SHORT = 32
+_LARGEST_SUM = 2048  # XLA gives larger ones to a library, which such a function cannot call
+
+
+def outline(module: Any) -> None:
+    """Changes a lowered program in place."""
+    with module.context, ir.Location.unknown():
+        functions = ir.SymbolTable(module.operation)
+        main = functions["main"].entry_block
+        _inline(main, functions)
+        _run("symbol-dce,canonicalize,cse", module)  # XLA will not look across the new calls
+        _outline_block(module, main, is_repeated=False)
+        _run("canonicalize", module)  # which removes the originals
+
+
+def _run(passes: str, module: Any) -> None:
+    passmanager.PassManager.parse(f"builtin.module({passes})").run(module.operation)
+
+
+def _inline(block: Any, functions: Any) -> None:
+    """MLIR's own pass does nothing in JAX's context."""
+    for each in list(block.operations):
+        name = each.operation.name
+        if name == "func.call" and "mhlo.frontend_attributes" not in each.attributes:
+            callee = functions[each.callee.value]
+            _inline(callee.entry_block, functions)
+            copy = callee.clone(ir.InsertionPoint(each))
+            for argument, value in zip(copy.arguments, each.operands, strict=True):
+                argument.replace_all_uses_with(value)
+            *operations, end = copy.entry_block.operations
+            for operation in operations:
+                operation.move_before(each)
+            for result, value in zip(each.results, end.operands, strict=True):
+                result.replace_all_uses_with(value)
+            copy.erase()
+            each.erase()
+        elif name in _WITH_BLOCKS:
+            for region in each.regions:
+                _inline(region.blocks[0], functions)
+
+
+def _outline_block(module: Any, block: Any, is_repeated: bool) -> None:
+    *operations, end = (each.operation for each in block.operations)
+    for each in operations:
+        for region in each.regions:
+            if each.name in _WITH_BLOCKS:
+                is_loop = each.name == "stablehlo.while"
+                _outline_block(module, region.blocks[0], is_repeated or is_loop)
+            else:
+                for inner in list(region.blocks[0].operations):
+                    _take_in_constants(inner.operation, each)
+    levels, small = _levels(operations, end, is_repeated)
+    needed = set(end.operands)  # by a later function, or by what stays in this block
+    for level in levels:
+        for each in level:
+            each.move_before(end)
+            end = each
+            if each not in small and (each.name not in _VIEWS or each.result in needed):
+                needed.update(_reads(each))
+        if members := [each for each in reversed(level) if each in small]:
+            argument = _call(module, members, needed, end)
+            needed.update(argument.operands)
+            end = argument.operands[0].owner
+
+
+def _levels(operations: list[Any], end: Any, is_repeated: bool) -> tuple[list[list[Any]], set[Any]]:
+    """The operations from last to first, with the small ones on every other level, and those.
+
+    Each is as late as it can be, which keeps it with its readers.
+    """
+    depths: dict[Any, int] = collections.defaultdict(int)
+    levels: list[list[Any]] = []
+    small = set()
+    stored = set(end.operands)
+    for each in reversed(operations):
+        name = each.name
+        depth = max((depths[value] for value in each.results), default=0)
+        is_view = name in _VIEWS
+        is_work = name in _ARITHMETIC or (is_view and name not in _FREE and each.result in stored)
+        if is_work and _is_small(each, is_repeated, len(operations) >= _LONG):
+            small.add(each)
+            depth += depth % 2 == 0
+        elif not is_view:
+            depth += depth % 2 == 1
+        for value in _reads(each):
+            depths[value] = max(depths[value], depth)
+        if name in _WITH_BLOCKS or (name in _FREE and each.result in stored):
+            stored.update(_reads(each))
+        levels += [[] for _ in range(depth + 1 - len(levels))]
+        levels[depth].append(each)
+    return levels, small
+
+
+def _is_small(operation: Any, is_repeated: bool, is_long: bool) -> bool:
+    is_sum = operation.name == "stablehlo.reduce"
+    value = operation.operands[0] if is_sum else operation.results[0]
+    if operation.name == "stablehlo.dynamic_update_slice":
+        value = operation.operands[1]
+    shape = value.type.shape
+    size = math.prod(shape)
+    if size <= _SMALL:
+        return True
+    is_physics = is_long and shape[-1] < _SHORT
+    return (is_physics or not is_repeated) and size <= (_LARGEST_SUM if is_sum else _LARGE)
+
+
+def _reads(operation: Any) -> Iterator[Any]:
+    """A region may use values from around it."""
+    yield from operation.operands
+    for region in operation.regions:
+        for each in region.blocks[0].operations:
+            yield from _reads(each.operation)
+
+
+def _call(module: Any, members: list[Any], needed: set[Any], before: Any) -> Any:
+    """Calls a new function, for the results of `members` that are `needed`, and returns its tuple.
+
+    XLA aborts at a parameter that its simplifier has left unused. So there is only one: a tuple, of
+    which the first entry is handed back.
+    """
+    operations, inputs = _with_their_views(members)
+    outputs = [value for each in members for value in each.results if value in needed]
+    with ir.InsertionPoint(before):
+        argument = hlo.TupleOp([hlo.constant(ir.DenseElementsAttr.get(np.zeros((), np.int32))), *inputs])
+    name = f"small_{len(module.body.operations)}"
+    kind = [argument.result.type], [x.type for x in (argument.operands[0], *outputs)]
+    function = func.FuncOp(name, kind, visibility="private", ip=ir.InsertionPoint(module.body))
+    with ir.InsertionPoint(function.add_entry_block()):
+        first, *given = (
+            hlo.get_tuple_element(function.arguments[0], i) for i in range(1 + len(inputs))
+        )
+        copies = dict(zip(inputs, given, strict=True))
+        for each in operations:
+            new = each.clone()
+            for i, value in enumerate(each.operands):
+                new.operands[i] = copies[value]
+            copies.update(zip(each.results, new.results, strict=True))
+        func.ReturnOp([first, *(copies[value] for value in outputs)])
+    call = func.CallOp(function, [argument.result], ip=ir.InsertionPoint(before))
+    marks = {"xla_cpu_small_call": "true", "inlineable": "false"}
+    call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(
+        {key: ir.StringAttr.get(text) for key, text in marks.items()}
+    )
+    for value, result in zip(outputs, call.results[1:], strict=True):
+        value.replace_all_uses_with(result)
+    return argument
+
+
+def _with_their_views(members: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The operations of a function, in order, and the values that it is to be given."""
+    operations = []
+    inputs = []
+    known = set()
+
+    def add(operation: Any) -> None:
+        for value in operation.operands:
+            if value in known:
+                continue
+            if isinstance(value, ir.OpResult) and value.owner.operation.name in _VIEWS:
+                add(value.owner.operation)
+            else:
+                inputs.append(value)
+                known.add(value)
+        operations.append(operation)
+        known.update(operation.results)
+
+    for each in members:
+        add(each)
+    return operations, inputs
+
+
+def _take_in_constants(operation: Any, owner: Any) -> None:
+    """The body of a `reduce` or a `map` must have its own, but the passes have moved them out."""
+    for i, value in enumerate(operation.operands):
+        if isinstance(value, ir.OpResult) and value.owner.operation.parent != owner:
+            new = value.owner.operation.clone(ir.InsertionPoint(operation)).operation
+            operation.operands[i] = new.results[value.result_number]
+            _take_in_constants(new, owner)
