@@ -1,8 +1,7 @@
 """Proximal Policy Optimisation (Schulman et al., 2017, arXiv:1707.06347)."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import distrax
 import jax
 import jax.numpy as jnp
 import optax
@@ -15,6 +14,9 @@ from jaxrl.parts.normalizers import RewardScaler, standardize
 from jaxrl.parts.schedules import Scheduled
 from jaxrl.parts.updates import Metrics, Obs, Params, minimize
 from jaxrl.sources import Rollout, Rollouts
+
+if TYPE_CHECKING:
+    import distrax
 
 __all__ = ["PPO", "PPOState", "Sample"]
 
@@ -95,7 +97,7 @@ class PPO(GradientAgent):
 
     def predict(
         self, params: Params, spec: Spec, obs: Obs
-    ) -> tuple[distrax.Distribution, jax.Array]:
+    ) -> tuple["distrax.Distribution", jax.Array]:
         """The action distribution and the value for a batch of normalised observations."""
         return self.model(spec).apply(params, networks.encode(spec.observation, obs))
 
@@ -186,7 +188,7 @@ class PPO(GradientAgent):
         return self.loss_of_outputs(*self.predict(params, spec, sample.obs), sample, now)
 
     def loss_of_outputs(
-        self, policy: distrax.Distribution, value: jax.Array, sample: Sample, now: Now
+        self, policy: "distrax.Distribution", value: jax.Array, sample: Sample, now: Now
     ) -> tuple[jax.Array, Metrics]:
         log_ratio = policy.log_prob(sample.action) - sample.log_prob
         actor_loss, metrics = self.actor_loss(jnp.exp(log_ratio), sample.advantage, now)

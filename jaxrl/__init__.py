@@ -6,37 +6,40 @@ Importing this package changes no JAX setting, starts no backend and imports no 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxrl._core import (
-    Agent,
-    Box,
-    Clock,
-    Discrete,
-    Env,
-    Mean,
-    MultiDiscrete,
-    Source,
-    Spec,
-    Struct,
-    field,
-)
-from jaxrl._evaluation.evaluate import evaluate
-from jaxrl._evaluation.fitted_q import estimate_return
-from jaxrl._evaluation.render import render
-from jaxrl._loading.policies import load_policy
-from jaxrl._loading.runs import load, resume
-from jaxrl._loop.loop import TrainState
-from jaxrl._loop.make_train import make_train
-from jaxrl._parallel.setup import setup
-from jaxrl._policy.policy import Policy
-from jaxrl._training.api import sweep, train
-from jaxrl._training.run import Run
-from jaxrl._training.sweep import Sweep
-from jaxrl._tuning.api import tune
-from jaxrl._utils.errors import CheckpointError, ConfigError, NonFiniteError
-from jaxrl._utils.version import __version__ as __version__
+from jaxrl._utils import garbage as _garbage
+
+with _garbage.importing():
+    from jaxrl._core import (
+        Agent,
+        Box,
+        Clock,
+        Discrete,
+        Env,
+        Mean,
+        MultiDiscrete,
+        Source,
+        Spec,
+        Struct,
+        field,
+    )
+    from jaxrl._evaluation.evaluate import evaluate
+    from jaxrl._evaluation.fitted_q import estimate_return
+    from jaxrl._loop.loop import TrainState
+    from jaxrl._loop.make_train import make_train
+    from jaxrl._parallel.setup import setup
+    from jaxrl._policy.policy import Policy
+    from jaxrl._training.api import sweep, train
+    from jaxrl._training.run import Run
+    from jaxrl._training.sweep import Sweep
+    from jaxrl._utils.errors import CheckpointError, ConfigError, NonFiniteError
+    from jaxrl._utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from jaxrl import agents, data, envs, extensions, loggers, parts, plots, sources, stats, tuning
+    from jaxrl._evaluation.render import render
+    from jaxrl._loading.policies import load_policy
+    from jaxrl._loading.runs import load, resume
+    from jaxrl._tuning.api import tune
 
 __all__ = [
     "Agent",
@@ -79,10 +82,23 @@ __all__ = [
     "tune",
     "tuning",
 ]
+_LATE = {
+    "load": "_loading.runs",
+    "load_policy": "_loading.policies",
+    "render": "_evaluation.render",
+    "resume": "_loading.runs",
+    "tune": "_tuning.api",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Subpackages load on first use: agents and envs import this module, not the other way round.
-    if name in __all__:
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with _garbage.importing():
+        module = importlib.import_module(f"{__name__}.{_LATE.get(name, name)}")
+    return globals().setdefault(name, getattr(module, name) if name in _LATE else module)
+
+
+def __dir__() -> list[str]:
+    return [*globals().keys() | __all__]

@@ -1,8 +1,7 @@
 """Behaviour cloning: the policy that makes a data set's actions most likely."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import distrax
 import jax
 
 from jaxrl import Clock, Spec
@@ -11,6 +10,9 @@ from jaxrl.data import Dataset
 from jaxrl.parts import actors, losses, networks
 from jaxrl.parts.updates import Metrics, Obs, Params, minimize
 from jaxrl.sources import Offline, Transitions
+
+if TYPE_CHECKING:
+    import distrax
 
 __all__ = ["BC"]
 
@@ -34,7 +36,7 @@ class BC(GradientAgent):
     def actor(self, spec: Spec) -> actors.BoundedActor:
         return actors.BoundedActor(spec.action, self.make_torso(spec))
 
-    def policy(self, params: Params, state: AgentState, obs: Obs) -> distrax.Distribution:
+    def policy(self, params: Params, state: AgentState, obs: Obs) -> "distrax.Distribution":
         """The distribution over actions, for a batch of raw observations."""
         return self.actor(state.spec).apply(params, self.inputs(state, obs))
 

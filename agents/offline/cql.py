@@ -6,9 +6,8 @@ With box actions it is SAC with a penalty on Q, and with discrete ones double DQ
 
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import distrax
 import jax
 import jax.numpy as jnp
 import optax
@@ -19,6 +18,9 @@ from jaxrl.agents.base import ActorCriticState, ActOutput, FineTuningAgent, shar
 from jaxrl.parts import actors, batches, critics, losses, networks, optimizers, replicas, targets
 from jaxrl.parts.updates import Metrics, Obs, Params, gradient
 from jaxrl.sources import Mixed, Offline, Transitions
+
+if TYPE_CHECKING:
+    import distrax
 
 __all__ = ["CQL"]
 
@@ -154,7 +156,7 @@ class CQL(FineTuningAgent):
         policy = functools.partial(self.policy, params, state.spec, obs)
         return self.with_extension_loss(loss, metrics, policy, raw_obs)
 
-    def policy(self, params: Params, spec: Spec, obs: Obs) -> distrax.Distribution | jax.Array:
+    def policy(self, params: Params, spec: Spec, obs: Obs) -> "distrax.Distribution | jax.Array":
         """The actor's distribution, or with discrete actions their values."""
         if isinstance(spec.action, Box):
             return self.actor(spec).apply(params["actor"], obs)

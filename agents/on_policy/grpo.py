@@ -4,9 +4,8 @@ RLOO (arXiv:2402.14740) and ReMax (arXiv:2310.10505) are other baselines, and GS
 (arXiv:2507.18071) is `ratio="episode"`. There is no reference policy to stay close to.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import distrax
 import jax
 import jax.numpy as jnp
 
@@ -16,6 +15,9 @@ from jaxrl.parts import actors, batches, losses, networks, replicas, schedules
 from jaxrl.parts.schedules import Scheduled
 from jaxrl.parts.updates import Metrics, Obs, Params, apply_gradients, gradient
 from jaxrl.sources import Episodes, Groups
+
+if TYPE_CHECKING:
+    import distrax
 
 __all__ = ["GRPO"]
 
@@ -72,7 +74,7 @@ class GRPO(GradientAgent):
     def actor(self, spec: Spec) -> actors.Actor:
         return actors.Actor(spec.action, self.make_torso(spec))
 
-    def policy(self, params: Params, spec: Spec, obs: Obs) -> distrax.Distribution:
+    def policy(self, params: Params, spec: Spec, obs: Obs) -> "distrax.Distribution":
         """For a batch of normalised observations."""
         return self.actor(spec).apply(params, networks.encode(spec.observation, obs))
 

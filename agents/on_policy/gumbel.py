@@ -2,9 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import distrax
 import jax
 import jax.numpy as jnp
 import optax
@@ -16,6 +15,9 @@ from jaxrl.parts import actors, batches, losses, networks
 from jaxrl.parts.normalizers import RewardScaler
 from jaxrl.parts.updates import Metrics, Obs, Params, minimize
 from jaxrl.sources import Planning, Rollout
+
+if TYPE_CHECKING:
+    import distrax
 
 __all__ = ["Gumbel"]
 
@@ -66,7 +68,7 @@ class Gumbel(GradientAgent):
 
     def predict(
         self, params: Params, state: PPOState, obs: Obs
-    ) -> tuple[distrax.Distribution, jax.Array]:
+    ) -> tuple["distrax.Distribution", jax.Array]:
         """The prior over actions, and the value."""
         return self.model(state.spec).apply(params, self.inputs(state, obs))
 

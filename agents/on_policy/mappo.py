@@ -1,8 +1,7 @@
 """Multi-Agent PPO (Yu et al., 2022, arXiv:2103.01955): PPO with a central critic."""
 
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import distrax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,9 @@ from jaxrl.parts import actors, networks
 from jaxrl.parts.updates import Obs, Params
 from jaxrl.sources import Rollout
 
+if TYPE_CHECKING:
+    import distrax
+
 __all__ = ["MAPPO"]
 
 
@@ -24,7 +26,7 @@ class CentralActorCritic(networks.Network):
     critic: nn.Module
 
     @nn.compact
-    def __call__(self, joint_obs: Obs) -> tuple[distrax.Distribution, jax.Array]:
+    def __call__(self, joint_obs: Obs) -> tuple["distrax.Distribution", jax.Array]:
         def concatenate(x: jax.Array) -> jax.Array:  # as more features, or more channels
             return x if x.ndim == 2 else jnp.concatenate(jnp.unstack(x, axis=1), axis=-1)
 

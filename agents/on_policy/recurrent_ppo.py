@@ -1,8 +1,7 @@
 """Recurrent PPO: a GRU, or a resettable S5 layer (Lu et al., 2023, arXiv:2303.03982)."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import distrax
 import jax
 import jax.numpy as jnp
 
@@ -14,6 +13,9 @@ from jaxrl.parts.recurrent import Memory
 from jaxrl.parts.schedules import Scheduled
 from jaxrl.parts.updates import Metrics, Obs, Params
 from jaxrl.sources import Rollout
+
+if TYPE_CHECKING:
+    import distrax
 
 __all__ = ["RecurrentPPO"]
 
@@ -71,14 +73,14 @@ class RecurrentPPO(PPO):
 
     def predict(
         self, params: Params, spec: Spec, obs: History
-    ) -> tuple[distrax.Distribution, jax.Array]:
+    ) -> tuple["distrax.Distribution", jax.Array]:
         """The distribution and the value at each step, in the order (time, env)."""
         steps, start = swap((networks.encode(spec.observation, obs.obs), obs.start))
         return self.model(spec).apply(params, obs.memory, steps, start)[:2]
 
     def step(
         self, state: PPOState, memory: jax.Array, obs: Obs
-    ) -> tuple[distrax.Distribution, jax.Array, jax.Array]:
+    ) -> tuple["distrax.Distribution", jax.Array, jax.Array]:
         """The distribution, the value and the new memory, for a batch of raw observations."""
         obs = networks.encode(state.spec.observation, state.obs_normalizer(obs))
         obs = jax.tree.map(lambda x: x[None], obs)

@@ -20,41 +20,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrl import Agent, ConfigError, Env
+from jaxrl import ConfigError, Env
 from jaxrl._utils.errors import unknown
-from jaxrl.agents.dqn import DQN
-from jaxrl.agents.iql import IQL
-from jaxrl.agents.off_policy.crossq import CrossQ
-from jaxrl.agents.off_policy.gail import GAIL
-from jaxrl.agents.off_policy.maxinfo import MaxInfo
-from jaxrl.agents.off_policy.mrq import MRQ
-from jaxrl.agents.off_policy.recurrent_dqn import RecurrentDQN
-from jaxrl.agents.off_policy.rlpd import RLPD
-from jaxrl.agents.off_policy.td3 import TD3
-from jaxrl.agents.off_policy.tqc import TQC
-from jaxrl.agents.offline.bc import BC
-from jaxrl.agents.offline.cql import CQL
-from jaxrl.agents.offline.crr import CRR
-from jaxrl.agents.offline.fql import FQL
-from jaxrl.agents.offline.ipl import IPL
-from jaxrl.agents.offline.ravl import RAVL
-from jaxrl.agents.offline.rebrac import ReBRAC
-from jaxrl.agents.offline.spot import SPOT
-from jaxrl.agents.on_policy.cat import CaT
-from jaxrl.agents.on_policy.dpo import DPO
-from jaxrl.agents.on_policy.grpo import GRPO
-from jaxrl.agents.on_policy.gumbel import Gumbel
-from jaxrl.agents.on_policy.mappo import MAPPO
-from jaxrl.agents.on_policy.mdpo import MDPO
-from jaxrl.agents.on_policy.poppy import Poppy
-from jaxrl.agents.on_policy.ppo_lagrangian import PPOLagrangian
-from jaxrl.agents.on_policy.pqn import PQN
-from jaxrl.agents.on_policy.recurrent_ppo import RecurrentPPO
-from jaxrl.agents.on_policy.rnd import RND
-from jaxrl.agents.on_policy.token_grpo import TokenGRPO
-from jaxrl.agents.ppo import PPO
-from jaxrl.agents.sac import SAC
-from jaxrl.agents.td3bc import TD3BC
+from jaxrl.agents._catalog import PATHS, agent_class
 from jaxrl.parts import networks
 
 __all__ = ["Preset", "names", "preset"]
@@ -67,15 +35,6 @@ _FAMILIES = {
 }
 _ATARI = r"gymnasium/(ale_py:)?(ALE/\w+-v5|\w+NoFrameskip-v4)|envpool/\w+-v5|AtariVectorEnv"
 _TASK = r"(?:gymnasium/|d4rl/|mujoco/)?(antmaze|hopper|halfcheetah|walker2d|ant)(?:[-_/].*)?"
-_AGENTS: dict[str, type[Agent]] = {
-    kind.__module__.rpartition(".")[2]: kind
-    for kind in (
-        *(PPO, RecurrentPPO, MAPPO, DPO, MDPO, GRPO, RND),
-        *(SAC, CrossQ, TQC, MaxInfo, TD3, MRQ, DQN, RecurrentDQN, PQN),
-        *(IQL, CQL, TD3BC, ReBRAC, CRR, SPOT, FQL, RAVL, BC, RLPD),
-        *(PPOLagrangian, CaT, GAIL, IPL, Gumbel, Poppy, TokenGRPO),
-    )
-}
 
 
 class Preset(NamedTuple):
@@ -95,7 +54,7 @@ def names() -> list[str]:
     >>> "sac" in agents.names()
     True
     """
-    return list(_AGENTS)
+    return list(PATHS)
 
 
 def preset(agent: str, env: str | Env | None = None, *, hardware: str = "auto") -> Preset:
@@ -116,16 +75,16 @@ def preset(agent: str, env: str | Env | None = None, *, hardware: str = "auto") 
     values = _entry(_tables_for(kind, name, hardware), name)
     steps = values.pop("steps")
     values.pop({"dpo": "clip", "mdpo": "clip", "mappo": "share_network"}.get(kind, ""), None)
-    if "critic_sizes" in values and not hasattr(_AGENTS[kind], "critic_sizes"):
+    if "critic_sizes" in values and not hasattr(agent_class(kind), "critic_sizes"):
         sizes = tuple(values.pop("critic_sizes"))
         values["critic_network"] = networks.MLP(sizes, values["activation"])
-    return Preset(_AGENTS[kind](**values), steps)
+    return Preset(agent_class(kind)(**values), steps)
 
 
 def _kind(agent: str) -> str:
-    kind = next((name for name in _AGENTS if _letters(name) == _letters(agent)), None)
+    kind = next((name for name in PATHS if _letters(name) == _letters(agent)), None)
     if kind is None:
-        raise unknown("agent", agent, _AGENTS)
+        raise unknown("agent", agent, PATHS)
     return kind
 
 

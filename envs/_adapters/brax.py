@@ -1,7 +1,9 @@
 """Adapter for Brax's physics."""
 
 import copy
+import functools
 import inspect
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._core import Env
+from jaxrl._utils import garbage
 from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.envs._adapters import time_limits
 from jaxrl.envs._adapters.cache import build_once, options_of
@@ -16,6 +19,8 @@ from jaxrl.envs._adapters.physics import FIELDS, PhysicsEnv, precise, quiet, use
 from jaxrl.envs._wrappers.info import keep_info
 
 PREFIX = "brax/"
+_NAMES = """ant halfcheetah hopper humanoid humanoidstandup inverted_pendulum
+inverted_double_pendulum pusher reacher swimmer walker2d"""
 _FALLS = "brax.envs.inverted_pendulum.InvertedPendulum"  # which sets `time_out` when it falls
 _BACKENDS = ("generalized", "positional", "spring", "mjx")
 # Brax's own pipelines read these copies of the model's arrays.
@@ -140,7 +145,9 @@ def from_brax(env: Any, *, max_episode_steps: int | None = None, info: Sequence[
 
 
 def names() -> list[str]:
-    return [PREFIX + name for name in _brax_envs()._envs if name != "fast"]  # a test dummy
+    """With any that the user has registered, but without importing Brax, which takes a second."""
+    registered = getattr(sys.modules.get("brax.envs"), "_envs", _NAMES.split())
+    return [PREFIX + name for name in registered if name != "fast"]  # a test dummy
 
 
 def make(name: str, params: dict[str, Any]) -> Env:
@@ -169,8 +176,9 @@ class _NumpyWithOldClip:
         return jnp.clip(x, a_min, a_max)
 
 
+@functools.cache
 def _brax_envs() -> Any:
-    with quiet(), jax.ensure_compile_time_eval():
+    with quiet(), jax.ensure_compile_time_eval(), garbage.importing():
         import brax.envs
         import brax.fluid
 

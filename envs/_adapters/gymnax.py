@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxrl._core import Box, Discrete, Env, MultiDiscrete, Space, field, map_spaces
 from jaxrl._core.env import as_reward
+from jaxrl._utils import garbage
 from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.envs._adapters import drawing, late
 from jaxrl.envs._adapters import gymnax_limits as limits
@@ -249,7 +250,8 @@ def make(name: str, params: dict[str, Any]) -> Env:
 @functools.cache
 def _gymnax() -> Any:
     # These take longer to import than JAX does.
-    with late.put_off("matplotlib", "matplotlib.pyplot", "matplotlib.colors", "seaborn"):
+    drawers = "matplotlib", "matplotlib.pyplot", "matplotlib.colors", "seaborn"
+    with late.put_off(*drawers), garbage.importing():
         import gymnax
 
     return gymnax

@@ -14,6 +14,7 @@ from jaxrl._cli import data, flags, stored, train
 from jaxrl._cli.settings import Settings
 from jaxrl._parallel import compiled
 from jaxrl._utils.errors import CheckpointError, ConfigError, NonFiniteError, unknown, warn
+from jaxrl.agents._catalog import agent_class
 
 
 class _Parser(argparse.ArgumentParser):
@@ -139,7 +140,7 @@ def _list(options: argparse.Namespace) -> None:
     """List agents and envs."""
     print("Agents")
     for name in agents.names():
-        summary = type(agents.preset(name).agent).__doc__ or ""
+        summary = agent_class(name).__doc__ or ""
         print(f"  {name:<15}{summary.splitlines()[0]}")
     print("Environments")
     for name in envs.names():

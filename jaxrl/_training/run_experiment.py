@@ -16,6 +16,7 @@ from jaxrl._training.signals import Signals
 from jaxrl._training.snapshot import Snapshot
 from jaxrl._training.sweep import result_of
 from jaxrl._training.trainer import Trainer
+from jaxrl._utils import garbage
 from jaxrl._utils.errors import CheckpointError, warn
 
 
@@ -51,7 +52,8 @@ def run_experiment(
         kernels = "xla"
         for group in groups:
             batching.begun(group, snapshots.values())
-            compiled = batching.check(experiment, group, devices)
+            with garbage.paused():
+                compiled = batching.check(experiment, group, devices)
             if writer is not None and compiled.is_fused:
                 kernels = "fused"
             del compiled  # which holds the data on the devices
@@ -60,9 +62,10 @@ def run_experiment(
         left = batching.batches(experiment, groups, snapshots, devices, budget, writer is not None)
         for members, size in left:
             first = members[0].number
-            compiled = experiment.trace(members, devices, size)
-            compiled.compile()
-            compiled.check_fits(is_compiled=True)
+            with garbage.paused():
+                compiled = experiment.trace(members, devices, size)
+                compiled.compile()
+                compiled.check_fits(is_compiled=True)
             start = _start(experiment, members, snapshots.get(first))
             with signals.deferred(), contextlib.closing(reporter):
                 compile_s = time.perf_counter() - since

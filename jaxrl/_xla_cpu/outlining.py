@@ -51,7 +51,9 @@ def outline(module: Any) -> None:
 
 
 def _run(passes: str, module: Any) -> None:
-    passmanager.PassManager.parse(f"builtin.module({passes})").run(module.operation)
+    manager = passmanager.PassManager.parse(f"builtin.module({passes})")
+    manager.enable_verifier(False)  # as XLA verifies the result
+    manager.run(module.operation)
 
 
 def _inline(block: Any, functions: Any) -> None:
@@ -158,9 +160,10 @@ def _call(module: Any, members: list[Any], needed: set[Any], before: Any) -> Any
     operations, inputs = _with_their_views(members)
     outputs = [value for each in members for value in each.results if value in needed]
     with ir.InsertionPoint(before):
-        argument = hlo.TupleOp([hlo.constant(ir.DenseElementsAttr.get(np.zeros((), np.int32))), *inputs])
+        zero = hlo.constant(ir.DenseElementsAttr.get(np.zeros((), np.int32)))
+        argument = hlo.TupleOp([zero, *inputs])
     name = f"small_{len(module.body.operations)}"
-    kind = [argument.result.type], [x.type for x in (argument.operands[0], *outputs)]
+    kind = [argument.result.type], [x.type for x in (zero, *outputs)]
     function = func.FuncOp(name, kind, visibility="private", ip=ir.InsertionPoint(module.body))
     with ir.InsertionPoint(function.add_entry_block()):
         first, *given = (

@@ -1,13 +1,15 @@
 """The extension protocol."""
 
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import distrax
 import jax
 
 from jaxrl._core import Source, Spec, Struct
 from jaxrl.parts.updates import Metrics, Obs
 from jaxrl.sources import Rollout
+
+if TYPE_CHECKING:
+    import distrax
 
 HOOKS = "observe", "rewards", "advantages", "loss", "update"  # in the order in which they run
 
@@ -60,7 +62,7 @@ class Extension(Struct):
         """New advantages for PPO and its kin, shaped (time, env), before they are standardised."""
         return advantage
 
-    def loss(self, state: Any, policy: distrax.Distribution, obs: Obs) -> jax.Array | float:
+    def loss(self, state: Any, policy: "distrax.Distribution", obs: Obs) -> jax.Array | float:
         """A scalar to add to the actor's loss. `policy` is that of the raw observations `obs`.
 
         Its actions are in agent units. For Q-learning it is the softmax of the values, and for a

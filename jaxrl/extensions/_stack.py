@@ -2,9 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import distrax
 import jax
 import jax.numpy as jnp
 
@@ -16,6 +15,9 @@ from jaxrl.extensions._base import HOOKS, Extension
 from jaxrl.parts import batches, schedules
 from jaxrl.parts.updates import Metrics, Obs
 from jaxrl.sources import Replay, Rollout, Rollouts, Sequences, Transitions
+
+if TYPE_CHECKING:
+    import distrax
 
 _STREAM = 2**31  # folded into the agent's key, far from the numbers that splitting it uses
 _WHY_SKIPPED = {
@@ -173,12 +175,14 @@ def _shaped_like(like: jax.Array, result: Any, extension: Extension) -> jax.Arra
     return jnp.asarray(result, like.dtype)
 
 
-def _as_distribution(policy: Any, spec: Spec) -> distrax.Distribution:
+def _as_distribution(policy: Any, spec: Spec) -> "distrax.Distribution":
     if not isinstance(policy, jax.Array):
         return policy
+    from jaxrl.parts._layers import distributions  # which is slow to import
+
     if isinstance(spec.action, Box):
-        return distrax.Independent(distrax.Normal(policy, jnp.ones_like(policy)), policy.ndim - 1)
-    return distrax.Categorical(logits=policy)
+        return distributions.normal(policy, jnp.ones_like(policy))
+    return distributions.categorical(policy)
 
 
 def _with_states(agent: Any, state: Any, clock: Clock) -> list[tuple[Extension, Any]]:

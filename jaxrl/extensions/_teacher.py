@@ -2,9 +2,8 @@
 
 import dataclasses
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import distrax
 import jax
 import optax
 
@@ -18,6 +17,9 @@ from jaxrl.extensions._base import Extension
 from jaxrl.parts import networks
 from jaxrl.parts.schedules import Scheduled
 from jaxrl.parts.updates import Metrics, Obs
+
+if TYPE_CHECKING:
+    import distrax
 
 
 class Teacher(Extension):
@@ -53,7 +55,7 @@ class Teacher(Extension):
             raise ConfigError("A teacher sees single observations, so it cannot be recurrent.")
         return key
 
-    def loss(self, state: jax.Array, policy: distrax.Distribution, obs: Obs) -> jax.Array:
+    def loss(self, state: jax.Array, policy: "distrax.Distribution", obs: Obs) -> jax.Array:
         space = self.policy.action_space
         if isinstance(space, Box):  # Samples pile up at the bounds, and would pull a tanh there.
             error = policy.mode() - to_agent_action(space, self.policy(obs))

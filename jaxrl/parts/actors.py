@@ -5,9 +5,8 @@ no probability to an action that the observation's "action_mask" forbids.
 """
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import distrax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -15,8 +14,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrl._core import Box, Discrete, Space, masks
-from jaxrl.parts._layers.categorical import categorical
 from jaxrl.parts.networks import Network, dense, features_of, flat, per_action, unprivileged
+
+if TYPE_CHECKING:
+    import distrax
 
 __all__ = [
     "Actor",
@@ -29,6 +30,13 @@ __all__ = [
     "epsilon_greedy",
     "masked",
 ]
+
+
+def _distributions() -> Any:
+    """distrax imports all of TensorFlow Probability, which SAC and DQN can do without."""
+    from jaxrl.parts._layers import distributions
+
+    return distributions
 
 
 def _outputs(features: Any, *shape: int) -> jax.Array:
@@ -57,7 +65,9 @@ class PolicyHead(nn.Module):
     action_space: Space
 
     @nn.compact
-    def __call__(self, features: jax.Array, mask: jax.Array | None = None) -> distrax.Distribution:
+    def __call__(
+        self, features: jax.Array, mask: jax.Array | None = None
+    ) -> "distrax.Distribution":
         space = self.action_space
 
         if isinstance(space, Box):
@@ -65,13 +75,12 @@ class PolicyHead(nn.Module):
             log_std = self.param(
                 "log_std", nn.initializers.constant(-0.5), space.shape, jnp.float32
             )
-            normal = distrax.Normal(mean, jnp.broadcast_to(jnp.exp(log_std), mean.shape))
-            return distrax.Independent(normal, len(space.shape))
+            return _distributions().normal(mean, jnp.exp(log_std))
         if isinstance(space, Discrete):
-            return categorical(masked(_outputs(features, space.n), mask))
+            return _distributions().categorical(masked(_outputs(features, space.n), mask))
         exists = jnp.arange(max(space.sizes))[None] < jnp.array(space.sizes)[:, None]
         logits = masked(_outputs(features, *exists.shape), exists[None] if mask is None else mask)
-        return distrax.Independent(categorical(logits), 1)
+        return _distributions().categoricals(logits)
 
 
 class Actor(Network):
@@ -85,7 +94,7 @@ class Actor(Network):
     torso: nn.Module
 
     @nn.compact
-    def __call__(self, obs: Any) -> distrax.Distribution:
+    def __call__(self, obs: Any) -> "distrax.Distribution":
         space = self.action_space
         features = features_of(self.torso, unprivileged(obs))
         return PolicyHead(space, name="policy")(features, masks.of_inputs(space, obs))
@@ -105,12 +114,12 @@ class ActorCritic(Network):
     critic: nn.Module | None = None
 
     @nn.compact
-    def __call__(self, obs: Any) -> tuple[distrax.Distribution, jax.Array]:
+    def __call__(self, obs: Any) -> tuple["distrax.Distribution", jax.Array]:
         policy, features = self.policy_and_features(obs)
         return policy, dense(1, 1.0, name="value")(features)[:, 0]
 
     @nn.nowrap
-    def policy_and_features(self, obs: Any) -> tuple[distrax.Distribution, jax.Array]:
+    def policy_and_features(self, obs: Any) -> tuple["distrax.Distribution", jax.Array]:
         """The distribution and the critic's features, for a subclass with other value heads."""
         space = self.action_space
         features = features_of(self.actor, unprivileged(obs))
@@ -166,7 +175,8 @@ class SquashedNormal:
 
     def _log_prob(self, noise: jax.Array, raw: jax.Array) -> jax.Array:
         log_prob = jax.scipy.stats.norm.logpdf(noise) - self._log_std
-        return flat(log_prob - distrax.Tanh().forward_log_det_jacobian(raw)).sum(axis=1)
+        log_slope = 2 * (math.log(2) - raw - nn.softplus(-2 * raw))  # of tanh
+        return flat(log_prob - log_slope).sum(axis=1)
 
 
 class SoftActor(Network):
@@ -180,11 +190,12 @@ class SoftActor(Network):
     torso: nn.Module
 
     @nn.compact
-    def __call__(self, obs: Any) -> SquashedNormal | distrax.Distribution:
+    def __call__(self, obs: Any) -> "SquashedNormal | distrax.Distribution":
         space = self.action_space
         features = features_of(self.torso, unprivileged(obs))
         if isinstance(space, Discrete):
-            return categorical(masked(_outputs(features, space.n), masks.of_inputs(space, obs)))
+            logits = masked(_outputs(features, space.n), masks.of_inputs(space, obs))
+            return _distributions().categorical(logits)
         mean, raw_std = jnp.unstack(_outputs(features, 2, *space.shape), axis=1)
         # A smooth bound to [-5, 2], since a clip would lose the gradient. It starts near -0.6.
         return SquashedNormal(mean, -5 + 7 * nn.sigmoid(raw_std + 0.5))
@@ -204,15 +215,14 @@ class BoundedActor(Network):
     torso: nn.Module
 
     @nn.compact
-    def __call__(self, obs: Any) -> distrax.Distribution:
+    def __call__(self, obs: Any) -> "distrax.Distribution":
         space = self.action_space
         features = features_of(self.torso, unprivileged(obs))
         if not isinstance(space, Box):
             return PolicyHead(space)(features, masks.of_inputs(space, obs))
         mean = jnp.tanh(_outputs(features, *space.shape))
         log_std = self.param("log_std", nn.initializers.zeros, space.shape, jnp.float32)
-        std = jnp.broadcast_to(jnp.exp(jnp.clip(log_std, -5, 2)), mean.shape)
-        return distrax.Independent(distrax.Normal(mean, std), len(space.shape))
+        return _distributions().normal(mean, jnp.exp(jnp.clip(log_std, -5, 2)))
 
 
 class DeterministicActor(Network):

@@ -5,9 +5,8 @@ A layer maps `(memory, x, start)` to `(outputs, memory after the last step)`. `m
 """
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import distrax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -19,6 +18,9 @@ from jaxrl.parts import batches
 from jaxrl.parts.actors import PolicyHead, masked
 from jaxrl.parts.critics import QNetwork
 from jaxrl.parts.networks import MLP, Network, dense, features_of, flat, orthogonal, unprivileged
+
+if TYPE_CHECKING:
+    import distrax
 
 __all__ = [
     "GRU",
@@ -149,7 +151,7 @@ class RecurrentActorCritic(Network):
     @nn.compact
     def __call__(
         self, memory: jax.Array, obs: Any, start: jax.Array
-    ) -> tuple[distrax.Distribution, jax.Array, jax.Array]:
+    ) -> tuple["distrax.Distribution", jax.Array, jax.Array]:
         obs = batches.flatten(obs)
         features = []
         memories = []

@@ -22,7 +22,7 @@ from jaxrl.parts import (
     schedules,
     updates,
 )
-from jaxrl.parts._layers.categorical import categorical
+from jaxrl.parts._layers.distributions import categorical
 
 KEY = jax.random.key(0)
 

@@ -22,8 +22,9 @@ from jaxrl._compile import tracing
 from jaxrl._loop.problem import Problem
 from jaxrl._parallel.compiled import CompiledLoop
 from jaxrl._parallel.population import Population
-from jaxrl._xla_cpu import layers, options, small_matmul, threefry
-from jaxrl.parts import actors, batches, critics, networks, optimizers
+from jaxrl._xla_cpu import layers, options, outlining, small_matmul, threefry
+from jaxrl.parts import batches, critics, networks, optimizers
+from jaxrl.parts._layers import distributions
 
 TURNS, SECONDS = 15, 0.15
 
@@ -69,6 +70,7 @@ def permutations(key: jax.Array, size: int, num_minibatches: int, epochs: int) -
 
 #: How to do without each, and a workload on which it gains most.
 PIECES: dict[str, tuple[Callable[[], Any], str]] = {
+    "outlining": (swap(outlining, "outline", lambda _: None), "ppo sac ppo-32-seeds"),
     "threefry": (swap(threefry, "RULES", ()), "sac"),
     "small-matmuls": (swap(small_matmul, "RULES", ()), "sac-16-seeds"),
     "options": (swap(options, "choose", lambda *_: {}), "ppo sac iql ppo-32-seeds"),  # all four
@@ -79,7 +81,7 @@ PIECES: dict[str, tuple[Callable[[], Any], str]] = {
     "stored-transposes": (swap(layers, "_matmul", jax.numpy.matmul), "ppo-32-seeds"),
     "patches": (swap(networks, "convolve", jax.lax.conv_general_dilated), "ppo-breakout-cnn"),
     "users-layers": (swap(layers, "_HOOKS", {}), "ppo-breakout-own-cnn"),
-    "categorical": (swap(actors, "categorical", distrax.Categorical), "ppo-32-seeds"),
+    "categorical": (swap(distributions, "categorical", distrax.Categorical), "ppo-32-seeds"),
     "pieces": (swap(batches, "_CACHED", 2**20), "cql-2-seeds"),
     "shuffle": (swap(batches, "minibatch_indices", permutations), "ppo-32-seeds"),
     "copied-inputs": (swap(critics, "_VECTORS", 0), "sac-16-seeds"),

@@ -1,4 +1,4 @@
-"""A categorical distribution that is fast for few classes."""
+"""The actors' distributions that are distrax's, with a categorical that is fast for few classes."""
 
 import functools
 import itertools
@@ -8,6 +8,16 @@ import jax
 import jax.numpy as jnp
 
 _FEW = 8  # An axis this short, or shorter, does not fill a vector register.
+
+
+def normal(mean: jax.Array, std: jax.Array) -> distrax.Independent:
+    """For a batch."""
+    each = distrax.Normal(mean, jnp.broadcast_to(std, mean.shape))
+    return distrax.Independent(each, mean.ndim - 1)
+
+
+def categoricals(logits: jax.Array) -> distrax.Independent:
+    return distrax.Independent(categorical(logits), 1)
 
 
 def categorical(logits: jax.Array) -> distrax.Categorical:
