@@ -44,6 +44,7 @@ BENCH := $(if $(ACCELERATOR),$(PYTHON) tools/benchmarks/wheelhouse.py run,$(BIN)
 bench: $(if $(ACCELERATOR),,setup)
 	$(BENCH) tools/benchmarks/race.py $(if $(MERGE),--merge "$(MERGE)")
 	$(if $(MERGE),,$(BENCH) tools/benchmarks/scaling.py)
+	$(if $(MERGE),,$(BENCH) tools/benchmarks/width.py)
 
 bench-compile: .venv-h100/.installed
 	.venv-h100/bin/python tools/benchmarks/counts.py $(if $(ROWS),--only $(ROWS))

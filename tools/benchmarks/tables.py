@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import goal_tables
+import width_table
 from peers import PEERS
 from workloads import COUNTED, WORKLOADS
 
@@ -41,6 +42,8 @@ def record(docs: Path, news: dict[str, Any]) -> None:
         earlier = stored.get("counts", {})
         is_alike = earlier.get("jax") == news["counts"]["jax"]
         stored["counts"] = _updated(earlier if is_alike else {}, news["counts"])
+    if "width" in news:
+        stored["width"] = width_table.updated(stored.get("width", {}), news["width"])
     write(file, stored)
     parts = written(json.loads(file.read_text()))
     if not page.exists():
@@ -71,6 +74,7 @@ def written(stored: dict[str, Any]) -> dict[str, str]:
         "make bench, to a score, in short": to_a_score(stored["machines"], in_short=True),
         "make bench": "\n".join(section(*each) for each in stored["machines"].items()),
         "make bench, in short": _headlines(stored["machines"]),
+        "make bench, width": width_table.section(stored.get("width", {})),
         "make bench-compile": _counts(stored["counts"]) if "counts" in stored else "",
         "make bench-compile, registers": _registers(stored["counts"]) if "counts" in stored else "",
     }
