@@ -112,8 +112,15 @@ def jit(function: Callable[..., Any], static: Sequence[str] = ()) -> Callable[..
     jitted = jax.jit(function, static_argnames=static)
     traces = Cache(8)  # JAX takes several times as long to find one as a policy takes to act
 
+    def run(traced: Any, leaves: list[Any]) -> Any:
+        key = jaxprs.key(traced.jaxpr)
+        if (program := _small.get(key)) is None:
+            make_room()
+            program = _small.put(key, of_leaves(traced))
+        return traced.out_tree.unflatten(program(*leaves))
+
     @functools.wraps(function)
-    def call(*args: Any, version: int | None = None, **options: Any) -> Any:
+    def call(*args: Any, version: int | None = None, run: Any = run, **options: Any) -> Any:
         leaves, tree = jax.tree.flatten(args)
         # A result that does not exist is no NaN under this flag, which JAX's traces do not know.
         is_debugging = getattr(jax.config, "jax_debug_nans")  # noqa: B009
@@ -126,11 +133,7 @@ def jit(function: Callable[..., Any], static: Sequence[str] = ()) -> Callable[..
                 if len(traced.jaxpr.in_avals) > len(leaves):  # It closes over such values.
                     return jitted(*args, **options)
                 traces.put(types, traced)
-        key = jaxprs.key(traced.jaxpr)
-        if (program := _small.get(key)) is None:
-            make_room()
-            program = _small.put(key, of_leaves(traced))
-        return traced.out_tree.unflatten(program(*leaves))
+        return run(traced, leaves)
 
     return call
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._compile import tracing
+from jaxrl._compile import methods
 from jaxrl._core import (
     Agent,
     MultiDiscrete,
@@ -74,6 +74,8 @@ class Policy(Struct):
     def step(self, memory: Any, obs: Any, key: jax.Array | None = None) -> tuple[jax.Array, Any]:
         """Act with explicit memory. Returns `(action, memory)`."""
         spaces = self.spec.observation
+        if _is_on_host(obs) and is_space(spaces):
+            return _step(self, memory, _as_array(spaces, obs), key)
         if isinstance(obs, Mapping) and isinstance(spaces, dict):
             spaces = spaces if obs.keys() != unprivileged(spaces).keys() else unprivileged(spaces)
         try:
@@ -116,9 +118,15 @@ class Policy(Struct):
         return f"Policy({type(self.agent).__name__}, {self.action_space})"
 
 
-def _as_array(space: Space, x: Any) -> jax.Array:
+def _is_on_host(x: Any) -> bool:
+    """Whether it is numbers in NumPy, which a program takes faster than `jnp.asarray` does."""
+    return type(x) is np.ndarray and x.dtype.kind in "biuf"
+
+
+def _as_array(space: Space, x: Any) -> Any:
     """Choices may come as a grid or as a vector, whichever the space has."""
-    x = jnp.asarray(x, space.dtype)
+    # A copy, as the caller may write to its array before the program has read it.
+    x = x.astype(space.dtype) if _is_on_host(x) else jnp.asarray(x, space.dtype)
     if isinstance(space, MultiDiscrete) and x.shape[-len(space.shape) :] != space.shape:
         for batch in (x.shape[:axes] for axes in reversed(range(x.ndim))):
             if math.prod(x.shape[len(batch) :]) == math.prod(space.shape):
@@ -126,7 +134,7 @@ def _as_array(space: Space, x: Any) -> jax.Array:
     return x
 
 
-@tracing.jit
+@methods.jit
 def _step(policy: Policy, memory: Any, obs: Any, key: jax.Array | None) -> tuple[jax.Array, Any]:
     spaces = policy.spec.observation
     given = {name: spaces[name] for name in obs} if isinstance(spaces, dict) else spaces

@@ -42,6 +42,13 @@ def _recurrent_policy() -> Sides:
     return ours, timed(lambda: act(params, obs, hidden)[0], 1000)
 
 
+@row("policy-loop", "`policy(obs)` and a step of Gymnasium's CartPole", f"{_MLP}, and that step")
+def _playing() -> Sides:
+    params = plain.weights(Network(2), np.ones(4, np.float32))
+    act = jax.jit(lambda params, obs: Network(2).apply(params, obs).argmax())
+    return plain.playing(trained().policy), plain.playing(lambda obs: act(params, obs))
+
+
 @row("policy-image", "`policy(obs)`, one of 84x84x4", "A jitted CNN of that size")
 def _image_policy() -> Sides:
     obs = np.ones((84, 84, 4), np.uint8)

@@ -75,6 +75,14 @@ def acting(network: nn.Module, obs: np.ndarray, calls: int) -> Side:
     return timed(lambda: act(params, obs), calls)
 
 
+def playing(act: Callable[[np.ndarray], jax.Array]) -> Side:
+    import gymnasium
+
+    env = gymnasium.wrappers.Autoreset(gymnasium.make("CartPole-v1"))
+    seen = [env.reset(seed=0)[0]]
+    return timed(lambda: seen.append(env.step(int(act(seen.pop())))[0]), 1000)
+
+
 def rollout(env: Any, network: nn.Module, num_envs: int, steps: int, keeps: bool = False) -> Any:
     """A function that scans the gymnax env within `env`, where `network` samples the actions."""
     inner = env.unwrapped
