@@ -21,7 +21,7 @@ _NOT_TAKEN = "num_envs", "batch_size", "seed", "env_seed", "max_num_players"
 
 
 class EnvPoolEnv(GymnasiumEnv):
-    def open(self, count: int, seeds: Sequence[int]) -> Simulators:
+    def _open(self, count: int, seeds: Sequence[int], most_processes: int) -> Simulators:
         return _Pool(_open(self.name, self._options, seeds_of(count, seeds)), self, None)
 
     def _for_scoring(self) -> HostEnv:

@@ -73,15 +73,25 @@ class GymnasiumEnv(_Adapter):
         return self.recipe, self.max_episode_steps, self.info_keys, self.masks_from
 
     def open(self, count: int, seeds: Sequence[int]) -> Simulators:
+        return self._open(count, seeds, most_processes=len(seeds))
+
+    def open_for_training(self, count: int, seeds: Sequence[int]) -> Simulators:
+        return self._open(count, seeds, most_processes=resources.cores())
+
+    def _open(self, count: int, seeds: Sequence[int], most_processes: int) -> Simulators:
         from gymnasium.vector import SyncVectorEnv
 
         make = functools.partial(_open, self.name, self._options)
+
+        def here(seeds: list[int]) -> Simulators:
+            return VectorSimulators(SyncVectorEnv([make] * len(seeds)), self, seeds)
+
         each = seeds_of(count, seeds)
-        if (processes := min(len(seeds), resources.cores(), len(each) // _FEWEST)) > 1:
+        if (processes := min(most_processes, resources.cores(), len(each) // _FEWEST)) > 1:
             with make() as sample:
                 if workers.can_serve(sample.spec):
-                    return workers.pool(self, sample, each, processes)
-        return VectorSimulators(SyncVectorEnv([make] * len(each)), self, each)
+                    return workers.pool(self, sample, each, processes, here)
+        return here(each)
 
     @property
     def _options(self) -> dict[str, Any]:

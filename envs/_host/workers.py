@@ -1,9 +1,11 @@
-"""Gymnasium's costly simulators in other processes, so that a population uses every core."""
+"""Gymnasium's costly simulators in other processes, so that training uses every core."""
 
 import contextlib
+import itertools
 import pickle
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +25,15 @@ def can_serve(spec: Any) -> bool:
     return all(isinstance(x, int | float | str | tuple | None) for x in spec.kwargs.values())
 
 
-def pool(env: HostEnv, sample: Any, seeds: list[int], processes: int) -> Simulators:
-    """An env like `sample` for each seed."""
-    shares = [share.tolist() for share in np.array_split(seeds, processes)]
+def pool(
+    env: HostEnv, sample: Any, seeds: list[int], processes: int, here: Callable[..., Simulators]
+) -> Simulators:
+    """An env like `sample` for each seed. This process, in place of waiting, steps a share."""
+    own, *shares = (share.tolist() for share in np.array_split(seeds, processes))
     with contextlib.ExitStack() as stack:  # All start before any is waited for.
         workers = [stack.enter_context(contextlib.closing(Worker(sample, len(x)))) for x in shares]
-        joined = Joined(map(WorkerSimulators, workers, [env] * processes, shares))
+        others = map(WorkerSimulators, workers, [env] * len(shares), shares)
+        joined = Joined(itertools.chain([here(own)], others))
         stack.pop_all()
     return joined
 

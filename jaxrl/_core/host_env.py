@@ -41,6 +41,10 @@ class HostEnv(Env):
         """`count` running episodes for each seed, as one batch. No seed's depend on the others'."""
         raise NotImplementedError
 
+    def open_for_training(self, count: int, seeds: Sequence[int]) -> "Simulators":
+        """`open`, for so long a time that a slow start pays."""
+        return self.open(count, seeds)
+
     def _for_scoring(self) -> "HostEnv":
         """Without what eases training but would change a score, such as Atari's clipped rewards.
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+from contextlib import closing
 
 import gymnasium
 import jax
@@ -15,6 +16,7 @@ from helpers import Fixed, assert_close, identical, small, stop_at
 
 import jaxrl
 from jaxrl import ConfigError, envs
+from jaxrl._utils import resources
 from jaxrl.agents import DQN, GRPO, PPO, SAC, RecurrentPPO
 from jaxrl.sources import Collector, Replay
 from jaxrl.sources._collecting.python_env import serving
@@ -243,6 +245,17 @@ def test_each_member_of_a_sweep_is_its_solo_run(name, devices):
     )
     assert_close(*((x.state.agent, x.returns, x.metrics) for x in (member, solo)), 1e-2, 1e-3)
     assert "final_is_success" not in member.metrics
+    assert psutil.Process().children() == before
+
+
+def test_one_run_steps_costly_simulators_in_several_processes(monkeypatch):
+    monkeypatch.setattr(resources, "cores", lambda: 2)
+    env = envs.make("gymnasium/InvertedPendulum-v5")
+    before = psutil.Process().children()
+    with closing(env.open(17, [3])) as alone, closing(env.open_for_training(17, [3])) as shared:
+        assert len(psutil.Process().children()) == len(before) + 1
+        for action in np.random.default_rng(0).uniform(-3, 3, (20, 17, 1)):
+            np.testing.assert_equal(shared.step(action), alone.step(action))
     assert psutil.Process().children() == before
 
 

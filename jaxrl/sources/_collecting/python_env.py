@@ -216,7 +216,7 @@ class _Step:
         try:
             if (pool := session.pools.get(int(device))) is None:
                 with _opening:
-                    pool = env.open(action.shape[seeds.ndim], seeds.ravel().tolist())
+                    pool = env.open_for_training(action.shape[seeds.ndim], seeds.ravel().tolist())
                 session.pools[int(device)] = pool
                 got = HostStep.of_a_start(pool.obs, env.info_keys)
             elif seeds.ndim:  # A member that has failed is not to stop the others' simulators.

@@ -100,7 +100,7 @@ def _offline() -> Sides:
     "host-hopper",
     "PPO's with one update a rollout, on 16 of Gymnasium's Hopper",
     "The bare `SyncVectorEnv`",
-    *("Hopper-v5", 20_480),
+    *("Hopper-v5", 61_440),
     target=1.15,
 )
 def _on_host(name: str, steps: int) -> Sides:
