@@ -24,6 +24,14 @@ def copy_rows(values: np.ndarray, dtype: Any, index: np.ndarray | None = None) -
     return result
 
 
+def extremes(values: np.ndarray) -> tuple[Any, Any]:
+    """The `min` and `max` along the first axis, at which NumPy is slow if the rows are short."""
+    rows = rows_per_chunk(values)
+    chunks = (np.asfortranarray(values[i : i + rows]) for i in range(0, len(values), rows))
+    lows, highs = zip(*((x.min(axis=0), x.max(axis=0)) for x in chunks), strict=True)
+    return np.min(lows, axis=0), np.max(highs, axis=0)
+
+
 def rows_differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Which rows differ by more than saving them as text or in float32 explains."""
     differ = np.zeros(len(first), bool)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxrl._core import Box, Discrete, MultiDiscrete, Space, is_space, map_spaces
 from jaxrl._core.spaces import box_dtype, is_bounded, like, sizes_of
-from jaxrl._data.arrays import copy_rows
+from jaxrl._data.arrays import copy_rows, extremes
 from jaxrl._data.origin import Origin
 from jaxrl._utils.errors import ConfigError
 
@@ -39,7 +39,7 @@ def infer_observation(obs: Any, origin: Origin) -> Any:
 
 def infer_action(action: np.ndarray, discrete: bool | None, origin: Origin) -> tuple[Space, str]:
     """A space that holds `action`, and a note that says so."""
-    low, high = action.min(axis=0), action.max(axis=0)
+    low, high = extremes(action)
     space: Space
     if discrete is None:
         countable = action.ndim <= 2 and np.min(low) >= 0 and np.max(high) < _MOST_CHOICES

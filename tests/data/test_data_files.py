@@ -524,3 +524,11 @@ def test_iql_trains_on_the_door_demonstrations():
     assert all(np.isfinite(values).all() for values in run.metrics.values())
     for name in "actor_loss", "critic_loss", "action_error", "held_out_action_error":
         assert run.metrics[name][-10:].mean() < run.metrics[name][0] / 2
+
+
+def test_inferred_bounds_are_those_of_every_chunk():
+    action = np.full((200_000, 2), 0.5, np.float32)
+    action[[0, -1]] = [[-1, 4], [3, -2]]
+    zeros = np.zeros(len(action))
+    space = jaxrl.data.Dataset.from_arrays(zeros, action, zeros, zeros).action_space
+    assert (space.low.tolist(), space.high.tolist()) == ([-1, -2], [3, 4])
