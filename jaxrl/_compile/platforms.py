@@ -15,9 +15,23 @@ def tracing_for(platform: str | None) -> contextlib.AbstractContextManager[Any]:
     return _platform(platform)
 
 
+def tracing_where(*trees: Any) -> contextlib.AbstractContextManager[Any]:
+    """`tracing_for` the platform that holds these arrays, unless the caller decides."""
+    arrays = [x for x in jax.tree.leaves(trees) if isinstance(x, jax.Array)]
+    if _platform.value or any(isinstance(x, jax.core.Tracer) for x in arrays):
+        return contextlib.nullcontext()
+    found = {device.platform for x in arrays for device in x.devices()}
+    return tracing_for(found.pop()) if len(found) == 1 else contextlib.nullcontext()
+
+
 def default() -> str:
     """The platform of an enclosing `tracing_for`, or else that of JAX's devices."""
     return _platform.value or jax.default_backend()
+
+
+def is_cpu() -> bool:
+    """Whether only the CPU's forms are being traced."""
+    return bool(_platform.value == "cpu")
 
 
 def choose(*args: Any, cpu: Callable[..., Any], accelerator: Callable[..., Any]) -> Any:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._compile import tracing
+from jaxrl._compile import platforms, tracing
 from jaxrl._core import Agent, Env, HostEnv, Space, Spec, checks, field, masks, spaces
 from jaxrl._core.env import not_finite
 from jaxrl._core.env_check import check_traced
@@ -64,7 +64,8 @@ def collect(
     if isinstance(env, HostEnv):
         parts = list(_on_host(behaviour, env, key, env.width or lanes, steps))
     else:
-        parts = list(_compiled(behaviour, env, key, lanes, steps))
+        with platforms.tracing_where(behaviour, env, key):
+            parts = list(_compiled(behaviour, env, key, lanes, steps))
     columns = jax.tree.map(lambda *xs: np.concatenate(xs)[:steps], *parts)
     parts.clear()
     if behaviour.spec.has_mask:

@@ -77,9 +77,10 @@ def scored(
         played = python_env.run_episodes(policy, env._for_scoring(), seed, episodes, samples)
         found = {name: jnp.asarray(values) for name, values in played.items()}
     else:
-        found = _compiled_episodes(
-            policy, env, seed, episodes=episodes, samples=samples, info=bool(info)
-        )
+        with platforms.tracing_where(policy, env, seed):
+            found = _compiled_episodes(
+                policy, env, seed, episodes=episodes, samples=samples, info=bool(info)
+            )
     faults = {name: found.pop(name, False) for name in (masks.EMPTY, _OUTSIDE, _ENDLESS)}
     if not isinstance(found[RETURN], jax.core.Tracer):
         masks.check_none_empty(env, faults[masks.EMPTY])
