@@ -93,7 +93,9 @@ def _gram_schmidt(vectors: jax.Array) -> jax.Array:
             vector -= jnp.matmul(overlap, basis, precision="highest")
         return basis.at[i].set(vector / jnp.linalg.norm(vector))
 
-    return jax.lax.fori_loop(0, len(vectors), add, jnp.zeros_like(vectors))
+    # Flax traces an initialiser at each `apply`, where an export would unroll this loop.
+    with jax.disable_jit(False):
+        return jax.lax.fori_loop(0, len(vectors), add, jnp.zeros_like(vectors))
 
 
 def dense(size: int, scale: float = math.sqrt(2), **options: Any) -> nn.Dense:
