@@ -11,6 +11,7 @@ from jaxrl import _xla_cpu
 from jaxrl._compile import platforms
 
 _FEW = 8  # an axis this short, or shorter, does not fill a vector register
+_LONG = 32  # one this long fills several
 
 
 def fast_layers() -> contextlib.AbstractContextManager[Any]:
@@ -44,13 +45,7 @@ def convolve(
             pads = jax.lax.padtype_to_pads(x.shape[1:3], (height, width), strides, pads)
         edges = [(before, after, 0) for before, after in [(0, 0), *pads, (0, 0)]]
         x = jax.lax.pad(x, x.dtype.type(0), edges)
-        rows, columns = x.shape[1] - height + 1, x.shape[2] - width + 1
-        windows = [
-            x[:, i : i + rows : strides[0], j : j + columns : strides[1]]
-            for i in range(height)
-            for j in range(width)
-        ]
-        patches = jnp.concatenate(windows, axis=-1)
+        patches = _patches(x, (height, width), strides, axis=1)
         flat = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(patches.shape[-1], -1)
         return flat.reshape(*patches.shape[:3], -1)
 
@@ -61,6 +56,36 @@ def convolve(
     if x.ndim != 4 or set(factors) != {1} or not _xla_cpu.is_on():
         return native(x, kernel)
     return platforms.choose(x, kernel, cpu=over_patches, accelerator=native)
+
+
+def _patches(x: jax.Array, size: Any, strides: Any, axis: int) -> jax.Array:
+    """Each patch in place of the channels. Height, width and channels begin at `axis`."""
+    rows = x.shape[axis] - size[0] + 1
+    columns = x.shape[axis + 1] - size[1] + 1
+    before = (slice(None),) * axis
+    windows = [
+        x[*before, i : i + rows : strides[0], j : j + columns : strides[1]]
+        for i in range(size[0])
+        for j in range(size[1])
+    ]
+    return jnp.concatenate(windows, axis=axis + 2)
+
+
+def prefers_batch_last(images: jax.Array) -> bool:
+    return _xla_cpu.is_on() and platforms.is_cpu() and len(images) >= _LONG
+
+
+def convolve_batch_last(x: jax.Array, kernel: jax.Array, bias: jax.Array, stride: int) -> jax.Array:
+    """An unpadded convolution of (batch, height, width, channel), as (pixel, channel, batch).
+
+    A few channels fill no vector register, and a batch does. The dense layer that follows also
+    gets XLA's fast matmul for its gradient.
+    """
+    stored = jax.lax.optimization_barrier(x.reshape(len(x), -1).T).reshape(*x.shape[1:], len(x))
+    patches = _patches(stored, kernel.shape[:2], (stride, stride), axis=0)
+    patches = patches.reshape(-1, *patches.shape[2:])
+    weights = jax.lax.broadcast(kernel.reshape(-1, len(bias)).T, [len(patches)])
+    return weights @ patches + bias[None, :, None]
 
 
 def dense_dot(x: jax.Array, kernel: jax.Array, axes: Any, precision: Any = None) -> jax.Array:

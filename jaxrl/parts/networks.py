@@ -19,7 +19,7 @@ from jaxrl._core import Box, Spec, images, is_space, masks
 from jaxrl._core.spaces import unprivileged
 from jaxrl._core.spec import encode
 from jaxrl._utils.errors import ConfigError, unknown, warn
-from jaxrl._xla_cpu.layers import convolve, dense_dot
+from jaxrl._xla_cpu.layers import convolve, convolve_batch_last, dense_dot, prefers_batch_last
 from jaxrl.parts._layers.nnx import from_nnx
 from jaxrl.parts._layers.renorm import BatchRenorm
 from jaxrl.parts._layers.stateful import Network, Statistics, features_of
@@ -296,8 +296,19 @@ class CNN(nn.Module):
                 kernel_init=orthogonal(),
                 conv_general_dilated=convolve,
             )
+            # A function of the user's may treat the last axis as the channels.
+            is_plain = isinstance(self.activation, str) and self.dtype == x.dtype == "float32"
+            if short < 36 and is_plain and prefers_batch_last(x):
+                return self._with_batch_last(conv, x, stride)
             x = _activate(conv(x), self.activation, self.layer_norm)
         return x
+
+    @nn.nowrap
+    def _with_batch_last(self, conv: nn.Conv, x: jax.Array, stride: int) -> jax.Array:
+        conv(x[:1])  # which makes the weights, or checks them
+        x = convolve_batch_last(x, **conv.variables["params"], stride=stride)
+        x = nn.LayerNorm(reduction_axes=1, feature_axes=1)(x) if self.layer_norm else x
+        return _function_of(self.activation)(x).reshape(-1, x.shape[2]).T
 
 
 class _AnyLayoutCNN(CNN):

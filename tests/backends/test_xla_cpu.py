@@ -14,9 +14,11 @@ from parts.test_parts import KEY, normal
 
 import jaxrl
 from jaxrl import _xla_cpu, agents, envs
+from jaxrl._compile import platforms
 from jaxrl._utils import resources
 from jaxrl._xla_cpu import small_matmul
 from jaxrl._xla_cpu.layers import fast_layers
+from jaxrl.parts import networks
 
 
 def built(traced, options=None):
@@ -58,6 +60,30 @@ def test_the_fast_layers_are_flaxs(layer, shape, rewritten):
     assert_close(fast, usual)
     assert (fast_program != usual_program) == rewritten
     assert repr(layer) == before
+
+
+@pytest.mark.parametrize(
+    ("network", "shape", "rewritten"),
+    [
+        (networks.CNN((4,), "tanh"), (32, 5, 6, 3), True),
+        (networks.CNN((4,), layer_norm=True), (33, 18, 5, 2), True),  # with a stride
+        (networks.CNN((4,), nn.softmax), (32, 5, 6, 3), False),
+    ],
+)
+def test_a_cnn_is_the_same_with_its_batch_last(network, shape, rewritten):
+    obs = {"image": normal(*shape), "vector": normal(shape[0], 2)}
+    shapes = jax.eval_shape(network.init, KEY, obs)
+    params = jax.tree.map(lambda x: normal(*x.shape) / 8, shapes)
+
+    def with_gradients(platform):
+        function = jax.jit(jax.value_and_grad(lambda *a: jnp.sin(network.apply(*a)).sum(), (0, 1)))
+        with platforms.tracing_for(platform):
+            assert jax.eval_shape(lambda: network.init(KEY, obs)) == shapes
+            return function(params, obs), str(function.trace(params, obs).jaxpr)
+
+    fast, program = with_gradients("cpu")
+    assert_close(fast, with_gradients("gpu")[0], 1e-4, 1e-4)
+    assert (f",16,{shape[0]}]" in program) == rewritten
 
 
 def test_the_one_kernel_threefry_gives_jaxs_numbers():

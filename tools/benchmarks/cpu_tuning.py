@@ -14,7 +14,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 from run_jaxrl import agent_of, env_and_data
-from workloads import WORKLOADS
+from workloads import WORKLOADS, Workload
 
 import jaxrl
 from jaxrl import _xla_cpu
@@ -43,6 +43,7 @@ def with_network(name: str, network: Any) -> Any:
 WORK = WORKLOADS | {
     "ppo-breakout-cnn": with_network("ppo-breakout", "cnn"),
     "ppo-breakout-own-cnn": with_network("ppo-breakout", UsersCNN()),
+    "ppo-snake-4-seeds": Workload("ppo", "Snake-misc", 0, {}, 4, has_defaults=True),
     "cql-2-seeds": WORKLOADS["cql"]._replace(seeds=2),
 }
 
@@ -80,6 +81,7 @@ PIECES: dict[str, tuple[Callable[[], Any], str]] = {
     "eigen": (without_option("ynn"), "iql"),
     "stored-transposes": (swap(layers, "_matmul", jax.numpy.matmul), "ppo-32-seeds"),
     "patches": (swap(networks, "convolve", jax.lax.conv_general_dilated), "ppo-breakout-cnn"),
+    "batch-last": (swap(layers, "_LONG", 2**31), "ppo-snake-4-seeds"),
     "users-layers": (swap(layers, "_HOOKS", {}), "ppo-breakout-own-cnn"),
     "categorical": (swap(distributions, "categorical", distrax.Categorical), "ppo-32-seeds"),
     "pieces": (swap(batches, "_CACHED", 2**20), "cql-2-seeds"),
