@@ -85,7 +85,7 @@ class Network(nn.Module):
     def apply(self, variables: Any, *args: Any, **options: Any) -> Any:
         step = _step.get()
         trains = step is not None and any(variables is each for each in step.variables)
-        with _setting(_is_training, trains):
+        with _setting(_is_training, trains), nn.intercept_methods(_without_initializers):
             if step is None or not trains or options.keys() & {"rngs", "mutable"}:
                 return super().apply(variables, *args, **options)
             step.calls += 1
@@ -95,6 +95,15 @@ class Network(nn.Module):
             outputs, new = super().apply(variables, *args, rngs=rngs, mutable=kept, **options)
         variables.update({name: Statistics(new[name]) for name in kept})
         return outputs
+
+
+def _without_initializers(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    """Flax traces a kernel's initialiser at each call, only to check its shape."""
+    layer = context.module  # the copy that `apply` has bound, not the user's
+    is_plain = type(layer) in (nn.Dense, nn.Conv) and layer.scope is not None
+    if is_plain and layer.has_variable("params", "kernel"):
+        object.__setattr__(layer, "kernel_init", nn.initializers.zeros)
+    return method(*args, **kwargs)
 
 
 def features_of(torso: nn.Module, *inputs: Any) -> Any:
