@@ -29,6 +29,7 @@ def remove_damaged(folder: Path) -> None:
         checked = set(json.loads((folder / _CHECKED).read_text()))
     # The cache may be read-only, or another process may be removing the same entry.
     with contextlib.suppress(OSError, ConfigError):
+        folder.mkdir(parents=True, exist_ok=True)  # or the second process would add that file
         found = {path: path.stat() for path in folder.glob(_ENTRIES)}
         whole = set()
         end = time.monotonic() + _SECONDS

@@ -117,7 +117,8 @@ def _cache_on_disk() -> None:
         _cache_in(folder)
         prune(Path(folder))
         atexit.register(prune, Path(folder))
-    remove_damaged(Path(_setting("jax_compilation_cache_dir")))
+    if "://" not in (folder := _setting("jax_compilation_cache_dir")):
+        remove_damaged(Path(folder))
     # By default JAX skips what compiles in under a second, and evaluation often does.
     if _setting("jax_persistent_cache_min_compile_time_secs") == 1:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

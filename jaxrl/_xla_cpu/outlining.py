@@ -9,10 +9,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import func
-from jax.extend.mlir.dialects import stablehlo as hlo
 
 
 def _named(names: str) -> set[str]:
@@ -29,6 +27,8 @@ _ARITHMETIC = {"chlo.erf_inv", "chlo.square"} | _named(
 #: These fuse into whatever reads them, so each function gets a copy.
 _VIEWS = _named("broadcast_in_dim constant iota reshape slice transpose")
 _FREE = _named("constant reshape")  # even where they do not fuse
+_KEEP_NAN = _named("add multiply subtract")  # so that not even a factor of zero drops the other
+_UPDATE = "stablehlo.dynamic_update_slice"
 _WITH_BLOCKS = {"sdy.manual_computation"} | _named("case while")
 
 # In such a function, an operation that overwrites its operand is not vectorised.
@@ -97,9 +97,8 @@ def _outline_block(module: Any, block: Any, is_repeated: bool) -> None:
             if each not in small and (each.name not in _VIEWS or each.result in needed):
                 needed.update(_reads(each))
         if members := [each for each in reversed(level) if each in small]:
-            argument = _call(module, members, needed, end)
-            needed.update(argument.operands)
-            end = argument.operands[0].owner
+            end = _call(module, members, needed, end)
+            needed.update(end.operands)
 
 
 def _levels(operations: list[Any], end: Any, is_repeated: bool) -> tuple[list[list[Any]], set[Any]]:
@@ -131,16 +130,21 @@ def _levels(operations: list[Any], end: Any, is_repeated: bool) -> tuple[list[li
 
 
 def _is_small(operation: Any, is_repeated: bool, is_long: bool) -> bool:
+    if not all(_is_plain(value.type) for value in (*operation.operands, *operation.results)):
+        return False
     is_sum = operation.name == "stablehlo.reduce"
     value = operation.operands[0] if is_sum else operation.results[0]
-    if operation.name == "stablehlo.dynamic_update_slice":
-        value = operation.operands[1]
-    shape = value.type.shape
-    size = math.prod(shape)
-    if size <= _SMALL:
+    value = operation.operands[1] if operation.name == _UPDATE else value
+    if (size := _size(value)) <= _SMALL:
         return True
-    is_physics = is_long and shape[-1] < _SHORT
+    is_physics = is_long and value.type.shape[-1] < _SHORT
     return (is_physics or not is_repeated) and size <= (_LARGEST_SUM if is_sum else _LARGE)
+
+
+def _is_plain(kind: Any) -> bool:
+    """XLA rewrites empty arrays and narrow floats, together with all that is around them."""
+    element = kind.element_type
+    return 0 not in kind.shape and not (isinstance(element, ir.FloatType) and element.width < 32)
 
 
 def _reads(operation: Any) -> Iterator[Any]:
@@ -152,38 +156,55 @@ def _reads(operation: Any) -> Iterator[Any]:
 
 
 def _call(module: Any, members: list[Any], needed: set[Any], before: Any) -> Any:
-    """Calls a new function, for the results of `members` that are `needed`, and returns its tuple.
-
-    XLA aborts at a parameter that its simplifier has left unused. So there is only one: a tuple, of
-    which the first entry is handed back.
-    """
+    """A call of a new function, for those results of the `members` that are `needed`."""
     operations, inputs = _with_their_views(members)
     outputs = [value for each in members for value in each.results if value in needed]
-    with ir.InsertionPoint(before):
-        zero = hlo.constant(ir.DenseElementsAttr.get(np.zeros((), np.int32)))
-        argument = hlo.TupleOp([zero, *inputs])
+    # XLA aborts at a parameter that its simplifier has left unused, so any in doubt is handed back.
+    # For an array that is updated in place, that takes a copy.
+    read = _surely_read(operations, outputs)
+    returned = outputs + [value for value in inputs if value not in read]
     name = f"small_{len(module.body.operations)}"
-    kind = [argument.result.type], [x.type for x in (zero, *outputs)]
+    kind = [x.type for x in inputs], [x.type for x in returned]
     function = func.FuncOp(name, kind, visibility="private", ip=ir.InsertionPoint(module.body))
     with ir.InsertionPoint(function.add_entry_block()):
-        first, *given = (
-            hlo.get_tuple_element(function.arguments[0], i) for i in range(1 + len(inputs))
-        )
-        copies = dict(zip(inputs, given, strict=True))
+        copies = dict(zip(inputs, function.arguments, strict=True))
         for each in operations:
             new = each.clone()
             for i, value in enumerate(each.operands):
                 new.operands[i] = copies[value]
             copies.update(zip(each.results, new.results, strict=True))
-        func.ReturnOp([first, *(copies[value] for value in outputs)])
-    call = func.CallOp(function, [argument.result], ip=ir.InsertionPoint(before))
+        func.ReturnOp([copies[value] for value in returned])
+    call = func.CallOp(function, inputs, ip=ir.InsertionPoint(before))
     marks = {"xla_cpu_small_call": "true", "inlineable": "false"}
     call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(
         {key: ir.StringAttr.get(text) for key, text in marks.items()}
     )
-    for value, result in zip(outputs, call.results[1:], strict=True):
+    for value, result in zip(outputs, call.results, strict=False):
         value.replace_all_uses_with(result)
-    return argument
+    return call
+
+
+def _surely_read(operations: list[Any], outputs: list[Any]) -> set[Any]:
+    """The values that the outputs depend on, whatever is simplified."""
+    unwritten = {value: _size(value) for value in outputs}  # how many of its numbers count
+    for each in reversed(operations):
+        if not (count := unwritten.get(each.results[0], 0)):
+            continue
+        if each.name == _UPDATE:
+            unwritten[each.operands[0]] = max(count - _size(each.operands[1]), 0)
+        elif each.name == "stablehlo.reshape":
+            unwritten[each.operands[0]] = count
+        elif each.name in _KEEP_NAN and isinstance(each.result.type.element_type, ir.FloatType):
+            unwritten |= dict.fromkeys(each.operands, count)
+    return {value for value, count in unwritten.items() if count}
+
+
+def _made_by(value: Any) -> str | None:
+    return value.owner.operation.name if isinstance(value, ir.OpResult) else None
+
+
+def _size(value: Any) -> int:
+    return math.prod(value.type.shape)
 
 
 def _with_their_views(members: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -196,7 +217,7 @@ def _with_their_views(members: list[Any]) -> tuple[list[Any], list[Any]]:
         for value in operation.operands:
             if value in known:
                 continue
-            if isinstance(value, ir.OpResult) and value.owner.operation.name in _VIEWS:
+            if _made_by(value) in _VIEWS:
                 add(value.owner.operation)
             else:
                 inputs.append(value)
