@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxrl._compile import platforms, tracing
 from jaxrl._core import Box, Env, field
 from jaxrl._core.env import as_reward
+from jaxrl._kernels import choice
 from jaxrl._utils.quiet import quiet_logs, quiet_mujoco
 
 _PARAMETERS = "gravity", "mass_scale", "friction_scale", "motor_scale"
@@ -38,7 +39,7 @@ class PhysicsEnv(Env):
 
     @property
     def observation_space(self) -> Any:
-        with tracing.current(), precise(), platforms.tracing_for(None):
+        with tracing.current(), _as_anywhere():
             start = _reset.eval_shape(self, jax.eval_shape(jax.random.key, 0))
         return jax.tree.map(lambda x: Box(shape=x.shape), start.obs)
 
@@ -47,7 +48,7 @@ class PhysicsEnv(Env):
         return Box(-1, 1, (self.unwrapped.action_size,))
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
-        with precise(), platforms.tracing_for(None):
+        with _as_anywhere():
             state = _reset(self, key)
         return state.obs, (state, jnp.int32(0))
 
@@ -56,7 +57,7 @@ class PhysicsEnv(Env):
 
     def _step_with_info(self, key: jax.Array, state: Any, action: Any) -> tuple[Any, Any]:
         before, elapsed = state
-        with precise(), platforms.tracing_for(None):
+        with _as_anywhere():
             after, timed_out = _step(self, before, action)
         info = after.info | after.metrics
         # Some envs add metrics in `step`, but a loop needs one structure.
@@ -99,6 +100,12 @@ class PhysicsEnv(Env):
 
 
 # Physics takes seconds to trace. Under `jit` that is done once a call, for all loops and platforms.
+
+
+@contextlib.contextmanager
+def _as_anywhere() -> Iterator[None]:
+    with precise(), platforms.tracing_for(None), choice.unfused():
+        yield
 
 
 @jax.jit

@@ -55,6 +55,13 @@ def fusing() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def unfused() -> Iterator[None]:
+    """For code that has no kernels, so that one trace of it serves under every choice."""
+    with setting("xla"), _fusing(None):
+        yield
+
+
 def insists(card: Card) -> bool:
     """Whether kernels are wanted even where XLA is faster."""
     return setting.value == "fused" or card == INTERPRETER
