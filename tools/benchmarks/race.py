@@ -107,6 +107,7 @@ def main() -> None:
         parser.error("--seeds and --repeats must be at least 1.")
     if options.merge:
         return merge(options.merge, options.docs)
+    sides.compile_sources()
     machine = describe_machine()
     is_cpu = machine["backend"] == "cpu"
     if is_cpu and shutil.which("nvidia-smi") and os.environ.get("JAX_PLATFORMS") != "cpu":

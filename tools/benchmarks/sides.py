@@ -1,5 +1,6 @@
 """Runs one side of a benchmark in a fresh process, with an empty compilation cache."""
 
+import compileall
 import json
 import os
 import subprocess
@@ -22,6 +23,12 @@ class Failed(Exception):
 
 class OutOfTime(Failed):
     pass
+
+
+def compile_sources() -> None:
+    """To bytecode, as pip does for the peers, and for jaxrl unless it is editable."""
+    for folder in "jaxrl", "agents", "envs":
+        compileall.compile_dir(peers.ROOT / folder, quiet=2)
 
 
 def run(

@@ -17,6 +17,7 @@ import jax
 import tables
 import width_table
 from machine import hardware
+from sides import compile_sources
 from width_rows import ROWS, Sides
 
 import jaxrl
@@ -44,6 +45,7 @@ def main() -> None:
     parser.add_argument("--cache", help="Of compiled programs, to keep. No row times compiling.")
     options = parser.parse_args()
     docs = options.docs.resolve()
+    compile_sources()
     with tempfile.TemporaryDirectory() as scratch:
         cache = os.path.abspath(options.cache or f"{scratch}/cache")
         jax.config.update("jax_compilation_cache_dir", cache)
