@@ -110,7 +110,8 @@ class CompiledLoop:
             memory.check_program(agent, training, self.size, **options)
         elif self.size == 1:
             programs = [training, *(each.jaxpr.jaxpr for each in self.traced_others())]
-            memory.check_peak(agent, self.peak_bytes - self.shared_bytes, programs, **options)
+            if not all(map(memory.is_small, programs)):  # The compiler is slow to say.
+                memory.check_peak(agent, self.peak_bytes - self.shared_bytes, programs, **options)
 
     def _interpret(self) -> None:
         """Under `jax.disable_jit`, each operation runs as Python reaches it."""

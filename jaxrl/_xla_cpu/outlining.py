@@ -148,9 +148,9 @@ def _is_plain(kind: Any) -> bool:
 
 
 def _reads(operation: Any) -> Iterator[Any]:
-    """A region may use values from around it."""
+    """A loop or a branch may use values from around it."""
     yield from operation.operands
-    for region in operation.regions:
+    for region in operation.regions if operation.name in _WITH_BLOCKS else ():
         for each in region.blocks[0].operations:
             yield from _reads(each.operation)
 

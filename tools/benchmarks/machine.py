@@ -21,6 +21,12 @@ def hardware() -> str:
     return f"{cores} core{'s' * (cores != 1)} of {name}"
 
 
+def backend() -> str:
+    import jax
+
+    return jax.default_backend()
+
+
 def usage() -> dict[str, Any]:
     """Where JAX has run, and the peak memory there: a device's own, or else the process's."""
     import jax

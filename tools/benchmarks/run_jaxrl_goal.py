@@ -1,6 +1,6 @@
 """jaxrl's side of the race to a score: `run_jaxrl_goal.py TASK SEED` prints one line of JSON."""
 
-import jax
+import machine
 import old_triton
 from goals import EPISODES, NUM_EVALS
 from stopwatch import Stopwatch
@@ -9,7 +9,7 @@ import jaxrl
 
 watch = Stopwatch()
 jaxrl.setup()
-if jax.default_backend() == "gpu":
+if machine.backend() == "gpu":
     old_triton.allow()
 agent, steps = jaxrl.agents.preset(watch.goal.agent, watch.goal.env)
 run = jaxrl.train(
