@@ -34,7 +34,6 @@ def choose(jaxpr: Any, local_devices: int, members: int) -> dict[str, Any]:
     chosen: dict[str, Any] = {
         "xla_disable_hlo_passes": ",".join(name for name in skip if skip[name]),
         "xla_cpu_prefer_vector_width": 512,  # where the processor has it
-        "xla_backend_optimization_level": 1,  # which compiles sooner, to code that is as fast
     }
     if no_core_is_free or not _keep_threads_awake(found):
         # The default schedule hands independent operations to other threads, which costs more than

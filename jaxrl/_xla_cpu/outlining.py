@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from jax.extend.mlir import ir, passmanager
-from jax.extend.mlir.dialects import func
+from jax.extend.mlir.dialects import func as _func
+
+func: Any = _func  # whose stubs lack its extensions
 
 
 def _named(names: str) -> set[str]:
@@ -29,7 +31,8 @@ _VIEWS = _named("broadcast_in_dim constant iota reshape slice transpose")
 _FREE = _named("constant reshape")  # even where they do not fuse
 _KEEP_NAN = _named("add multiply subtract")  # so that not even a factor of zero drops the other
 _UPDATE = "stablehlo.dynamic_update_slice"
-_WITH_BLOCKS = {"sdy.manual_computation"} | _named("case while")
+_LOOP = "stablehlo.while"
+_WITH_BLOCKS = {_LOOP, "sdy.manual_computation", "stablehlo.case"}
 
 # In such a function, an operation that overwrites its operand is not vectorised.
 _SMALL = 512  # numbers
@@ -43,9 +46,10 @@ def outline(module: Any) -> None:
     """Changes a lowered program in place."""
     with module.context, ir.Location.unknown():
         functions = ir.SymbolTable(module.operation)
-        main = functions["main"].entry_block
+        main = functions["main"].regions[0].blocks[0]
         _inline(main, functions)
         _run("symbol-dce,canonicalize,cse", module)  # XLA will not look across the new calls
+        _prepare(main)
         _outline_block(module, main, is_repeated=False)
         _run("canonicalize", module)  # which removes the originals
 
@@ -78,16 +82,56 @@ def _inline(block: Any, functions: Any) -> None:
                 _inline(region.blocks[0], functions)
 
 
-def _outline_block(module: Any, block: Any, is_repeated: bool) -> None:
-    *operations, end = (each.operation for each in block.operations)
-    for each in operations:
+def _prepare(block: Any) -> None:
+    for each in _operations(block):
         for region in each.regions:
             if each.name in _WITH_BLOCKS:
-                is_loop = each.name == "stablehlo.while"
-                _outline_block(module, region.blocks[0], is_repeated or is_loop)
+                _prepare(region.blocks[0])
             else:
-                for inner in list(region.blocks[0].operations):
-                    _take_in_constants(inner.operation, each)
+                for inner in _operations(region.blocks[0]):
+                    _take_in_constants(inner, each)
+        if each.name == _LOOP:
+            _hoist(each)
+
+
+def _hoist(loop: Any) -> None:
+    """Moves out the small operations that give the same at each turn, as XLA then cannot."""
+    body = loop.regions[1].blocks[0]
+    *operations, end = _operations(body)
+    carried = zip(body.arguments, end.operands, loop.operands, strict=True)
+    outside = {argument: first for argument, after, first in carried if argument == after}
+    varying = set(body.arguments) - outside.keys()
+    for each in operations:
+        is_view = each.name in _VIEWS
+        is_fixed = (is_view or each.name in _ARITHMETIC) and varying.isdisjoint(each.operands)
+        if not (is_fixed and (is_view or _is_small(each, is_repeated=True, is_long=False))):
+            varying.update(each.results)
+            continue
+        with ir.InsertionPoint(loop):
+            _copy(each, outside)
+        if not is_view:
+            for value in each.results:
+                value.replace_all_uses_with(outside.pop(value))
+            each.erase()
+
+
+def _operations(block: Any) -> list[Any]:
+    return [each.operation for each in block.operations]
+
+
+def _copy(operation: Any, copies: dict[Any, Any]) -> None:
+    """The copy reads the `copies` of its operands, where there are any, and adds its results."""
+    new = operation.clone()
+    for i, value in enumerate(operation.operands):
+        new.operands[i] = copies.get(value, value)
+    copies.update(zip(operation.results, new.results, strict=True))
+
+
+def _outline_block(module: Any, block: Any, is_repeated: bool) -> None:
+    *operations, end = _operations(block)
+    for each in operations:
+        for region in each.regions if each.name in _WITH_BLOCKS else ():
+            _outline_block(module, region.blocks[0], is_repeated or each.name == _LOOP)
     levels, small = _levels(operations, end, is_repeated)
     needed = set(end.operands)  # by a later function, or by what stays in this block
     for level in levels:
@@ -98,7 +142,6 @@ def _outline_block(module: Any, block: Any, is_repeated: bool) -> None:
                 needed.update(_reads(each))
         if members := [each for each in reversed(level) if each in small]:
             end = _call(module, members, needed, end)
-            needed.update(end.operands)
 
 
 def _levels(operations: list[Any], end: Any, is_repeated: bool) -> tuple[list[list[Any]], set[Any]]:
@@ -169,10 +212,7 @@ def _call(module: Any, members: list[Any], needed: set[Any], before: Any) -> Any
     with ir.InsertionPoint(function.add_entry_block()):
         copies = dict(zip(inputs, function.arguments, strict=True))
         for each in operations:
-            new = each.clone()
-            for i, value in enumerate(each.operands):
-                new.operands[i] = copies[value]
-            copies.update(zip(each.results, new.results, strict=True))
+            _copy(each, copies)
         func.ReturnOp([copies[value] for value in returned])
     call = func.CallOp(function, inputs, ip=ir.InsertionPoint(before))
     marks = {"xla_cpu_small_call": "true", "inlineable": "false"}
@@ -181,6 +221,7 @@ def _call(module: Any, members: list[Any], needed: set[Any], before: Any) -> Any
     )
     for value, result in zip(outputs, call.results, strict=False):
         value.replace_all_uses_with(result)
+    needed.update(inputs)
     return call
 
 

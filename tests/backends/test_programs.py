@@ -4,8 +4,12 @@ import contextlib
 import gc
 import mmap
 import sys
+import threading
 import weakref
+from unittest import mock
 
+import flax.errors
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +18,9 @@ import pytest
 from helpers import Fixed, counter_through
 
 import jaxrl
-from jaxrl import Box, agents, envs
+from jaxrl import Box, _xla_cpu, agents, envs
+from jaxrl._compile import tracing
+from jaxrl.parts import networks
 from jaxrl.tuning import Uniform
 
 pytestmark = pytest.mark.edits_code
@@ -205,3 +211,45 @@ def test_old_programs_and_traces_are_freed(monkeypatch):
 
 
 jitted_identity = jax.jit(lambda x: x)
+
+
+def test_training_does_not_wait_for_the_evaluation_to_compile(monkeypatch):
+    has_logged = threading.Event()
+    build = _xla_cpu.build
+
+    def held_back(traced, *args):
+        assert traced.fun_name != "_evaluate" or has_logged.wait(120)
+        return build(traced, *args)
+
+    monkeypatch.setattr(_xla_cpu, "build", held_back)
+    tracing.training.cache_clear()
+    agent = agents.PPO(num_envs=2, rollout_length=2, num_minibatches=1, hidden_sizes=())
+    options = {"steps": 16, "num_evals": 1, "callback": lambda _: has_logged.set()}
+    assert jaxrl.train(agent, envs.probes.Constant(), **options).returns.tolist() == [5]
+
+
+def test_physics_is_traced_once_for_the_check_the_training_and_the_evaluation(monkeypatch):
+    env = envs.make("brax/inverted_pendulum", backend="spring")
+    spies = {name: mock.Mock(wraps=getattr(env.unwrapped, name)) for name in ("reset", "step")}
+    for name, spy in spies.items():
+        spy.__module__ = "brax.envs.inverted_pendulum"
+        monkeypatch.setattr(env.unwrapped, name, spy)
+    monkeypatch.setattr(_xla_cpu, "build", mock.Mock(side_effect=EOFError))
+    with pytest.raises(EOFError):
+        jaxrl.train(agents.PPO(), env, steps=1024)
+    assert [spy.call_count for spy in spies.values()] == [1, 1]
+
+
+def test_applying_a_network_traces_no_initialiser_but_checks_the_shapes():
+    spy = mock.Mock(wraps=nn.initializers.ones)
+
+    class Linear(networks.Network):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(2, kernel_init=spy)(x)
+
+    params = Linear().init(jax.random.key(0), np.ones((1, 3)))
+    assert Linear().apply(params, np.ones((1, 3))).tolist() == [[3, 3]]
+    assert spy.call_count == 1
+    with pytest.raises(flax.errors.ScopeParamShapeError):
+        Linear().apply(params, np.ones((1, 4)))

@@ -32,6 +32,48 @@ jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
     assert done.stdout == done.stderr == ""
 
 
+def test_a_run_imports_only_what_it_uses(python):
+    code = """
+import gc, sys, jaxrl
+agent = jaxrl.agents.SAC(hidden_sizes=(4,), warmup_steps=4, batch_size=4)
+jaxrl.train(agent, jaxrl.envs.make("Pendulum-v1", max_episode_steps=5), steps=16)
+assert "brax/hopper" in jaxrl.envs.names()
+unused = {"distrax", "brax", "jaxrl._loading", "jaxrl._tuning", "jaxrl.agents.ppo"}
+assert not unused & set(sys.modules), unused & set(sys.modules)
+assert gc.isenabled() and not gc.get_freeze_count()
+assert jaxrl.agents.ppo.Sample and jaxrl.agents.offline.cql.CQL is jaxrl.agents.CQL
+for package in jaxrl, jaxrl.agents:
+    assert set(package.__all__) <= set(dir(package)) and not hasattr(package, "absent")
+names = jaxrl.envs.names()
+import brax.envs
+assert jaxrl.envs.names() == names
+"""
+    python("-c", code)
+
+
+def test_the_users_garbage_collector_stays_as_it_was(python):
+    code = """
+import gc
+gc.freeze()
+frozen = gc.get_freeze_count()
+import jaxrl
+assert gc.isenabled() and frozen / 2 < gc.get_freeze_count() <= frozen
+gc.disable()
+jaxrl.envs.make("CartPole-v1")
+assert not gc.isenabled()
+"""
+    python("-c", code)
+
+
+def test_a_second_process_adds_nothing_to_a_cache_that_the_first_made(python, tmp_path):
+    code = "import jax, jaxrl; jaxrl.setup(); jax.jit(lambda x: x + 1)(1)"
+    found = []
+    for _ in range(2):
+        python("-c", code, JAX_COMPILATION_CACHE_DIR="new/cache")
+        found.append(set((tmp_path / "new" / "cache").iterdir()))
+    assert found[0] == found[1]
+
+
 def test_gymnax_loads_its_plotting_libraries_only_to_draw(python):
     code = """
 import sys, jax, jaxrl
