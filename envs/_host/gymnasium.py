@@ -89,7 +89,7 @@ class GymnasiumEnv(_Adapter):
         each = seeds_of(count, seeds)
         if (processes := min(most_processes, resources.cores(), len(each) // _FEWEST)) > 1:
             with make() as sample:
-                if workers.can_serve(sample.spec):
+                if workers.can_serve(sample):
                     return workers.pool(self, sample, each, processes, here)
         return here(each)
 

@@ -1,6 +1,7 @@
 """Gymnasium's costly simulators in other processes, so that training uses every core."""
 
 import contextlib
+import inspect
 import itertools
 import pickle
 import subprocess
@@ -19,10 +20,20 @@ from jaxrl.envs._host.vector import Joined, VectorSimulators
 _COSTLY = "gymnasium.envs.mujoco", "gymnasium.envs.box2d", "ale_py"
 
 
-def can_serve(spec: Any) -> bool:
+def can_serve(sample: Any) -> bool:
+    spec = sample.spec
     if spec is None or not str(spec.entry_point).startswith(_COSTLY) or spec.additional_wrappers:
         return False
-    return all(isinstance(x, int | float | str | tuple | None) for x in spec.kwargs.values())
+    is_plain = all(isinstance(x, int | float | str | tuple | None) for x in spec.kwargs.values())
+    return is_plain and not any(map(_is_patched, type(sample.unwrapped).__mro__))
+
+
+def _is_patched(kind: type) -> bool:
+    """Whether it has a method from another package, which a new process would not see."""
+    package = kind.__module__.partition(".")[0]
+    methods = (getattr(each, "fget", each) for each in vars(kind).values())
+    homes = (each.__globals__.get("__name__", "") for each in methods if inspect.isfunction(each))
+    return any(home.partition(".")[0] != package for home in homes)
 
 
 def pool(

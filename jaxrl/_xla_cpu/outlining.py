@@ -11,6 +11,7 @@ from typing import Any
 
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import func as _func
+from jax.extend.mlir.dialects import stablehlo as hlo
 
 func: Any = _func  # whose stubs lack its extensions
 
@@ -28,8 +29,8 @@ _ARITHMETIC = {"chlo.erf_inv", "chlo.square"} | _named(
 )
 #: These fuse into whatever reads them, so each function gets a copy.
 _VIEWS = _named("broadcast_in_dim constant iota reshape slice transpose")
+_KNOWN = _ARITHMETIC | _VIEWS
 _FREE = _named("constant reshape")  # even where they do not fuse
-_KEEP_NAN = _named("add multiply subtract")  # so that not even a factor of zero drops the other
 _UPDATE = "stablehlo.dynamic_update_slice"
 _LOOP = "stablehlo.while"
 _WITH_BLOCKS = {_LOOP, "sdy.manual_computation", "stablehlo.case"}
@@ -103,7 +104,7 @@ def _hoist(loop: Any) -> None:
     varying = set(body.arguments) - outside.keys()
     for each in operations:
         is_view = each.name in _VIEWS
-        is_fixed = (is_view or each.name in _ARITHMETIC) and varying.isdisjoint(each.operands)
+        is_fixed = each.name in _KNOWN and varying.isdisjoint(each.operands)
         if not (is_fixed and (is_view or _is_small(each, is_repeated=True, is_long=False))):
             varying.update(each.results)
             continue
@@ -173,6 +174,9 @@ def _levels(operations: list[Any], end: Any, is_repeated: bool) -> tuple[list[li
 
 
 def _is_small(operation: Any, is_repeated: bool, is_long: bool) -> bool:
+    inner = (each for region in operation.regions for each in _operations(region.blocks[0])[:-1])
+    if not all(each.name in _KNOWN and not each.regions for each in inner):
+        return False
     if not all(_is_plain(value.type) for value in (*operation.operands, *operation.results)):
         return False
     is_sum = operation.name == "stablehlo.reduce"
@@ -191,19 +195,22 @@ def _is_plain(kind: Any) -> bool:
 
 
 def _reads(operation: Any) -> Iterator[Any]:
-    """A loop or a branch may use values from around it."""
+    """A region may use values from around it."""
     yield from operation.operands
-    for region in operation.regions if operation.name in _WITH_BLOCKS else ():
+    for region in operation.regions:
         for each in region.blocks[0].operations:
             yield from _reads(each.operation)
 
 
 def _call(module: Any, members: list[Any], needed: set[Any], before: Any) -> Any:
-    """A call of a new function, for those results of the `members` that are `needed`."""
+    """Calls a new function, for the results of `members` that are `needed`, and adds its inputs.
+
+    Returns the first of the new operations. XLA aborts at a parameter that is left unused. So a
+    barrier keeps it from putting a constant in place of one, and any that its simplifier might drop
+    is handed back. For an array that is updated in place, that takes a copy.
+    """
     operations, inputs = _with_their_views(members)
     outputs = [value for each in members for value in each.results if value in needed]
-    # XLA aborts at a parameter that its simplifier has left unused, so any in doubt is handed back.
-    # For an array that is updated in place, that takes a copy.
     read = _surely_read(operations, outputs)
     returned = outputs + [value for value in inputs if value not in read]
     name = f"small_{len(module.body.operations)}"
@@ -214,7 +221,9 @@ def _call(module: Any, members: list[Any], needed: set[Any], before: Any) -> Any
         for each in operations:
             _copy(each, copies)
         func.ReturnOp([copies[value] for value in returned])
-    call = func.CallOp(function, inputs, ip=ir.InsertionPoint(before))
+    with ir.InsertionPoint(before):
+        barrier = hlo.OptimizationBarrierOp(inputs) if inputs else None
+        call = func.CallOp(function, list(barrier.results if barrier else ()))
     marks = {"xla_cpu_small_call": "true", "inlineable": "false"}
     call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(
         {key: ir.StringAttr.get(text) for key, text in marks.items()}
@@ -222,7 +231,7 @@ def _call(module: Any, members: list[Any], needed: set[Any], before: Any) -> Any
     for value, result in zip(outputs, call.results, strict=False):
         value.replace_all_uses_with(result)
     needed.update(inputs)
-    return call
+    return barrier or call
 
 
 def _surely_read(operations: list[Any], outputs: list[Any]) -> set[Any]:
@@ -235,7 +244,9 @@ def _surely_read(operations: list[Any], outputs: list[Any]) -> set[Any]:
             unwritten[each.operands[0]] = max(count - _size(each.operands[1]), 0)
         elif each.name == "stablehlo.reshape":
             unwritten[each.operands[0]] = count
-        elif each.name in _KEEP_NAN and isinstance(each.result.type.element_type, ir.FloatType):
+        elif each.name == "stablehlo.add" and isinstance(
+            each.result.type.element_type, ir.FloatType
+        ):
             unwritten |= dict.fromkeys(each.operands, count)
     return {value for value, count in unwritten.items() if count}
 

@@ -14,6 +14,7 @@ from jaxrl import _xla_cpu
 from jaxrl._xla_cpu import outlining
 
 pytestmark = pytest.mark.filterwarnings("error")
+TABLE = np.linspace(0, 1, 5000, dtype="f")
 
 
 def on_two_devices(function):
@@ -43,11 +44,21 @@ def check(function, *args, is_sharded=False):
         lambda x, y: jax.lax.dynamic_update_slice(x, y + 1, [y[0]]),
         lambda x, y: (jnp.float32(x) * 0 + (x > y) * 0.0, (x & 0) | y),
         lambda x, y: jax.lax.fori_loop(0, y[0], lambda i, z: (z * 0 + i) * 3, x),
+        lambda x, y: jnp.float32(x) * (jnp.maximum(y, 0) < 0) + 1,
+        lambda x, y: jax.lax.fori_loop(0, 3, lambda i, z: z + jnp.asarray(TABLE)[x + i], 1.0 * y),
+        lambda x, y: jnp.tan(TABLE)[x] + y,
         lambda x, y: x[:0].sum() + jnp.concatenate([x[:0], y]),
     ],
 )
 def test_an_input_that_xla_finds_it_does_not_need_is_harmless(function, is_sharded):
     check(function, np.arange(3, dtype="i"), np.arange(2, 5, dtype="i"), is_sharded=is_sharded)
+
+
+def test_a_reduction_may_call_a_function():
+    def farthest(x):
+        return jax.lax.reduce(x, 0.0, lambda a, b: jnp.where(abs(a) > abs(b), a, b), [0]) + 1
+
+    check(farthest, np.array([[1, -2], [-3, 1]], "f"))
 
 
 OPERATIONS = [

@@ -1,6 +1,7 @@
 """Training in envs that step in Python."""
 
 import functools
+import importlib
 import importlib.util
 from contextlib import closing
 
@@ -257,6 +258,22 @@ def test_one_run_steps_costly_simulators_in_several_processes(monkeypatch):
         for action in np.random.default_rng(0).uniform(-3, 3, (20, 17, 1)):
             np.testing.assert_equal(shared.step(action), alone.step(action))
     assert psutil.Process().children() == before
+
+
+def test_a_patched_simulator_stays_in_this_process(monkeypatch):
+    monkeypatch.setattr(resources, "cores", lambda: 2)
+    env = envs.make("gymnasium/InvertedPendulum-v5")
+    kind = importlib.import_module("gymnasium.envs.mujoco.inverted_pendulum_v5").InvertedPendulumEnv
+    step = kind.step
+
+    @functools.wraps(step)
+    def generous(self, action):
+        obs, _, *rest = step(self, action)
+        return obs, 100.0, *rest
+
+    monkeypatch.setattr(kind, "step", generous)
+    with closing(env.open_for_training(16, [3])) as pool:
+        assert pool.step(np.zeros((16, 1))).reward.tolist() == [100] * 16
 
 
 def test_members_whose_envs_lose_steps_share_a_pool_and_resume(tmp_path):

@@ -74,10 +74,11 @@ PIECES: dict[str, tuple[Callable[[], Any], str]] = {
     "outlining": (swap(outlining, "outline", lambda _: None), "ppo sac ppo-32-seeds"),
     "threefry": (swap(threefry, "RULES", ()), "sac"),
     "small-matmuls": (swap(small_matmul, "RULES", ()), "sac-16-seeds"),
-    "options": (swap(options, "choose", lambda *_: {}), "ppo sac iql ppo-32-seeds"),  # all four
+    "options": (swap(options, "choose", lambda *_: {}), "ppo sac iql ppo-32-seeds"),
     "schedule": (without_option("scheduler"), "ppo"),
     "one-thread": (without_option("parallel-task"), "ppo"),
     "whole-sums": (without_option("tree_reduction"), "ppo"),
+    "wide-vectors": (without_option("vector_width"), "ppo-32-seeds"),
     "eigen": (without_option("ynn"), "iql"),
     "stored-transposes": (swap(layers, "_matmul", jax.numpy.matmul), "ppo-32-seeds"),
     "patches": (swap(networks, "convolve", jax.lax.conv_general_dilated), "ppo-breakout-cnn"),

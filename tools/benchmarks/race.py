@@ -11,7 +11,6 @@ import os
 import platform
 import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Collection, Iterator
 from importlib.metadata import version
@@ -58,16 +57,6 @@ def race(
             yield results
 
 
-def second_process(seeds: list[int]) -> Results:
-    with tempfile.TemporaryDirectory() as folder:
-        cache = {"JAX_COMPILATION_CACHE_DIR": folder}
-        sides.run("again", "ppo", 0, variables=cache)
-        return {"jaxrl": [sides.run("again", "ppo", seed, variables=cache) for seed in seeds]}
-
-
-OTHERS = {"second-process": second_process}
-
-
 def describe_machine() -> dict[str, Any]:
     machine = sides.run("limit", "all-cores")
     if machine["backend"] == "cpu":  # Separate shares of a population need no hand-offs.
@@ -95,7 +84,7 @@ def merge(file: Path, docs: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*GOALS, *WORKLOADS, *OTHERS], metavar="ROW")
+    parser.add_argument("--only", nargs="+", choices=[*GOALS, *WORKLOADS], metavar="ROW")
     text = "Race only these. A row is replaced whole, so it loses the others."
     parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=peers.PEERS, help=text)
     parser.add_argument("--seeds", type=int, default=8, help="In a race to a score.")
@@ -118,11 +107,9 @@ def main() -> None:
     usual = [name for name in WORKLOADS if name not in LARGE or not is_cpu]
     seeds = [1000 + 100 * repeat for repeat in range(options.repeats)]
     title, about = title_and_about(machine)
-    for name in options.only or [*GOALS, *usual, *OTHERS]:
+    for name in options.only or [*GOALS, *usual]:
         if name in GOALS:
             results = goal_race.race(name, options.seeds, machine, options.peers)
-        elif name in OTHERS:
-            results = OTHERS[name](seeds)
         else:
             *_, results = race(name, seeds, machine, rivals=options.peers)
         found = {"about": about, "rows": {name: results}}

@@ -158,13 +158,6 @@ def section(title: str, machine: dict[str, Any]) -> str:
     if races := [line for name in WORKLOADS if name in rows for line in _race(name, rows[name])]:
         lines = [f"| {' | '.join(cells)} |" for cells in races]
         parts.append("\n".join([HEAD, "|---" * len(races[0]) + "|", *lines]))
-    if runs := rows.get("second-process", {}).get("jaxrl"):
-        parts.append(
-            f"`second-process`: `ppo` with another seed, rate and budget starts in "
-            f"{_spread(runs, 'start_up_s')} s, of which imports take "
-            f"{_median(runs, 'imports_s'):.1f}. "
-            f"Cache misses: {sum(run['cache_misses'] for run in runs)}."
-        )
     if checks := machine.get("checks"):
         verdicts = {True: "passes", False: "**fails**"}
         lines = (f"- `{n}` {verdicts[x['passed']]}. {x['found']}" for n, x in checks.items())

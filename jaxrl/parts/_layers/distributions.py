@@ -2,10 +2,13 @@
 
 import functools
 import itertools
+import warnings
 
-import distrax
 import jax
 import jax.numpy as jnp
+
+with warnings.catch_warnings(action="ignore"):  # TensorFlow Probability's, in the midst of a run
+    import distrax
 
 _FEW = 8  # An axis this short, or shorter, does not fill a vector register.
 

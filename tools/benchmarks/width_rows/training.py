@@ -1,8 +1,12 @@
 """Rows that train, in Python and on the command line."""
 
 import functools
+import itertools
+import math
+import os
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -109,6 +113,12 @@ def _on_host(name: str, steps: int) -> Sides:
     return ours, plain.vector_env(name, agent.num_envs, steps)
 
 
+@row(
+    "make-train-sharded",
+    "The same, PPO, with the keys sharded",
+    "`sweep`",
+    *("PPO", "CartPole-v1", 122_880, True),
+)
 @row("make-train-sac", "The same, SAC", "`sweep`", "SAC", "Pendulum-v1", 6000, target=1.2)
 @row(
     "make-train-ppo",
@@ -117,11 +127,14 @@ def _on_host(name: str, steps: int) -> Sides:
     *("PPO", "CartPole-v1", 122_880),
     target=1.2,
 )
-def _make_train(kind: str, name: str, steps: int) -> Sides:
+def _make_train(kind: str, name: str, steps: int, is_sharded: bool = False) -> Sides:
     agent = getattr(agents, kind)()
     env = envs.make(name)
     train = jaxrl.make_train(env, steps=steps, num_evals=1)
     keys = jax.vmap(jax.random.key)(np.arange(8))
+    if is_sharded:
+        mesh = jax.sharding.Mesh(jax.devices()[: math.gcd(8, jax.device_count())], ("seeds",))
+        keys = jax.device_put(keys, jax.NamedSharding(mesh, jax.P("seeds")))
     program = jax.jit(jax.vmap(lambda key: train(agent, key))).lower(keys).compile()
 
     def sweep() -> float:
@@ -162,6 +175,31 @@ def _tune() -> Sides:
 @row("list", "`jaxrl list`", "Importing jax, flax and optax", target=1.3)
 def _list() -> Sides:
     return _python("-m", "jaxrl", "list"), _python("-c", "import jax, flax.linen, optax")
+
+
+@row(
+    "second-process",
+    "A process that trains briefly, with a warm cache and another seed, rate and budget",
+    "Importing jax, flax and optax",
+    target=2,
+)
+def _second_process() -> Sides:
+    script = (
+        "import os, jaxrl; jaxrl.setup(); jaxrl.train(jaxrl.agents.PPO(learning_rate=1e-4 * {0}), "
+        "jaxrl.envs.make('CartPole-v1'), steps=1024 * {0}, seed={0}, num_evals=1); os._exit(0)"
+    )
+    _python("-c", script.format(1))()
+    cache = Path(os.environ["JAX_COMPILATION_CACHE_DIR"])
+    entries = set(cache.iterdir())
+    numbers = itertools.count(2)
+
+    def ours() -> float:
+        seconds = _python("-c", script.format(next(numbers)))()
+        if added := set(cache.iterdir()) - entries:
+            raise RuntimeError(f"A second process has added {added} to the cache.")
+        return seconds
+
+    return ours, _python("-c", "import os, jax, flax.linen, optax; os._exit(0)")
 
 
 @row("command", "`jaxrl train`, 100k steps with a warm cache", "The same as a script")
