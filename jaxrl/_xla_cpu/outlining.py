@@ -190,8 +190,11 @@ def _is_small(operation: Any, is_repeated: bool, is_long: bool) -> bool:
 
 def _is_plain(kind: Any) -> bool:
     """XLA rewrites empty arrays and narrow floats, together with all that is around them."""
-    element = kind.element_type
-    return 0 not in kind.shape and not (isinstance(element, ir.FloatType) and element.width < 32)
+    return 0 not in kind.shape and not (_is_float(kind) and kind.element_type.width < 32)
+
+
+def _is_float(kind: Any) -> bool:
+    return isinstance(kind.element_type, ir.FloatType)
 
 
 def _reads(operation: Any) -> Iterator[Any]:
@@ -244,9 +247,7 @@ def _surely_read(operations: list[Any], outputs: list[Any]) -> set[Any]:
             unwritten[each.operands[0]] = max(count - _size(each.operands[1]), 0)
         elif each.name == "stablehlo.reshape":
             unwritten[each.operands[0]] = count
-        elif each.name == "stablehlo.add" and isinstance(
-            each.result.type.element_type, ir.FloatType
-        ):
+        elif each.name == "stablehlo.add" and _is_float(each.result.type):
             unwritten |= dict.fromkeys(each.operands, count)
     return {value for value, count in unwritten.items() if count}
 
