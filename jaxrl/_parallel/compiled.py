@@ -143,15 +143,14 @@ class CompiledLoop:
             given = jax.tree.leaves(args)
             places = tuple(getattr(leaf, "sharding", None) for leaf in given)
             key = jaxprs.key(traced.jaxpr), places, repr(options), _xla_cpu.is_on()
-            if (found := tracing.training.get(key)) is not None:
-                return traced, pool.submit(lambda: found)
+            found = tracing.training.get(key)  # which may still be compiling
+            if found is not None and not (found.done() and found.exception()):
+                return traced, found
             tracing.make_room()
             donated = [i for i, x in enumerate(jax.tree.leaves(traced.args_info)) if x.donated]
             flat = tracing.of_leaves(traced, donated).trace(*given)
-            lowered = _xla_cpu.lower(flat)
-            return traced, pool.submit(
-                lambda: tracing.training.put(key, self._build(flat, lowered, options))
-            )
+            program = pool.submit(self._build, flat, _xla_cpu.lower(flat), options)
+            return traced, tracing.training.put(key, program)
 
         def finish(traced: Any, program: Future[Any]) -> Any:
             self._executables.append(program.result())

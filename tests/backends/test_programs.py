@@ -1,6 +1,7 @@
 """What runs is the code as it stands at the call. It compiles once, and is freed."""
 
 import contextlib
+import functools
 import gc
 import mmap
 import sys
@@ -213,11 +214,14 @@ def test_old_programs_and_traces_are_freed(monkeypatch):
 jitted_identity = jax.jit(lambda x: x)
 
 
-def test_training_does_not_wait_for_the_evaluation_to_compile(monkeypatch):
+@pytest.mark.parametrize("train", [jaxrl.train, functools.partial(jaxrl.sweep, seeds=2)])
+def test_training_does_not_wait_for_the_evaluation_to_compile(train, monkeypatch):
     has_logged = threading.Event()
     build = _xla_cpu.build
+    built = []
 
     def held_back(traced, *args):
+        built.append(traced.fun_name)
         assert traced.fun_name != "_evaluate" or has_logged.wait(120)
         return build(traced, *args)
 
@@ -225,7 +229,8 @@ def test_training_does_not_wait_for_the_evaluation_to_compile(monkeypatch):
     tracing.training.cache_clear()
     agent = agents.PPO(num_envs=2, rollout_length=2, num_minibatches=1, hidden_sizes=())
     options = {"steps": 16, "num_evals": 1, "callback": lambda _: has_logged.set()}
-    assert jaxrl.train(agent, envs.probes.Constant(), **options).returns.tolist() == [5]
+    assert (train(agent, envs.probes.Constant(), **options).returns == 5).all()
+    assert sorted(built) == ["_advance", "_evaluate", "_init"]
 
 
 def test_physics_is_traced_once_for_the_check_the_training_and_the_evaluation(monkeypatch):
