@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import jaxrl
 from jaxrl import agents, envs
-from jaxrl._cli import data, flags, stored, train
+from jaxrl._cli import data, flags, results, stored, train
 from jaxrl._cli.settings import Settings
 from jaxrl._parallel import compiled
 from jaxrl._utils.errors import CheckpointError, ConfigError, NonFiniteError, unknown, warn
@@ -126,7 +126,8 @@ def _parser(arguments: list[str]) -> _Parser:
     stored.add_resume_flags(add(commands, "resume", stored.resume))
     stored.add_eval_flags(add(commands, "eval", stored.evaluate))
     stored.add_export_flags(add(commands, "export", stored.export))
-    stored.add_plot_flags(add(commands, "plot", stored.plot))
+    for name, (run, add_flags) in results.COMMANDS.items():
+        add_flags(add(commands, name, run))
     text = "Describe or collect a data set."
     on_data = commands.add_parser("data", help=text, description=text)
     data_commands = on_data.commands = on_data.add_subparsers(dest="command", required=True)

@@ -1,4 +1,4 @@
-"""`jaxrl resume`, `jaxrl eval`, `jaxrl export` and `jaxrl plot`."""
+"""`jaxrl resume`, `jaxrl eval` and `jaxrl export`."""
 
 import argparse
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxrl
-from jaxrl import envs, plots
+from jaxrl import envs
 from jaxrl._cli import data, flags, report
 from jaxrl._core import checks
 from jaxrl._data import scores
@@ -124,33 +124,3 @@ def export(options: argparse.Namespace) -> None:
         policy = run.best_policy if options.best else run.policy
     (policy.save if suffix == ".npz" else policy.export)(options.file)
     print(f"Policy: {options.file}")
-
-
-def add_plot_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("folders", nargs="+", type=Path, metavar="DIR", help="Runs, sweeps or searches.")
-    add("--kind", choices=plots.__all__, default="curves", help="(default: curves)")
-    add("--metric", metavar="NAME", help="What to draw, if not the return.")
-    add("--smooth", type=int, metavar="N", help="Average curves over so many points.")
-    add("--statistic", choices=("mean", "iqm"), help="Of a curve's seeds. (default: mean)")
-    add("--axes", nargs=2, metavar=("X", "Y"), help="Of a heatmap. (default: the first two)")
-    add("--target", type=float, metavar="X", help="Adds the optimality gap to aggregates.")
-    add("--out", type=Path, default=Path("plot.png"), metavar="FILE", help="(default: plot.png)")
-
-
-def plot(options: argparse.Namespace) -> None:
-    """Draw stored results in one figure."""
-    flags.check_figure("--out", options.out)
-    more = {"metric": options.metric, "path": options.out}
-    for flag, kind in {
-        "axes": "heatmap",
-        "target": "aggregates",
-        "smooth": "curves",
-        "statistic": "curves",
-    }.items():
-        if (value := getattr(options, flag)) is not None:
-            if options.kind != kind:
-                raise ConfigError(f"--{flag} needs --kind {kind}.")
-            more |= dict(zip("xy", value, strict=True)) if flag == "axes" else {flag: value}
-    getattr(plots, options.kind)(*options.folders, **more)
-    print(f"Figure: {options.out}")

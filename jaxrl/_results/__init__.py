@@ -1,0 +1,1 @@
+"""Runs and sweeps, in memory or in folders, merged by config."""
