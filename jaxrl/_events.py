@@ -12,6 +12,8 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
+_BINS = 30
+
 
 def of_start(now: float, step: int) -> bytes:
     from tensorboardX.proto.event_pb2 import Event, SessionLog
@@ -36,6 +38,25 @@ def of_scalars(now: float, step: int, tags: list[str], values: np.ndarray) -> It
         event, entries = blank(tuple(is_defined))
         for entry, value in zip(entries, itertools.compress(row, is_defined), strict=True):
             entry.simple_value = value
+        yield _record(event)
+
+
+def of_histograms(
+    now: float, step: int, runs: int, arrays: dict[str, np.ndarray]
+) -> Iterator[bytes]:
+    """A record for each run, which has a row in each array. One that is not finite is left out."""
+    from tensorboardX.proto.event_pb2 import Event
+
+    for run in range(runs):
+        event = Event(wall_time=now, step=step)
+        for name, rows in arrays.items():
+            values = np.ravel(rows[run]).astype(np.float64)
+            if np.isfinite(values).all():
+                counts, edges = np.histogram(values, _BINS)
+                histogram = {"min": values.min(), "max": values.max(), "num": values.size}
+                histogram |= {"sum": values.sum(), "sum_squares": np.square(values).sum()}
+                histogram |= {"bucket_limit": edges[1:].tolist(), "bucket": counts.tolist()}
+                event.summary.value.add(tag=name.replace("params/", ""), histo=histogram)
         yield _record(event)
 
 

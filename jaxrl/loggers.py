@@ -4,7 +4,7 @@ import functools
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -102,7 +102,14 @@ class TensorBoard(Logger):
 
     def _add(self, runs: list[str], step: int, tags: list[str], values: np.ndarray) -> None:
         now = time.time()
-        for run, record in zip(runs, _events.of_scalars(now, step, tags, values), strict=True):
+        self._hold(runs, now, step, _events.of_scalars(now, step, tags, values))
+
+    def _add_histograms(self, runs: list[str], step: int, arrays: dict[str, np.ndarray]) -> None:
+        now = time.time()
+        self._hold(runs, now, step, _events.of_histograms(now, step, len(runs), arrays))
+
+    def _hold(self, runs: list[str], now: float, step: int, records: Iterable[bytes]) -> None:
+        for run, record in zip(runs, records, strict=True):
             if run not in self._files:
                 self._files[run] = f"events.out.tfevents.{now:.6f}"
                 self._held[run] = [_events.of_start(now, step)]

@@ -15,8 +15,8 @@ from jax.typing import ArrayLike
 
 from jaxrl import Box, Clock, Discrete, Spec, field
 from jaxrl.agents.base import ActorCriticState, ActOutput, FineTuningAgent, shared
-from jaxrl.parts import actors, batches, critics, losses, networks, optimizers, replicas, targets
-from jaxrl.parts.updates import Metrics, Obs, Params, gradient
+from jaxrl.parts import actors, batches, critics, losses, networks, replicas, targets
+from jaxrl.parts.updates import Metrics, Obs, Params, apply_gradients, gradient
 from jaxrl.sources import Mixed, Offline, Transitions
 
 if TYPE_CHECKING:
@@ -112,18 +112,16 @@ class CQL(FineTuningAgent):
         self, state: CQLState, batch: Transitions, key: jax.Array, clock: Clock
     ) -> tuple[CQLState, Metrics]:
         params = state.params | {"lagrange": state.lagrange}
-        opt_state = dict(state.opt_state)
         grads, metrics = gradient(self.loss, key)(params, state, batch, key)
+        after = state.replace(params=params)
         rate = self.learning_rate_at(state, clock)
         for name in list(state.params if self.target_gap is None else params):
-            step = self.optimizer_of(name, rate), params[name], grads[name], opt_state[name]
-            params[name], opt_state[name] = optimizers.step(*step)
-        return state.replace(
+            after = apply_gradients(self.optimizer_of(name, rate), after, grads[name], name)
+        params = dict(after.params)
+        return after.replace(
             lagrange=jnp.clip(params.pop("lagrange"), -14, 14),  # a factor of a million each way
             params=params,
             target_params=targets.follow(state.target_params, params["critic"], self.tau, clock),
-            opt_state=opt_state,
-            updates=optax.safe_increment(state.updates),
             least_error=jnp.minimum(state.least_error, replicas.mean(metrics["action_error"])),
         ), metrics
 

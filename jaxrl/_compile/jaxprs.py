@@ -1,14 +1,15 @@
 """Reads jaxprs: their work, and a key that is equal for two only if they compute the same."""
 
+import contextlib
 import hashlib
 import math
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 from jaxrl._utils import leaves
 
@@ -29,11 +30,64 @@ def key(jaxpr: Any) -> Key:
     return _keys[jaxpr]
 
 
+@contextlib.contextmanager
+def context_of(eqn: Any) -> Iterator[None]:
+    """What is traced inside it has this operation's settings, named scopes and line of code."""
+    scopes = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        eqn.ctx.manager,
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=scopes),
+    ):
+        yield
+
+
 def bind(eqn: Any, inputs: list[Any]) -> list[Any]:
     """The results of one of a jaxpr's operations, on these inputs."""
-    with eqn.ctx.manager:
+    with context_of(eqn):
         result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
     return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def evaluate(
+    closed: Any, inputs: Sequence[Any], apply: Callable[[Any, list[Any]], list[Any]] = bind
+) -> tuple[list[Any], Callable[[Any], Any]]:
+    """The results, with `apply` for each operation, and a function that reads any variable."""
+    jaxpr = closed.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
+
+    def read(var: Any) -> Any:
+        return var.val if isinstance(var, core.Literal) else values[var]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, apply(eqn, list(map(read, eqn.invars))), strict=True))
+    return list(map(read, jaxpr.outvars)), read
+
+
+def callee(eqn: Any) -> Any:
+    """The closed jaxpr that an operation such as `jit` runs on its inputs, or else None."""
+    if eqn.primitive.name not in ("jit", "closed_call", "remat2", "checkpoint", *_WITH_RULES):
+        return None
+    inner = next(filter(_is_jaxpr, eqn.params.values()))
+    return inner if hasattr(inner, "consts") else core.ClosedJaxpr(inner, ())
+
+
+def scan_inputs(eqn: Any, inputs: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """Its constants, its carry and what it scans over. Only JAX's shapes say so in all versions."""
+    body = eqn.params["jaxpr"].jaxpr
+
+    def alike(outer: Any, inner: Any) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    end = alike(eqn.invars, body.invars)
+    start = end - alike(eqn.outvars, body.outvars)
+    return inputs[:start], inputs[start:end], inputs[end:]
+
+
+def while_inputs(eqn: Any, inputs: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """The constants of its test, those of its body, and its carry."""
+    start = eqn.params["cond_nconsts"]
+    end = start + eqn.params["body_nconsts"]
+    return inputs[:start], inputs[start:end], inputs[end:]
 
 
 def work(jaxpr: Any) -> float:

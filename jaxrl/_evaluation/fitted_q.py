@@ -1,7 +1,9 @@
 """Scores a policy with no env, by fitted Q evaluation (Le et al., 2019, arXiv:1903.08738)."""
 
 import functools
+import itertools
 import numbers
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -26,6 +28,8 @@ _BATCH = 256
 _RATE = 2e-3
 _TAU = 0.1
 _ROWS = 4096  # that a policy acts on at once, and the most starts that are averaged
+_AT_ONCE = 2**30  # bytes of the actions of policies that are fitted together
+_WIDEST = 128  # of such policies
 
 
 def estimate_return(
@@ -53,6 +57,19 @@ def estimate_return(
         greedy: If False, the policy samples its actions, as in `evaluate`.
     """
     tracing.afresh()
+    return next(estimate_returns([policy], data, gamma, steps, hidden_sizes, greedy, seed))
+
+
+def estimate_returns(
+    policies: Iterable[Any],
+    data: Dataset,
+    gamma: float = 0.99,
+    steps: int = 10_000,
+    hidden_sizes: tuple[int, ...] = (64, 64),
+    greedy: bool = True,
+    seed: int = 0,
+) -> Iterator[float]:
+    """Of each policy in turn. A fit is small, so an accelerator does many at once."""
     check_estimable(data)
     always_ends = np.all(data.terminated[data._last])
     if not isinstance(gamma, numbers.Real) or not (0 <= gamma < 1 or (gamma == 1 and always_ends)):
@@ -60,6 +77,22 @@ def estimate_return(
     sizes = tuple(whole("hidden_sizes", n) for n in hidden_sizes)
     steps = whole("steps", steps)
     keys = jax.random.split(jax.random.key(check_seed(seed)), 3)
+    policies = iter(policies)
+    most = 1 if jax.default_backend() == "cpu" else _AT_ONCE // data.action.nbytes + 1
+    while some := list(itertools.islice(policies, min(most, _WIDEST))):
+        found = [_prepared(policy, data, greedy, keys[:2]) for policy in some]
+        fitted, first, _ = found[0]
+        actions = jax.tree.map(lambda *x: np.stack(x), *(each[2] for each in found))
+        rows = (fitted.obs, fitted.action), fitted.reward, fitted.next_obs, fitted.terminated
+        given = rows, first, fitted.action_space, np.float32(gamma), keys[2]
+        options = {"spec": Spec.of(fitted), "sizes": sizes, "steps": steps}
+        yield from np.asarray(_fit_each(actions, *given, **options)).tolist()
+
+
+def _prepared(
+    policy: Any, data: Dataset, greedy: bool, keys: jax.Array
+) -> tuple[Dataset, Any, Any]:
+    """The data in its spaces, the first observations, and its actions there and at each next."""
     if not isinstance(policy, Policy):
         policy = check_policy(policy, NoEnv.like(data))
     elif jax.tree.leaves(policy.init_memory()):
@@ -77,13 +110,9 @@ def estimate_return(
     first = jax.tree.map(lambda x: x[starts[:: len(starts) // _ROWS + 1]], data.obs)
     chosen = [
         _actions(policy, data.action_space, obs, key if samples else None)
-        for obs, key in zip((first, data.next_obs), keys[:2], strict=True)
+        for obs, key in zip((first, data.next_obs), keys, strict=True)
     ]
-    rows = (data.obs, data.action), data.reward, (data.next_obs, chosen[1]), data.terminated
-    options = {"spec": Spec.of(data), "sizes": sizes, "steps": steps}
-    return float(
-        _fit(rows, (first, chosen[0]), data.action_space, np.float32(gamma), keys[2], **options)
-    )
+    return data, first, chosen
 
 
 def check_estimable(data: Any) -> None:
@@ -110,6 +139,16 @@ def _actions(policy: Any, space: Any, obs: Any, key: jax.Array | None) -> np.nda
 
 
 @functools.partial(tracing.jit, static=("spec", "sizes", "steps"))
+def _fit_each(
+    actions: Any, rows: Any, first: Any, *more: Any, spec: Spec, sizes: tuple[int, ...], steps: int
+) -> jax.Array:
+    def fit(chosen: Any) -> jax.Array:
+        its_rows = *rows[:2], (rows[2], chosen[1]), rows[3]
+        return _fit(its_rows, (first, chosen[0]), *more, spec=spec, sizes=sizes, steps=steps)
+
+    return jax.vmap(fit)(actions)
+
+
 def _fit(
     rows: Any,
     first: Any,

@@ -11,7 +11,7 @@ from jaxrl._compile import tracing
 from jaxrl._core import Agent, Env
 from jaxrl._core.checks import EvalEnv
 from jaxrl._describe.description import changes, describe
-from jaxrl._loading import legacy, objects, stored_data
+from jaxrl._loading import growing, legacy, objects, stored_data
 from jaxrl._loading.legacy.arrays import migrated
 from jaxrl._parallel.devices import devices_for_run, devices_for_sweep
 from jaxrl._parallel.multihost import Hosts
@@ -20,7 +20,8 @@ from jaxrl._storage.folder import Folder
 from jaxrl._training.callbacks import Callback, as_callbacks
 from jaxrl._training.checkpointing import OBJECTS, OPTIONS, RunWriter, read_snapshots
 from jaxrl._training.experiment import Experiment, Member, StoredWeights
-from jaxrl._training.grid import expand
+from jaxrl._training.grid import Config, expand
+from jaxrl._training.inspection import Inspection
 from jaxrl._training.run_experiment import run_experiment
 from jaxrl._training.snapshot import Snapshot
 from jaxrl._training.sweep import result_of
@@ -59,7 +60,8 @@ def load(
     record = opened.read()
     with objects.naming_damage(opened.record_file):
         given = _given(agent, env, eval_env, grid, configs)
-        experiment = _experiment(opened, record, given, objects.reopen)
+        experiment, added = _experiment(opened, record, given, objects.reopen, configs is None)
+        _refuse(added, opened)
         if data is not None:
             data = stored_data.as_trained_on(opened, record, data)
         elif record["data"] is not None:
@@ -92,6 +94,7 @@ def resume(
     *,
     steps: int | None = None,
     stop_at: float | None = None,
+    seeds: int | Sequence[int] | None = None,
     agent: Agent | None = None,
     env: Env | None = None,
     eval_env: EvalEnv = None,
@@ -105,6 +108,8 @@ def resume(
     callback: Callback | Sequence[Callback] | None = None,
     devices: int | str = "all",
     progress: bool | None = None,
+    debug: bool = False,
+    profile: PathLike | None = None,
 ) -> Any:
     """Finish the run, sweep or search in a folder, as if it had never stopped, and return it.
 
@@ -114,21 +119,30 @@ def resume(
     Args:
         steps: A new total. If it is higher, schedules such as the learning rate's stretch to it.
         stop_at: A new return at which to finish. Infinity lifts the old one.
-        agent, env, eval_env, grid, configs, space: As in `load`, but a changed traced value of
-            the first three takes effect, unless it is a search.
+        seeds: Seeds to add to a sweep: a list, or a count n, for those from 0 to n - 1 that it
+            lacks. Only the new members train.
+        grid, configs: Values to add to a sweep. Those in `grid` are crossed with its other axes.
+            They also pass back what is your own code, as in `load`.
+        agent, env, eval_env, space: As in `load`, but a changed traced value of the first three
+            takes effect, unless it is a search.
         data: The same data. If it came from `data.load`, the file is otherwise read again.
         checkpoint_every, keep, tensorboard: As in `train`. By default, as they were.
         devices: The most to use. A data-parallel run keeps its number of replicas on any.
+        debug, profile: As in `train`, but not for a search.
     """
     tracing.afresh()
     opened = Folder(as_path("folder", folder))
     callbacks = as_callbacks(callback)
+    inspection = Inspection.of(debug, profile)
     every = cadence.checked(checkpoint_every)
     record = opened.read()
     with objects.naming_damage(opened.record_file):
         is_search = record["kind"] == "search"
-        if record["kind"] == "round" or (is_search and (steps, stop_at, keep) != (None,) * 3):
-            raise ConfigError("A search resumes only as a whole, and with its first budget.")
+        is_changed = any(each is not None for each in (steps, stop_at, keep, seeds))
+        if record["kind"] == "round" or (is_search and is_changed):
+            raise ConfigError("A search resumes only as a whole, with its first budget and seeds.")
+        if is_search and any(inspection):
+            raise ConfigError("A search takes no debug or profile. Use them on one of its configs.")
         if record["kind"] == "run":
             chosen = devices_for_run(record["replicas"], devices)
         else:
@@ -138,9 +152,10 @@ def resume(
         record = opened.read()  # as its last writer left it
         with objects.naming_damage(opened.record_file):
             given = _given(agent, env, eval_env, grid, configs)
-            experiment = _experiment(
-                opened, record, given, objects.reopen if is_search else objects.for_resume
-            )
+            choose = objects.reopen if is_search else objects.for_resume
+            experiment, added = _experiment(opened, record, given, choose, configs is None)
+            _refuse(added if is_search else [], opened)
+            experiment = growing.grown(experiment, seeds, added, opened.name)
             every = cadence.checked(record["checkpoint_every"]) if every is None else every
             experiment = dataclasses.replace(
                 experiment, data=stored_data.read(opened, record, data)
@@ -163,7 +178,7 @@ def resume(
             writer = RunWriter(opened, experiment, hosts, every, record, keep, tensorboard)
             if steps is not None:
                 _check_budget(experiment, writer)
-            result = run_experiment(experiment, chosen, writer, callbacks, progress)
+            result = run_experiment(experiment, chosen, writer, callbacks, progress, inspection)
             if steps and result.finished and result.steps.max() < max(experiment.ends):
                 warn(
                     f"{opened.name} has reached stop_at={experiment.stop_at}, short of "
@@ -179,12 +194,24 @@ def _given(agent: Any, env: Any, eval_env: Any, grid: Any, configs: Any) -> dict
     return {"agent": agent, "env": env, "eval_env": eval_env, "configs": axes}
 
 
-def _experiment(
-    folder: Folder, record: dict[str, Any], given: dict[str, Any], choose: Callable[..., Any]
-) -> Experiment:
-    configs = given["configs"]
-    if configs is not None and any(changes(record["configs"], describe(configs), ())):
+def _refuse(added: list[Config], folder: Folder) -> None:
+    if added:
         raise ConfigError(f"These are not the configs of {folder.name}. Its run.json lists them.")
+
+
+def _experiment(
+    folder: Folder,
+    record: dict[str, Any],
+    given: dict[str, Any],
+    choose: Callable[..., Any],
+    is_grid: bool,
+) -> tuple[Experiment, list[Config]]:
+    """The stored one, and those of the given configs that it lacks."""
+    configs = given["configs"]
+    is_new = configs is not None and any(changes(record["configs"], describe(configs), ()))
+    if is_new:
+        stored = record["configs"] and growing.passed_back(record["configs"], configs, folder.name)
+        given = given | {"configs": stored}
     record = legacy.completed(record)
     conventions = legacy.conventions(record)
     given = given | {name: conventions.env(given[name]) for name in ("env", "eval_env")}
@@ -194,8 +221,11 @@ def _experiment(
         chosen[name] = legacy.as_begun(found, record)
     if isinstance(envs := chosen["eval_env"], Mapping):  # The stored order names the first.
         chosen["eval_env"] = {name: envs[name] for name in record["eval_env"]["dict"]}
-    options = {name: record[name] for name in OPTIONS}
-    return Experiment(**chosen, **options, data=None, conventions=conventions, migrated=migrated)
+    chosen |= {name: record[name] for name in (*OPTIONS, "held")}
+    experiment = Experiment(**chosen, data=None, conventions=conventions, migrated=migrated)
+    if not is_new:
+        return experiment, []
+    return experiment, growing.new_configs(experiment, legacy.as_begun(configs, record), is_grid)
 
 
 def _study(folder: Folder, record: dict[str, Any], base: Experiment, space: Any) -> study.Study:
@@ -214,7 +244,7 @@ def _init(folder: Folder, record: dict[str, Any], experiment: Experiment) -> Sto
         weights = folder.read_init() if record["init"] else None
     except checkpoints.Damaged:
         begun = read_snapshots(folder, experiment)
-        if sum(len(each.members) for each in begun.values()) < len(experiment.members):
+        if sum(len(each.members) for each in begun.values()) < len(experiment.own_members):
             raise
         return None  # no member needs it any more
     agent = experiment.members[0].problem.agent
@@ -222,7 +252,7 @@ def _init(folder: Folder, record: dict[str, Any], experiment: Experiment) -> Sto
 
 
 def _check_budget(experiment: Experiment, writer: RunWriter) -> None:
-    for member in experiment.members:
+    for member in experiment.own_members.values():
         if (done := writer.furthest(member) or 0) > member.schedule.steps:
             raise ConfigError(
                 f"steps={experiment.later_steps[-1]} is the new total, but {writer.folder.name} "

@@ -20,7 +20,7 @@ from jaxrl._loop.warm_start import Weights
 from jaxrl._policy.policy import Policy
 from jaxrl._utils.errors import no_value
 from jaxrl._xla_cpu import layers
-from jaxrl.parts import optimizers
+from jaxrl.parts import _norms, optimizers
 from jaxrl.parts._fusing import fused_kernels
 
 # Each stream of keys is folded from the run's key, and then by iteration. So neither the size of a
@@ -64,7 +64,7 @@ def init(
     memory.check_state(agent, state)
     blocks = blocks_of(problem)
     phase = blocks and blocks.kinds[0].cycle[0]  # `advance` reuses this trace
-    totals = _iterate.eval_shape(phase, problem, agent_state, state.source, key, state.clock)[2]
+    totals = iterate.eval_shape(phase, problem, agent_state, state.source, key, state.clock)[2]
     return state.replace(totals=_cleared(totals))
 
 
@@ -94,7 +94,7 @@ def _cleared(names: Iterable[str]) -> Totals:
 
 
 @jax.jit(static_argnums=0)
-def _iterate(
+def iterate(
     phase: Hashable,
     problem: Problem,
     agent_state: Any,
@@ -108,11 +108,21 @@ def _iterate(
     source = source if phase is None else source._in_phase(phase)
     env = problem.conventions.acting(problem.env, problem.spec)
     epsilon = problem.conventions.adam_epsilon
-    with layers.fast_layers(), fused_kernels(), optimizers._epsilon(epsilon):
-        agent_state, source_state, metrics = source.iterate(
-            agent, agent_state, source_state, env, problem.data, key, clock
-        )
-    return agent_state, source_state, as_totals(metrics)
+
+    def run() -> tuple[Any, Any, Totals]:
+        with layers.fast_layers(), fused_kernels(), optimizers._epsilon(epsilon):
+            after, rest, metrics = source.iterate(
+                agent, agent_state, source_state, env, problem.data, key, clock
+            )
+        return after, rest, as_totals(metrics)
+
+    if not problem.diagnostics:
+        return run()
+    (after, rest, totals), norms = _norms.measured(run, agent_state)
+    if phase is not None:  # which may leave some networks as they are
+        names = iterate.eval_shape(None, problem, agent_state, source_state, key, clock)[2]
+        norms = _cleared(names.keys() - totals.keys()) | norms
+    return after, rest, norms | totals
 
 
 def _learner(problem: Problem) -> Agent:
@@ -152,7 +162,7 @@ def advance(
 
     def step(phase: Hashable, iteration: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         clock = state.clock._replace(iteration=iteration)
-        *states, totals = _iterate(phase, problem, carry[0], carry[1], state.key, clock)
+        *states, totals = iterate(phase, problem, carry[0], carry[1], state.key, clock)
         return *states, record(carry[2], iteration, totals)
 
     start = state.clock.iteration
@@ -195,7 +205,8 @@ def evaluate(problem: Problem, state: TrainState, episodes: int) -> jax.Array:
         found = run_episodes(policy(problem, state), env, key, episodes, cut_at=cut_at)
         return found[RETURN].mean()
 
-    return jnp.stack([mean_return(env) for env in problem.evaluation_envs])
+    with jax.named_scope("evaluate"):
+        return jnp.stack([mean_return(env) for env in problem.evaluation_envs])
 
 
 def evaluation_key(state: TrainState) -> jax.Array:

@@ -47,6 +47,7 @@ class Problem(Struct):
     eval_names: tuple[str, ...] = field(default=(), static=True)  # of them all, if they have any
     conventions: Conventions = field(static=True)
     columns: tuple[Column, ...] = field(default=(), static=True)  # of the data's observations
+    diagnostics: bool = field(default=False, static=True)
 
     @classmethod
     def unprepared(

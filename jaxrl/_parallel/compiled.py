@@ -47,7 +47,7 @@ class CompiledLoop:
     ) -> None:
         """Traces, which raises what is wrong with a problem."""
         self.population = population.on_devices()
-        self._episodes = episodes
+        self.episodes = episodes
         _, self._start = population.put(None, (np.int32(horizon), jax.device_get(weights)))
         self._chunks: dict[tuple[int, bool], Any] = {}
         self._queued: collections.deque[jax.Array] = collections.deque()  # a result of each
@@ -60,6 +60,7 @@ class CompiledLoop:
         self._shapes = join(*population.put(*split(self._traced_init.out_info)))
         self.metric_names = list(self._shapes.totals)
         self.size = np.size(population.seeds)
+        self.members_per_device = self.size // len(population.devices)
         self.state_bytes = leaves.size_in_bytes(self._shapes)
         # Each device has a copy of the data, and of the env's arrays.
         self.shared_bytes = leaves.size_in_bytes(population.replicated) * len(population.devices)
@@ -98,13 +99,13 @@ class CompiledLoop:
         """The programs that initialise and evaluate."""
         yield self._traced_init
         with self._tracing():
-            traced = _evaluate.trace(self.population, self._shapes, self._episodes)
+            traced = _evaluate.trace(self.population, self._shapes, self.episodes)
         yield traced
 
     def check_fits(self, is_compiled: bool = False) -> None:
         """Raise a `ConfigError` if one member cannot fit: by its trace, or as the compiler says."""
         agent = self._agent
-        options = {"eval_episodes": self._episodes}
+        options = {"eval_episodes": self.episodes}
         training = next(self.traced_advances())[1].jaxpr.jaxpr
         if not is_compiled:
             memory.check_program(agent, training, self.size, **options)
@@ -126,7 +127,7 @@ class CompiledLoop:
         kinds = self._blocks.kinds if self._blocks else [None]
         self._advances = {block: eagerly(_advance, block) for block in kinds}
         self._init = eagerly(_init)
-        self._evaluate = eagerly(_evaluate, self._episodes)
+        self._evaluate = eagerly(_evaluate, self.episodes)
 
     def compile(self) -> None:
         """Returns once it can train. The program that evaluates may still be compiling."""
@@ -164,7 +165,7 @@ class CompiledLoop:
             options = None
             for block, traced in self.traced_advances():
                 options = options or _xla_cpu.compiler_options(
-                    traced, here, self.size // len(devices)
+                    traced, here, self.members_per_device
                 )
                 advances[block] = start(traced, options, self._arguments_of_advance)
             traced, evaluation = start(next(others), options, self.population, self._shapes)
@@ -242,9 +243,25 @@ class CompiledLoop:
                 self._queued.popleft().block_until_ready()
         return state, found, sums
 
+    def by_member(self, found: Health) -> Health:
+        """On the host, with the worst of the replicas."""
+        merged: Health = jax.tree.map(
+            lambda x: self.population.by_member(x, np.max if x.dtype == bool else np.min), found
+        )
+        return merged
+
+    def texts(self) -> list[str]:
+        """Of the compiled programs, in HLO."""
+        evaluation = [self._evaluation.result()] if self._evaluation else []
+        return [each.as_text() for each in [*self._executables, *evaluation]]
+
+    @property
+    def block_length(self) -> int:
+        return self._blocks.kinds[0].length if self._blocks else 1
+
     def in_blocks(self, iterations: float) -> int:
         """About so many, and at least one: in whole blocks, if there is room for any."""
-        length = self._blocks.kinds[0].length if self._blocks else 1
+        length = self.block_length
         return max(1, int(iterations // length * length or iterations))
 
     def evaluate(self, state: TrainState) -> jax.Array:

@@ -67,9 +67,7 @@ class Folder:
     def check_unused(self) -> None:
         """Raise a `ConfigError` unless a new run can go here. It changes nothing."""
         check_path(self.path)
-        nearest = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise ConfigError(f"out={self.name!r}: {nearest} is no folder that can be written to.")
+        files.check_can_hold("out", self.path, self.name)
         if self.holds_a_run:
             if self._lock is None and self._lock_file.exists():
                 self.lock()

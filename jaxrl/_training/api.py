@@ -12,7 +12,8 @@ from jaxrl._training import batching
 from jaxrl._training.callbacks import Callback, as_callbacks
 from jaxrl._training.checkpointing import RunWriter, new_folder
 from jaxrl._training.experiment import Experiment
-from jaxrl._training.grid import expand, seed_list
+from jaxrl._training.grid import checked_shard, expand, seed_list
+from jaxrl._training.inspection import Inspection
 from jaxrl._training.run import Run
 from jaxrl._training.run_experiment import run_experiment
 from jaxrl._training.sweep import Sweep
@@ -41,6 +42,9 @@ def train(
     callback: Callback | Sequence[Callback] | None = None,
     devices: int | str = 1,
     progress: bool | None = None,
+    debug: bool = False,
+    diagnostics: bool = False,
+    profile: PathLike | None = None,
 ) -> Run:
     """Train one agent. Another seed, budget or traced value reuses the compiled program.
 
@@ -74,8 +78,14 @@ def train(
             evaluation.
         devices: How many, or "all", are to share the envs and batches of this one run.
         progress: Whether to show a bar. By default, in terminals and notebooks.
+        debug: If a value stops being finite, name the operation that made it, and its file and
+            line. It trains as without it, but keeps two copies of the state on the host.
+        diagnostics: Also log each network's `grad_norm`, `param_norm` and `update_norm`, and at
+            each evaluation give TensorBoard histograms of the weights.
+        profile: A folder for a trace of a few iterations and an evaluation, by JAX's profiler.
     """
     tracing.afresh()
+    inspection = Inspection.of(debug, profile)
     experiment = Experiment(
         agent=agent,
         env=env,
@@ -90,11 +100,12 @@ def train(
         eval_at_start=eval_at_start,
         stop_at=stop_at,
         init=init,
+        diagnostics=diagnostics,
         replicas=count_devices(devices),
     )
     chosen = devices_for_run(experiment.replicas)
     writer = _writer(experiment, out, checkpoint_every, keep, tensorboard, chosen)
-    return run_experiment(experiment, chosen, writer, as_callbacks(callback), progress)
+    return run_experiment(experiment, chosen, writer, as_callbacks(callback), progress, inspection)
 
 
 def sweep(
@@ -105,6 +116,7 @@ def sweep(
     grid: Mapping[str, Sequence[Any]] | None = None,
     configs: Sequence[Mapping[str, Any]] | None = None,
     seeds: int | Sequence[int] = 1,
+    shard: str | tuple[int, int] | None = None,
     data: Any = None,
     init: Run | None = None,
     num_evals: int = 10,
@@ -121,6 +133,9 @@ def sweep(
     devices: int | str = "all",
     max_memory: int | str | None = None,
     progress: bool | None = None,
+    debug: bool = False,
+    diagnostics: bool = False,
+    profile: PathLike | None = None,
 ) -> Sweep:
     """Train every configuration with every seed, spread over all devices.
 
@@ -132,6 +147,8 @@ def sweep(
             or `steps` themselves. Configs that differ only in traced numbers compile once.
         configs: Explicit settings, each a dict with such names. Each is crossed with `grid`.
         seeds: A count, for seeds 0 to n - 1, or a list.
+        shard: "I/N" or (I, N), to train only the I-th of N parts of the members, from 0. The others
+            are NaN in the result. `results` joins the parts.
         stop_at: Each member ends at its first evaluation with this return, as it would alone.
         devices: How many to spread the members over.
         max_memory: Bytes, or a size such as "8GB", for the members that train at once. By default
@@ -141,6 +158,7 @@ def sweep(
     The other arguments are those of `train`, and each member uses the keys of its solo run.
     """
     tracing.afresh()
+    inspection = Inspection.of(debug, profile)
     experiment = Experiment(
         agent=agent,
         env=env,
@@ -148,6 +166,7 @@ def sweep(
         data=data,
         configs=expand(grid, configs),
         seeds=seed_list(seeds),
+        shard=checked_shard(shard),
         steps=steps,
         num_evals=num_evals,
         num_logs=num_logs,
@@ -155,17 +174,24 @@ def sweep(
         eval_at_start=eval_at_start,
         stop_at=stop_at,
         init=init,
+        diagnostics=diagnostics,
         max_memory=batching.as_bytes(max_memory),
     )
-    chosen = devices_for_sweep(devices, len(experiment.members))
+    chosen = devices_for_sweep(devices, len(experiment.own_members))
     writer = _writer(experiment, out, checkpoint_every, keep, tensorboard, chosen)
-    return run_experiment(experiment, chosen, writer, as_callbacks(callback), progress)
+    return run_experiment(experiment, chosen, writer, as_callbacks(callback), progress, inspection)
 
 
 def _writer(
     experiment: Experiment, out: Any, every: Any, keep: Any, tensorboard: Any, devices: list[Any]
 ) -> RunWriter | None:
-    if (folder := new_folder(out, every, devices)) is not None:
+    try:
+        folder = new_folder(out, every, devices)
+    except ConfigError as error:
+        if experiment.shard and out is not None:
+            raise ConfigError(f"{error} Each shard needs a folder of its own.") from None
+        raise
+    if folder is not None:
         every = cadence.checked(every)
         keep = cadence.checked_keep(keep)
         return RunWriter(folder, experiment, Hosts.of(devices), every, None, keep, tensorboard)

@@ -40,9 +40,10 @@ class Reporter:
         self._names = [experiment.name_of(member) for member in experiment.members]
         #: Whether a callback may end the run at its report, which must then find the state there.
         self.may_interrupt = any(type(each) not in (TensorBoard, WandB) for each in callbacks)
-        label = experiment.label + (f" x{len(experiment.members)}" if experiment.is_sweep else "")
+        members = experiment.own_members.values()
+        label = experiment.label + (f" x{len(members)}" if experiment.is_sweep else "")
         label += f", {experiment.stage}" if experiment.stage else ""
-        self.progress = Progress(progress, label, sum(m.schedule.steps for m in experiment.members))
+        self.progress = Progress(progress, label, sum(m.schedule.steps for m in members))
 
     def report(
         self, members: list[Member], history: History, step: int, policies: Callable[[int], Any]
@@ -65,6 +66,13 @@ class Reporter:
                 callback(report)
         if time.monotonic() > self._next_flush:
             self.flush()
+
+    def histograms(self, members: list[Member], step: int, arrays: dict[str, np.ndarray]) -> None:
+        """Of arrays with a row for each of the members."""
+        runs = [self._names[member.number] for member in members]
+        for logger in self._loggers:
+            if isinstance(logger, TensorBoard):
+                logger._add_histograms(runs, step, arrays)
 
     def flush(self) -> None:
         began = time.monotonic()

@@ -38,6 +38,9 @@ OPTIONS = (
     "eval_episodes",
     "replicas",
     "max_memory",
+    "diagnostics",
+    "grown_from",
+    "shard",
 )
 OBJECTS = ("agent", "env", "eval_env", "configs")
 # How the names of a checkpoint's arrays begin.
@@ -83,11 +86,15 @@ def record_of(
     start = provenance.of_process(devices)
     objects = {name: without_secrets(describe(getattr(experiment, name))) for name in OBJECTS}
     if earlier:
-        start["replaced"] = {n: earlier[n] for n in OBJECTS if earlier[n] != objects[n]}
+        kept = objects | (
+            {"configs": earlier["configs"]} if _has_grown(experiment, earlier) else {}
+        )
+        start["replaced"] = {n: earlier[n] for n in OBJECTS if earlier[n] != kept[n]}
     return {
         "kind": "round" if experiment.stage else "sweep" if experiment.is_sweep else "run",
         **objects,
         **{name: getattr(experiment, name) for name in OPTIONS},
+        "held": experiment.numbers_held if experiment.shard else [],
         "reading": experiment.conventions.reading,
         "begun_in": experiment.conventions.begun_in,
         "ends": experiment.ends,
@@ -98,10 +105,14 @@ def record_of(
     }
 
 
+def _has_grown(experiment: Experiment, earlier: dict[str, Any]) -> bool:
+    return len(experiment.grown_from) > len(earlier.get("grown_from", ()))
+
+
 def read_snapshots(
     folder: Folder, experiment: Experiment, step: int | None = None, hosts: Hosts = ALONE
 ) -> dict[int, Snapshot]:
-    """Of all the batches that have begun, by the number of each one's first member."""
+    """Of all the batches that have begun, by the stored number of each one's first member."""
     room = offloading.host_budget(experiment)
     snapshots = {}
     for first in folder.first_members() if experiment.is_sweep else [0]:
@@ -117,7 +128,7 @@ def read_snapshot(
     series = folder.series(first if experiment.is_sweep else None, hosts)
     if (checkpoint := series.latest() if step is None else series.at(step)) is None:
         return None
-    members = [experiment.members[number] for number in checkpoint.notes["numbers"]]
+    members = [experiment.own_members[number] for number in checkpoint.notes["numbers"]]
     problem = members[0].problem
     arrays = experiment.migrated(problem.agent, checkpoint.arrays, problem.env)
     curves, state = (
@@ -181,14 +192,16 @@ class RunWriter:
         self._histories = {first: (each.members, each.history) for first, each in snapshots.items()}
         self.folder.follow()
         budget = list(self._experiment.later_steps), self._experiment.stop_at
-        if not will_train and budget == (
-            self._earlier["later_steps"],
-            self._earlier.get("stop_at"),
+        if not (
+            will_train
+            or _has_grown(self._experiment, self._earlier)
+            or budget != (self._earlier["later_steps"], self._earlier.get("stop_at"))
         ):
             return self._write_metrics()  # a process may have died between a checkpoint and this
         self._record = record_of(self._experiment, self.every, devices, self._earlier)
         self._record |= {"keep": self._keep, "tensorboard": self._tensorboard}
-        self._record["starts"][-1]["step"] = self.furthest(self._experiment.members[0]) or 0
+        first = next(iter(self._experiment.own_members.values()))
+        self._record["starts"][-1]["step"] = self.furthest(first) or 0
         self._record["starts"][-1]["kernels"] = kernels
         if not self._earlier:
             claim(self.folder, self._experiment)
@@ -220,9 +233,9 @@ class RunWriter:
         actions: tuple[int, Any] | None,
     ) -> None:
         """It goes on in the background. The one before must have been `settle`d."""
-        self._histories[members[0].number] = members, history
+        self._histories[members[0].stored] = members, history
         curves, notes = history.stored()
-        notes["numbers"] = [member.number for member in members]
+        notes["numbers"] = [member.stored for member in members]
         notes["actions"] = actions
         parts = {_STATE: state, _HISTORY: curves}
         arrays = {part + name: x for part, some in parts.items() for name, x in some.items()}
@@ -257,7 +270,7 @@ class RunWriter:
             self._pending = self._start(first, step, checkpoint)
             fault = self._pending.saving.fault()
         self._pending = None
-        self._saved = None if fault else (first.number, step)
+        self._saved = None if fault else (first.stored, step)
         self.has_failed = bool(fault)
         if fault and is_last:
             self.losses.append(
@@ -278,7 +291,7 @@ class RunWriter:
             return ""
         with contextlib.suppress(OSError, ConfigError):
             spare = Folder(Path(tempfile.mkdtemp(prefix="jaxrl-rescued-")))
-            series = spare.series(first.number if self._experiment.is_sweep else None)
+            series = spare.series(first.stored if self._experiment.is_sweep else None)
             series.path.mkdir(parents=True)
             if not series.add(step, checkpoint, None).fault():
                 spare.write(self._record)
@@ -342,4 +355,4 @@ class RunWriter:
                 yield from (head + form % tuple(rows[i].tolist()) for form, rows in shown)
 
     def _series(self, first: Member, hosts: Hosts) -> Series:
-        return self.folder.series(first.number if self._experiment.is_sweep else None, hosts)
+        return self.folder.series(first.stored if self._experiment.is_sweep else None, hosts)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,9 +19,10 @@ from jaxrl._loop.problem import Problem, label
 from jaxrl._loop.warm_start import Weights
 from jaxrl._parallel.compiled import CompiledLoop
 from jaxrl._parallel.population import Population
+from jaxrl._storage import numbering
 from jaxrl._training import grid
 from jaxrl._training.grid import Config
-from jaxrl._utils.errors import ConfigError, whole, within_limit
+from jaxrl._utils.errors import ConfigError, flag, whole, within_limit
 from jaxrl._utils.leaves import Arrays
 
 
@@ -36,6 +38,7 @@ class Member(NamedTuple):
     seed: int
     problem: Problem
     schedule: EvalSchedule
+    stored: int  # its number in a folder, which stays when the sweep grows
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -58,6 +61,11 @@ class Experiment:
     replicas: int = 1
     init: Any = None  # an earlier run, or `StoredWeights`
     max_memory: int | None = None
+    diagnostics: bool = False
+    grown_from: Sequence[Sequence[int]] = ()  # the counts of configs and seeds before each growth
+    shard: Sequence[int] | None = None  # the I-th of N parts
+    #: The stored numbers of a shard's members: the first ones, and those of each growth so far.
+    held: Sequence[Sequence[int]] = ()
     conventions: Conventions = DEFAULT
     #: From an agent, stored arrays and an env to today's arrays, in a run that has been opened.
     migrated: Callable[[Agent, Arrays, Env], Arrays] = lambda agent, arrays, env: arrays
@@ -74,6 +82,7 @@ class Experiment:
         if self.conventions == DEFAULT:
             object.__setattr__(self, "conventions", warm_start.conventions_of(self.init))
         object.__setattr__(self, "eval_at_start", bool(self.eval_at_start))
+        flag("diagnostics", self.diagnostics)
         has_env = self.env or self.eval_env or any("env" in each for each in self.configs or [])
         object.__setattr__(self, "stop_at", checks.check_stop_at(self.stop_at, bool(has_env)))
         if isinstance(self.eval_env, Mapping):
@@ -90,6 +99,12 @@ class Experiment:
         count = len(configs) * len(self.seeds)
         within_limit("members", count, f"{len(configs):,} configs x {len(self.seeds):,} seeds")
         self._check_generator(count)
+        if self.shard and self.shard[1] > count:
+            raise ConfigError(
+                f"The sweep has {count:,} members, too few for {self.shard[1]:,} shards. Use fewer."
+            )
+        places = numbering.in_order(len(configs), len(self.seeds), self.grown_from)
+        stored = {place: number for number, place in enumerate(places)}
         given = self.agent, self.env, self.eval_env, self.data
         problems = grid.problems(*given, configs, self.conventions, self.replicas)
         members: list[Member] = []
@@ -109,8 +124,9 @@ class Experiment:
                 self.eval_at_start,
                 self.stop_at,
             )
-            for seed in self.seeds:
-                members.append(Member(len(members), row, seed, problem, schedule))
+            problem = problem.replace(diagnostics=self.diagnostics)
+            for i, seed in enumerate(self.seeds):
+                members.append(Member(len(members), row, seed, problem, schedule, stored[row, i]))
         return members
 
     def _check_generator(self, members: int) -> None:
@@ -131,6 +147,32 @@ class Experiment:
             program = structure, tuple(map(np.shape, leaves)), id(member.problem.data)
             groups.setdefault((program, member.schedule), []).append(member)
         return list(groups.values())
+
+    @functools.cached_property
+    def numbers_held(self) -> list[Sequence[int]]:
+        """`held`, up to date. A shard gets neighbours in `groups`, so it compiles few programs."""
+        index, count = self.shard or (0, 1)
+        ends = [0, *(rows * columns for rows, columns in self.grown_from), len(self.members)]
+        held = list(self.held)
+        for start, end in list(itertools.pairwise(ends))[len(held) :]:
+            new = [m.stored for group in self.groups for m in group if start <= m.stored < end]
+            held.append(new[len(new) * index // count : len(new) * (index + 1) // count])
+        return held
+
+    @functools.cached_property
+    def own_groups(self) -> list[list[Member]]:
+        """Of the members that it trains, which in a shard are not all. Added ones are apart."""
+        found = (
+            [member for member in group if member.stored in numbers]
+            for numbers in map(set, self.numbers_held)
+            for group in self.groups
+        )
+        return list(filter(None, found))
+
+    @functools.cached_property
+    def own_members(self) -> dict[int, Member]:
+        """Those members, by their stored numbers."""
+        return {member.stored: member for group in self.own_groups for member in group}
 
     @functools.cached_property
     def weights(self) -> Weights | None:

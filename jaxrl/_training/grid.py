@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -54,6 +55,19 @@ def seed_list(seeds: Any, name: str = "seeds", first: int = 0) -> list[int]:
     return checked
 
 
+def checked_shard(shard: Any) -> tuple[int, int] | None:
+    if shard is None:
+        return None
+    text = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
+    found = re.fullmatch("([0-9]{1,9})/([0-9]{1,9})", text)
+    if not found or int(found[1]) >= int(found[2]):
+        raise ConfigError(
+            f"shard={limits.shown(shard)} must be I/N, the I-th of N parts, where I counts from 0 "
+            "to N - 1. Four shards are 0/4, 1/4, 2/4 and 3/4."
+        )
+    return int(found[1]), int(found[2])
+
+
 def listed(name: str, values: Any) -> list[Any]:
     if isinstance(values, np.ndarray | jax.Array) and values.ndim:
         values = np.asarray(values)
@@ -99,6 +113,14 @@ def problems(
     return result
 
 
+def applied(agent: Any, env: Any, steps: int | None, config: Config) -> dict[str, Any]:
+    """The agent, env and budget that a config comes to."""
+    env = config.get("env", env)
+    changes = _env_parameters(config, env)
+    env = env.replace(**changes) if changes else env
+    return {"agent": _agent(agent, config), "env": env, "steps": config.get("steps", steps)}
+
+
 def _agent(base: Any, config: Config) -> Agent:
     agent = checks.check_is_agent(config.get("agent", base))
     names = [spec.name for spec in fields(agent)]
@@ -121,12 +143,16 @@ def _takes(agent: Agent, env: Any, data: Any) -> bool:
     return True
 
 
-def _with_env_parameters(problem: Problem, config: Config) -> Problem:
+def _env_parameters(config: Config, env: Any) -> dict[str, Any]:
     changes = {name.removeprefix(ENV): v for name, v in config.items() if name.startswith(ENV)}
-    if not changes:
-        return problem
-    if problem.simulator is None:
+    if changes and env is None:
         raise ConfigError(f"{ENV}{next(iter(changes))} is an axis, but there is no env.")
+    return changes
+
+
+def _with_env_parameters(problem: Problem, config: Config) -> Problem:
+    if not (changes := _env_parameters(config, problem.simulator)):
+        return problem
     env = problem.env.replace(**changes)
     env, spec = checks.checked_spec(problem.agent, env, problem.conventions)
     if problem.eval_env is not None:  # which the others match

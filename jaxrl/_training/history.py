@@ -68,6 +68,13 @@ class History:
         """
         self.logs[step] = self._means(totals)
 
+    def log_more(self, step: int, name: str, values: np.ndarray) -> None:
+        """Adds a metric to the log at `step`. In the others it is NaN."""
+        names = list(dict.fromkeys([*self.names, name]))
+        self.logs = self._logs_of(names)
+        self.names = names
+        self.logs[step][names.index(name)] = values
+
     def _means(self, totals: Arrays) -> np.ndarray:
         gone = np.tile([np.nan, 1], (self.members, 1))
         sums = np.array([totals.get(name, gone) for name in self.names], np.float32)

@@ -28,7 +28,7 @@ _PIECE = 2**22  # bytes
 def host_budget(experiment: Experiment) -> float:
     """The bytes that a member may keep while other batches train."""
     free = min(free_on_host(), experiment.max_memory or 2**62)
-    return _FOR_BATCHES * free / len(experiment.members)
+    return _FOR_BATCHES * free / len(experiment.own_members)
 
 
 def after_reading(
@@ -40,7 +40,7 @@ def after_reading(
     room = budget * len(snapshot.members)
     if jax.process_count() > 1:
         room = min(room, _share_in_a_job(experiment, snapshot))
-    elif len(snapshot.members) == len(experiment.members):
+    elif len(snapshot.members) == len(experiment.own_members):
         room = _FOR_ONE * free_on_host()
 
     def read(tree: Any, on_disk: bool = False) -> Any:
@@ -69,7 +69,7 @@ def after_training(
     """
     hosts = Hosts.of(population.devices)
     history = snapshot.history
-    if len(snapshot.members) == len(experiment.members) and not hosts.several:
+    if len(snapshot.members) == len(experiment.own_members) and not hosts.several:
         return snapshot
     room = budget * len(snapshot.members)
     batched, clock = split(snapshot.state)
@@ -81,7 +81,7 @@ def after_training(
     source = None
     if exceeds(batched, room):
         is_copied = experiment.continues and not hosts.several
-        if stored := None if saved is None or is_copied else saved(snapshot.members[0].number):
+        if stored := None if saved is None or is_copied else saved(snapshot.members[0].stored):
             source = stored.state.source
         fits_on_disk = hosts.several and not exceeds(batched, _FOR_ONE * _free_on_disk())
         if stored or not (fits_on_disk or experiment.continues):
@@ -99,7 +99,7 @@ def after_training(
 
 
 def _share_in_a_job(experiment: Experiment, snapshot: Snapshot) -> float:
-    return _IN_A_JOB * len(snapshot.members) / len(experiment.members)
+    return _IN_A_JOB * len(snapshot.members) / len(experiment.own_members)
 
 
 def _free_on_disk() -> int:

@@ -12,6 +12,7 @@ from jaxrl._training import batching, offloading
 from jaxrl._training.callbacks import Callback, Reporter
 from jaxrl._training.checkpointing import RunWriter, read_snapshots
 from jaxrl._training.experiment import Experiment, Member
+from jaxrl._training.inspection import Inspection
 from jaxrl._training.signals import Signals
 from jaxrl._training.snapshot import Snapshot
 from jaxrl._training.sweep import result_of
@@ -26,12 +27,14 @@ def run_experiment(
     writer: RunWriter | None,
     callbacks: list[Callback],
     progress: bool | None,
+    inspection: Inspection = Inspection(),  # noqa: B008 (a tuple)
     signals: Signals | None = None,
 ) -> Any:
     """Train what is left of it, and return a `Run` or a `Sweep`."""
     hosts = Hosts.of(devices)
     signals = signals or Signals()
     setup.check_cache_is_shared(hosts)
+    inspection.check(experiment, hosts)
     budget = batching.Budget.of(devices)
     room = offloading.host_budget(experiment)
     if not hosts.is_primary:
@@ -40,13 +43,13 @@ def run_experiment(
     elif writer is not None:
         callbacks = [*writer.loggers(), *callbacks]
     reporter = Reporter(experiment, callbacks, progress)
-    snapshots: dict[int, Snapshot] = {}  # by the number of a batch's first member
+    snapshots: dict[int, Snapshot] = {}  # by the stored number of a batch's first member
     try:
         if writer is not None and writer.resumes:
             snapshots |= read_snapshots(writer.folder, experiment, hosts=hosts)
         done = {m.number for each in snapshots.values() if each.finished for m in each.members}
         reporter.progress.skip(sum(experiment.members[n].schedule.steps for n in done))
-        groups = [group for group in experiment.groups if {m.number for m in group} - done]
+        groups = [group for group in experiment.own_groups if {m.number for m in group} - done]
         since = time.perf_counter()
         # Tracing finds the last kinds of bad input, so it comes before any training or writing.
         kernels = "xla"
@@ -54,6 +57,11 @@ def run_experiment(
             batching.begun(group, snapshots.values())
             with garbage.paused():
                 compiled = batching.check(experiment, group, devices)
+            if experiment.diagnostics and not any("grad_norm" in x for x in compiled.metric_names):
+                warn(
+                    f"diagnostics=True sees no gradient step in {group[0].problem.label}. Step "
+                    "with parts.optimizers.step, or with an optimiser from parts.optimizers.build."
+                )
             if writer is not None and compiled.is_fused:
                 kernels = "fused"
             del compiled  # which holds the data on the devices
@@ -61,7 +69,7 @@ def run_experiment(
             hosts.on_primary(lambda: writer.begin(devices, snapshots, bool(groups), kernels))
         left = batching.batches(experiment, groups, snapshots, devices, budget, writer is not None)
         for members, size in left:
-            first = members[0].number
+            first = members[0].stored
             with garbage.paused():
                 compiled = experiment.trace(members, devices, size)
                 compiled.compile()
@@ -72,7 +80,8 @@ def run_experiment(
                 trainer = Trainer(experiment, members, compiled, start, writer, reporter, signals)
                 del start  # so that no state stays in memory past its use
                 snapshots.pop(first, None)
-                snapshot = trainer.run(compile_s)
+                snapshot = trainer.run(compile_s, inspection)
+                inspection = inspection._replace(profile=None)  # One batch shows it.
                 saved = writer.last_saved if writer else None
                 if not hosts.all_max(not signals.will_exit)[0]:
                     break  # No process will use the result, and a scheduler allows little time.

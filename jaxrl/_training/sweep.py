@@ -299,7 +299,7 @@ def result_of(experiment: Experiment, snapshots: list[Snapshot]) -> Run | Sweep:
         log_steps=log_steps,
         timing=timing,
         failed=np.reshape([each.failure is not None for each in members], (-1, seeds)),
-        finished=len(places) == len(members) and all(each.finished for each in snapshots),
+        finished=len(places) == len(experiment.own_members) and all(x.finished for x in snapshots),
         _experiment=experiment,
         _places=places,
     )

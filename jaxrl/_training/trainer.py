@@ -4,34 +4,40 @@ import contextlib
 import signal
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxrl._core import HostEnv, NoEnv, masks
+from jaxrl._describe.labels import ESTIMATE
 from jaxrl._evaluation import python_env
 from jaxrl._evaluation.evaluate import scored
 from jaxrl._loop import health, loop, metrics
 from jaxrl._loop.eval_schedule import Stop
 from jaxrl._loop.health import Health
+from jaxrl._parallel import profiling
 from jaxrl._parallel.compiled import CompiledLoop
 from jaxrl._parallel.multihost import Hosts
 from jaxrl._parallel.population import member_state
 from jaxrl._policy import spot_checks
 from jaxrl._policy.policy import Policy
 from jaxrl._storage.cadence import Cadence
+from jaxrl._training import estimates
 from jaxrl._training.callbacks import Reporter
 from jaxrl._training.checkpointing import RunWriter
+from jaxrl._training.debugging import Debugger, have_bad_observations
 from jaxrl._training.experiment import Experiment, Member
 from jaxrl._training.history import History, Timing
+from jaxrl._training.inspection import Inspection
 from jaxrl._training.signals import Signals
 from jaxrl._training.snapshot import Snapshot
 from jaxrl._utils import leaves
 from jaxrl._utils.errors import ConfigError, NonFiniteError, warn
 from jaxrl._utils.lazy import Shards, on_host
 from jaxrl.sources._collecting.faults import NON_FINITE
-from jaxrl.sources._collecting.python_env import serving
+from jaxrl.sources._collecting.python_env import Recording, serving
 
 _CHUNK_SECONDS = 0.5
 
@@ -86,6 +92,7 @@ class Trainer:
         self._has_own_code = writer is not None and spot_checks.is_own(self._problem.agent)
         self._idle = self._problem.source.idle_iterations
         self._chunk = 1  # iterations
+        self._debugger: Debugger | None = None
         self._pace = 1.0  # iterations a second
         self._error: BaseException | None = None  # a callback's, held back until the run is saved
         # Only the first of several hosts has the callbacks, and all must cut their chunks alike.
@@ -106,7 +113,7 @@ class Trainer:
         ]
         return [i for i in local if i not in self._history.failures]
 
-    def run(self, compile_s: float) -> Snapshot:
+    def run(self, compile_s: float, inspection: Inspection) -> Snapshot:
         """Train to the end of the schedule, or until asked to stop."""
         problem = self._problem
         history = self._history
@@ -118,17 +125,28 @@ class Trainer:
         self._save()
         if problem.acts_on_host and 0 < self._steps < self._schedule.steps:
             warn(f"{problem.env.name} steps in Python, so the resumed run begins new episodes.")
-        with serving(problem.env) if problem.acts_on_host else contextlib.nullcontext():
+        recording = Recording() if inspection.debug else None
+        if recording is not None:
+            self._debugger = Debugger(self._experiment, self._members, self._compiled, recording)
+        profile = inspection.profile
+        with serving(problem.env, recording) if problem.acts_on_host else contextlib.nullcontext():
             if self._stops and self._stops[0].iteration == self._done:
                 self._reach(self._stops.pop(0))  # It was saved there, maybe before its log.
             while self._stops and self._may_go_on():
-                self.step()
+                if profile is not None and self._is_warm:
+                    self._profile(profile)
+                    profile = None
+                else:
+                    self.step()
         (heard,) = self._hosts.all_max(signals.received)
         if history.all_failed:
             history.give_up(self._schedule)
             self._is_saved = False
         elif heard == signal.SIGINT and self._done:
             self._record(Stop(self._done, log=True, evaluate=True))  # so that it has a score
+        is_scored = problem.simulator or self._experiment.stage or history.all_failed
+        if self._writer is not None and not (self._stops or is_scored):
+            self._estimate_returns()
         self._save(is_last=True)
         self._count_time()
         heard, failed = self._hosts.all_max(signals.received, self._error is not None)
@@ -145,6 +163,8 @@ class Trainer:
         Its segments, from log to log, are all queued, so the devices work while the host reports.
         """
         began = time.perf_counter()
+        if self._debugger is not None:
+            self._debugger.keep(self._state)
         segments = list[_Segment]()
         done = self._done
         new_log = self._is_at_log
@@ -167,6 +187,36 @@ class Trainer:
                 self._set_pace(iterations / (time.perf_counter() - began))
             if segment.stop is not None:
                 self._reach(self._stops.pop(0), segment.sums)
+
+    @property
+    def _is_warm(self) -> bool:
+        """Whether an iteration has learned, unless the run is too short to wait for that."""
+        end = self._schedule.stops[-1].iteration
+        return self._done > self._idle or end <= self._idle + 1
+
+    def _profile(self, folder: Path) -> None:
+        """Trains on for a few iterations, and evaluates once more than the schedule says."""
+        compiled = self._compiled
+        compiled.wait_for_evaluation()
+        end = self._done + max(profiling.ITERATIONS, compiled.block_length)
+        with profiling.trace(folder, compiled.texts):
+            while self._stops and self._done < end and not self._history.all_failed:
+                self._chunk = end - self._done
+                self.step()
+            compiled.evaluate(self._state).block_until_ready()
+
+    def _estimate_returns(self) -> None:
+        history = self._history
+        self._count_time()
+        data = self._experiment.data
+        found = estimates.of_members(self._members, self._live, self._state, data, self._signals)
+        if self._hosts.all_max(self._signals.received)[0]:
+            del history.returns[self._steps]  # so that a resume comes here again
+            del history.by_env[self._steps]
+        elif np.isfinite(found := np.fmax.reduce(self._hosts.gather(found))).any():
+            history.log_more(self._steps, ESTIMATE, found)
+        self._is_saved = False
+        self._count_time("eval_s")
 
     def _may_go_on(self) -> bool:
         """Between chunks: agree with the other hosts, and save if it is time."""
@@ -194,16 +244,16 @@ class Trainer:
 
     def _finish(self, segment: _Segment) -> None:
         size = self._schedule.steps_per_iteration
-        found = jax.tree.map(
-            lambda x: self._population.by_member(x, np.max if x.dtype == bool else np.min),
-            segment.health,
-        )
+        found = self._compiled.by_member(segment.health)
         self._done += segment.iterations
         self._is_saved = self._is_at_log = False
         self._reporter.progress.advance(segment.iterations * size * len(self._members))
         for index, text in health.failures(found, size, self._no_losses).items():
             if index not in self._history.failures:
-                self._fail(index, text + self._about_observations(index, segment.sums))
+                guess = "" if self._debugger else self._about_observations(index, segment.sums)
+                self._fail(index, text + guess)
+        if self._debugger is not None:
+            self._debugger.check_observations(self._live, self._state, segment.sums)
         if found.replicas_diverged.any():
             raise ConfigError(
                 f"The replicas of {self._problem.label} have different weights at step "
@@ -212,19 +262,23 @@ class Trainer:
             )
 
     def _about_observations(self, index: int, sums: jax.Array) -> str:
-        now = metrics.unstacked(self._state.totals, self._population.by_member(sums, np.sum))
         logged = self._history.curves(index).metrics.get(NON_FINITE, np.zeros(0))
-        if not ((logged > 0).any() or (NON_FINITE in now and now[NON_FINITE][index, 0] > 0)):
+        if not ((logged > 0).any() or have_bad_observations(self._compiled, sums)[index]):
             return ""
         return ", after the env gave an observation with NaN or infinity in it"
 
     def _fail(self, index: int, text: str) -> None:
         writer = self._writer
         member = self._members[index]
+        origin = ""
+        is_mask = text.startswith(health.EMPTY_MASK)
+        if self._debugger is not None and not (is_mask or index in self._history.stops):
+            origin = f"\n{self._debugger.of_failure(index, self._state, self._no_losses)}"
+            self._debugger = None  # Only a batch's first is traced, as that takes seconds.
         if self._experiment.is_sweep:
             self._history.failures[index] = text
             if index not in self._history.stops:
-                warn(f"{self._experiment.name_of(member)} has failed: {text}.")
+                warn(f"{self._experiment.name_of(member)} has failed: {text}.{origin}")
             return
         message = f"{member.problem.label} has stopped: {text}."
         if writer is not None:
@@ -234,12 +288,16 @@ class Trainer:
             if (step := writer.furthest(member)) is not None:
                 folder = writer.folder.name
                 message += f" {folder} keeps its last good checkpoint, of step {step:,}."
-        if text.startswith(health.EMPTY_MASK):
+        if is_mask:
             raise ConfigError(f"{message} {masks.EMPTY_ADVICE}")
+        if origin:
+            raise NonFiniteError(message + origin)
         advice = "Check the env's rewards, or lower the learning rate."
         if "observation" in text:
             advice = f"Fix those, or end the episode at them. If they all end one: {advice.lower()}"
-        raise NonFiniteError(f"{message} {advice}")
+        raise NonFiniteError(
+            f"{message} {advice} debug=True (--debug) finds the line that made it."
+        )
 
     def _reach(self, stop: Stop, sums: jax.Array | None = None) -> None:
         self._is_at_log = stop.log
@@ -251,11 +309,20 @@ class Trainer:
                 self._stops.clear()
             elif self._schedule.stop_at is not None:
                 self._stop_members(sums)
+        if stop.evaluate and has_news and self._experiment.diagnostics:
+            self._call_back(self._reporter.histograms, self._members, self._steps, self._weights())
         if has_news:
             if self._writer is not None and self._reporter.may_interrupt:
                 self._writer.wait()  # The user's code may open or copy the folder.
             report = self._reporter.report
             self._call_back(report, self._members, self._history, self._steps, self._policies())
+
+    def _weights(self) -> dict[str, np.ndarray]:
+        """The networks' arrays, with an axis of members."""
+        arrays = leaves.named(leaves.without_optimizers(self._state.agent))
+        names = leaves.under(arrays, health.weight_fields(self._problem.agent))
+        by_member = self._population.by_member
+        return {n: by_member(x, np.mean) for n, x in names.items() if "params/" in n and x.size}
 
     def _keep_best(self) -> None:
         if improved := self._history.improved(self._steps):
@@ -322,6 +389,8 @@ class Trainer:
                     returns[:, column] = self._evaluate_in_python(env)
                 elif env.max_episode_steps is None and not isinstance(env, NoEnv):
                     self._explain(np.isnan(returns[:, column]), column)
+            if self._debugger is not None and self._error is None:
+                self._debugger.check_returns(self._live, self._state, returns)
             history.evaluated(step, returns)
             self._count_time("eval_s")
             self._reporter.progress.show_return(history.returns[step])

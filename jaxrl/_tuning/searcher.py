@@ -66,7 +66,9 @@ class Searcher:
                 experiment = self._study.experiment(self._rounds, index, sweep)
                 writer = self._writer(experiment)
                 signals = Signals()
-                sweep = run_experiment(experiment, devices, writer, callbacks, progress, signals)
+                sweep = run_experiment(
+                    experiment, devices, writer, callbacks, progress, signals=signals
+                )
                 if sweep.finished:
                     self._end_round(index, sweep)
                     self._hosts.on_primary(self._write)

@@ -61,6 +61,12 @@ class CheckpointError(OSError):
     result: Any = None
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name}={value!r} must be True or False.")
+    return value
+
+
 def no_value() -> float:
     """For a result that does not exist: NaN, unless JAX has been told to stop at each NaN."""
     return -math.inf if getattr(jax.config, "jax_debug_nans") else math.nan  # noqa: B009

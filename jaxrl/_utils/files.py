@@ -30,6 +30,14 @@ def as_path(name: str, path: Any) -> Path:
     return expanded
 
 
+def check_can_hold(name: str, folder: Path, shown: str | None = None) -> None:
+    """Raise a `ConfigError` unless files can be written in a folder, which need not exist yet."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        shown = shown or str(folder)
+        raise ConfigError(f"{name}={shown!r}: {nearest} is no folder that can be written to.")
+
+
 def is_too_long(path: Path) -> bool:
     """Whether the file system refuses it, or a name in it that does not exist yet."""
     nearest = next((each for each in path.parents if os.path.isdir(each)), Path())

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxrl._kernels import adam, choice
 from jaxrl._utils.errors import ConfigError, unknown
-from jaxrl.parts import replicas
+from jaxrl.parts import _norms, replicas
 from jaxrl.parts._layers import stateful
 
 __all__ = ["Optimizer", "build", "check", "step"]
@@ -57,8 +57,11 @@ def build(
         options = {"eps": _epsilon.value} | options
     chained = _chained(optimizer, learning_rate, max_grad_norm, **options)
 
-    def update(grads: Any, *args: Any, **kwargs: Any) -> Any:
-        return chained.update(replicas.mean(grads), *args, **kwargs)
+    def update(grads: Any, state: Any, params: Any = None, **more: Any) -> Any:
+        change, state = chained.update(replicas.mean(grads), state, params, **more)
+        if _norms.are_wanted():
+            change = _norms.noted(change, grads, params, change)
+        return change, state
 
     def init(params: Any) -> Any:
         return chained.init(stateful.weights_of(params))
@@ -168,6 +171,11 @@ def step(
     [0.5]
     """
     weights, slopes = stateful.weights_of((params, grads))
+    if _norms.are_wanted():
+        with _norms.ignored():
+            after, opt_state = step(optimizer, params, grads, opt_state)
+        change = optax.tree.sub(stateful.weights_of(after), weights)
+        return _norms.noted(after, slopes, weights, change), opt_state
     fused_step = getattr(optimizer, "fused_step", None)
     if fused_step and (stepped := fused_step(weights, slopes, opt_state)):
         weights, opt_state = stepped

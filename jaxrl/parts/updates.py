@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl._core import Clock, Mean
-from jaxrl.parts import optimizers
+from jaxrl.parts import _norms, optimizers
 from jaxrl.parts._layers.stateful import gradient
 
 __all__ = ["Metrics", "Obs", "Params", "apply_gradients", "every", "gradient", "minimize"]
@@ -38,7 +38,8 @@ def apply_gradients(
     else:
         params = dict(state.params)
         opt_state = dict(state.opt_state)
-        stepped = optimizers.step(optimizer, params[part], grads, opt_state[part])
+        with _norms.of_part(part):
+            stepped = optimizers.step(optimizer, params[part], grads, opt_state[part])
         params[part], opt_state[part] = stepped
     count = optax.safe_increment(state.updates) if part in (None, "critic") else state.updates
     return state.replace(params=params, opt_state=opt_state, updates=count)

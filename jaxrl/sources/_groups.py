@@ -134,7 +134,8 @@ class Groups(Source):
         steps |= {"reward": jnp.where(running, rollout.reward, 0), "running": running}
         steps |= {"info": rollout.info}
         batch = Episodes(**jax.tree.map(lambda x: x.swapaxes(0, 1), steps), greedy=greedy)
-        agent_state, metrics = agent.update(agent_state, batch, update_key, clock)
+        with jax.named_scope("update"):
+            agent_state, metrics = agent.update(agent_state, batch, update_key, clock)
         return agent_state, end.lesson, joined(episodes, metrics)
 
 

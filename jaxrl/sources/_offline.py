@@ -129,6 +129,7 @@ class Offline(Source):
         clock: Clock,
     ) -> tuple[Any, Any, dict[str, Any]]:
         @jax.jit(static_argnums=0)  # so that both uses share one trace
+        @jax.named_scope("update")
         def update(due: bool | None, key: jax.Array, span: Any, clock: Clock) -> tuple[Any, Any]:
             sample_key, update_key = jax.random.split(key)
             batch = self._batch(data, span, env, sample_key)

@@ -61,5 +61,6 @@ class Rollouts(Source):
             env, self._actor(agent), agent_state, collect_key, self.rollout_length
         )
         batch = self._batch(rollout, env, data, update_key)
-        agent_state, metrics = agent.update(agent_state, batch, update_key, clock)
+        with jax.named_scope("update"):
+            agent_state, metrics = agent.update(agent_state, batch, update_key, clock)
         return agent_state, collector, joined(episodes, metrics)

@@ -71,7 +71,8 @@ class Instances(Source):
     ) -> tuple[Any, Any, dict[str, Any]]:
         start_key, update_key = jax.random.split(key)
         obs, _ = reset_batch(env, jax.random.split(start_key, self.num_envs))
-        agent_state, metrics = agent.update(agent_state, obs, update_key, clock)
+        with jax.named_scope("update"):
+            agent_state, metrics = agent.update(agent_state, obs, update_key, clock)
         return agent_state, source_state, metrics
 
 

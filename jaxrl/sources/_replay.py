@@ -270,6 +270,7 @@ class Replay(Source):
         first = self._updates_before(clock.iteration)
 
         @jax.jit(static_argnums=0)  # so that `eval_shape` and the loop share one trace
+        @jax.named_scope("update")
         def update(due: bool | None, i: jax.Array, state: Any, tree: Any) -> tuple[Any, Any, Any]:
             sample_key, update_key = jax.random.split(jax.random.fold_in(key, i))
             now = buffer.replace(priorities=tree)

@@ -14,6 +14,7 @@ from jaxrl._loading.legacy.spaces import FirstConventions
 def completed(record: dict[str, Any]) -> dict[str, Any]:
     """A run's record or a policy's header, with the keys that later formats added."""
     added = {"reading": 1, "eval_at_start": False, "stop_at": None, "begun_in": record["version"]}
+    added |= {"diagnostics": False, "grown_from": [], "shard": None, "held": []}
     return added | record
 
 

@@ -77,7 +77,8 @@ class Collector(Struct):
         """With `once`, the metrics are of each env's first episode alone."""
         agents = env._agents
         actor = stepping.Actor(env.with_carry(self.lesson), agent, state, agents)
-        collector, (rollout, so_far) = actor.run(self.replace(episode_info=()), key, length)
+        with jax.named_scope("rollout"):
+            collector, (rollout, so_far) = actor.run(self.replace(episode_info=()), key, length)
         done = rollout.done & (jnp.cumsum(rollout.done, axis=0) == 1) if once else rollout.done
         info.check_names(env, self.episode_info, info.scalars(rollout.info, 2))
         totals, told = info.metrics(self.episode_info, rollout.info, done)

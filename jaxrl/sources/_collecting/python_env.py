@@ -1,9 +1,11 @@
 """Collects from an env that steps in Python, through a callback from the compiled loop."""
 
+import collections
 import contextlib
 import dataclasses
+import itertools
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -15,6 +17,7 @@ from jaxrl._core import Agent, HostEnv, Mean, Struct, info, map_spaces, sums
 from jaxrl._core.env import last_reward
 from jaxrl._core.host_env import REPORTED, HostStep, Simulators
 from jaxrl._core.spec import to_env_action
+from jaxrl._utils import leaves
 from jaxrl._utils.errors import ConfigError
 from jaxrl.parts import replicas
 from jaxrl.sources._collecting import faults as _faults
@@ -127,9 +130,10 @@ class HostCollector(Struct):
             empty,
             jax.tree.map(jnp.zeros_like, totals),
         )
-        count, _, after, rollout, metrics = jax.lax.while_loop(
-            lambda carry: _in_any_member(carry[0] < length), turn, start
-        )
+        with jax.named_scope("rollout"):
+            count, _, after, rollout, metrics = jax.lax.while_loop(
+                lambda carry: _in_any_member(carry[0] < length), turn, start
+            )
         # An env whose first step was none began an episode there.
         memory = where_rows(after.gap_before, blank_memory, self.memory)
         after = after.replace(
@@ -161,7 +165,8 @@ def _simulate(callback: "_Step", shapes: HostStep, action: jax.Array, seed: jax.
         device = jnp.int32(0)
     function = jax.custom_batching.custom_vmap(call)
     function.def_vmap(batched)
-    step: HostStep = function(action, seed, device)
+    with jax.named_scope("env_step"):
+        step: HostStep = function(action, seed, device)
     return step
 
 
@@ -172,9 +177,56 @@ def _in_any_member(flags: jax.Array) -> Any:
     return function(flags)
 
 
+class Recording:
+    """The recent steps of each device's simulators, which a replay gets in place of new ones."""
+
+    def __init__(self) -> None:
+        self._steps: dict[int, dict[int, HostStep]] = collections.defaultdict(dict)
+        self._next: dict[int, int] = collections.defaultdict(int)
+
+    def position(self) -> dict[int, int]:
+        return dict(self._next)
+
+    def go_to(self, position: dict[int, int]) -> None:
+        self._next = collections.defaultdict(int, position)
+
+    def forget_before(self, position: dict[int, int]) -> None:
+        for device, first in position.items():
+            self._steps[device] = {i: x for i, x in self._steps[device].items() if i >= first}
+
+    @contextlib.contextmanager
+    def replaying(self) -> Iterator[None]:
+        end = self.position()
+        try:
+            yield
+        finally:
+            self.go_to(end)
+
+    def step(self, device: int, simulate: Callable[[], HostStep]) -> HostStep:
+        number = self._next[device]
+        if number not in self._steps[device]:
+            self._steps[device][number] = jax.tree.map(np.array, simulate())
+        self._next[device] += 1
+        return self._steps[device][number]
+
+    def of_member(self, position: dict[int, int], device: int, row: int) -> Iterator[list[Any]]:
+        """The arrays of each of its steps from there on."""
+        for number in itertools.count(position.get(device, 0)):
+            step = self._steps[device][number]
+            yield [x[row] if step.real.ndim > 1 else x for x in jax.tree.leaves(step)]
+
+
+def culprit(env: Any, result: int) -> str:
+    """The name of one of the arrays of a step."""
+    obs = map_spaces(lambda space: np.zeros(1), env.observation_space)
+    name = list(leaves.named(HostStep.of_a_start(obs, env.info_keys)))[result]
+    return f"the {name.removeprefix('next_')} that {env.name} returned from Python"
+
+
 @dataclasses.dataclass
 class _Session:
     env: HostEnv
+    recording: Recording | None
     pools: dict[int, Simulators] = dataclasses.field(default_factory=dict)  # by device
     error: BaseException | None = None
 
@@ -184,9 +236,9 @@ _opening = threading.Lock()  # Each device calls from a thread of its own.
 
 
 @contextlib.contextmanager
-def serving(env: Any) -> Iterator[None]:
+def serving(env: Any, recording: Recording | None = None) -> Iterator[None]:
     """Around one run. It closes the simulators, and raises an error of theirs as it was."""
-    session = _Session(env)
+    session = _Session(env, recording)
     if _sessions.setdefault(env.identity, session) is not session:
         raise ConfigError(f"{env.name} is being trained in already. Use another process.")
     try:
@@ -210,14 +262,18 @@ class _Step:
     def __call__(self, action: Any, seed: Any, device: Any) -> HostStep:
         if (session := _sessions.get(self.identity)) is None:
             raise ConfigError("An env that steps in Python trains only through jaxrl.train.")
-        action = np.asarray(action)
-        seeds = np.asarray(seed)
+        arguments = session, np.asarray(action), np.asarray(seed), int(device)
+        if session.recording is None:
+            return self._step(*arguments)
+        return session.recording.step(int(device), lambda: self._step(*arguments))
+
+    def _step(self, session: _Session, action: Any, seeds: Any, device: int) -> HostStep:
         env = session.env
         try:
-            if (pool := session.pools.get(int(device))) is None:
+            if (pool := session.pools.get(device)) is None:
                 with _opening:
                     pool = env.open_for_training(action.shape[seeds.ndim], seeds.ravel().tolist())
-                session.pools[int(device)] = pool
+                session.pools[device] = pool
                 got = HostStep.of_a_start(pool.obs, env.info_keys)
             elif seeds.ndim:  # A member that has failed is not to stop the others' simulators.
                 got = pool.step(np.nan_to_num(action).reshape(-1, *action.shape[2:]))

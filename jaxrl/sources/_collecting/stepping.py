@@ -76,7 +76,8 @@ class Actor(NamedTuple):
             act = functools.partial(self.agent.plan, self.env, now.env_state)
         action, memory, extras = act(self.agent_state, now.memory, obs, keys.act)
         env_action = multi_agent.unfold(self.agents, to_env_action(self.env.action_space, action))
-        results = step_batch(self.env, keys.step, now.env_state, env_action, now.episode_length)
+        with jax.named_scope("env_step"):
+            results = step_batch(self.env, keys.step, now.env_state, env_action, now.episode_length)
         told = info.of_batch(self.env, now.env_state, env_action, results[1])
         reward = multi_agent.team_reward(self.agents, results[2])
         ends = results[3] | results[4]

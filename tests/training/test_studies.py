@@ -1,0 +1,169 @@
+"""Shards of a sweep, and sweeps that grow."""
+
+import csv
+import json
+import signal
+
+import jax
+import numpy as np
+import optax
+import pytest
+from helpers import identical, same_result, small, stop_at
+
+import jaxrl
+from jaxrl import ConfigError, envs
+from jaxrl._evaluation import fitted_q
+from jaxrl._storage import numbering
+
+AGENT = small("ppo")
+ENV = envs.make("CartPole-v1")
+BRIEF = {"steps": 128, "num_evals": 2, "num_logs": 4, "eval_episodes": 2, "devices": 1}
+RATES = {"learning_rate": [1e-3, 1e-2]}
+
+
+def record(folder):
+    return json.loads((folder / "run.json").read_text())
+
+
+def trained(sweep):
+    return sorted(np.argwhere(np.isfinite(sweep.returns[..., -1])).tolist())
+
+
+def rows(folder):
+    with open(folder / "metrics.csv") as file:
+        return {tuple(row) for row in csv.reader(file)}
+
+
+def checkpoints(folder):
+    return {x: x.read_bytes() for x in (folder / "checkpoints").rglob("*") if x.is_file()}
+
+
+def test_added_members_are_numbered_after_the_others():
+    assert numbering.in_order(2, 2, [(1, 1), (2, 1)]) == [(0, 0), (1, 0), (0, 1), (1, 1)]
+
+
+def test_added_seeds_train_alone_and_leave_the_old_as_they_were(tmp_path):
+    first = jaxrl.sweep(AGENT, ENV, **BRIEF, grid=RATES, seeds=[5], out=tmp_path)
+    before = rows(tmp_path), checkpoints(tmp_path)
+    reports = []
+    with pytest.warns(UserWarning, match="interrupted"):
+        jaxrl.resume(tmp_path, seeds=[7, 5], devices=1, callback=[reports.append, stop_at(64)])
+    grown = jaxrl.resume(tmp_path, devices=1, callback=reports.append)
+    assert {report.seed for report in reports} == {7}
+    assert grown.finished
+    assert grown.seeds == [5, 7]
+    assert before[0] < rows(tmp_path)
+    assert before[1].items() < checkpoints(tmp_path).items()
+    fresh = jaxrl.sweep(AGENT, ENV, **BRIEF, grid=RATES, seeds=[7])
+    for config in 0, 1:
+        assert same_result(grown.run(config, 5), first.run(config, 5))
+        assert same_result(grown.run(config, 7), fresh.run(config, 7))
+    assert same_result(jaxrl.load(tmp_path), grown)
+    assert same_result(jaxrl.resume(tmp_path, seeds=[5, 7], grid=RATES), grown)
+    assert len(record(tmp_path)["grown_from"]) == 1
+
+
+@pytest.mark.full
+def test_added_values_are_crossed_with_the_other_axes(tmp_path):
+    grid = {"learning_rate": [1e-3], "hidden_sizes": [(16,), (8,)]}
+    first = jaxrl.sweep(AGENT, ENV, **BRIEF, grid=grid, out=tmp_path)
+    grown = jaxrl.resume(tmp_path, grid={"learning_rate": [1e-2]}, devices=1)
+    added = [config | {"learning_rate": 1e-2} for config in first.configs]
+    assert grown.configs == first.configs + added
+    assert same_result(grown.run(1, 0), first.run(1, 0))
+    assert jaxrl.resume(tmp_path, grid={"hidden_sizes": [[8]]}).configs == grown.configs
+    wider = jaxrl.resume(tmp_path, grid={"gamma": [AGENT.gamma, 0.5]}, seeds=2, devices=1)
+    assert wider.configs == grown.configs + [x | {"gamma": 0.5} for x in grown.configs]
+    assert wider.scores(by="gamma").keys() == {AGENT.gamma, 0.5}
+    assert len(trained(wider)) == 16
+    longer = jaxrl.resume(tmp_path, steps=256, devices=1)
+    assert longer.finished
+    assert (longer.steps[:, -1] == 256).all()
+
+
+@pytest.mark.full
+def test_a_function_on_an_axis_is_passed_back_beside_a_new_one(tmp_path):
+    def adam(rate):
+        return optax.adam(rate)
+
+    jaxrl.sweep(AGENT, ENV, **BRIEF, grid={"optimizer": [adam]}, out=tmp_path)
+    with pytest.raises(ConfigError, match="Pass it back"):
+        jaxrl.resume(tmp_path, grid={"optimizer": ["sgd"]})
+    grown = jaxrl.resume(tmp_path, grid={"optimizer": ["sgd", adam]}, devices=1)
+    assert grown.configs == [{"optimizer": adam}, {"optimizer": "sgd"}]
+    assert same_result(jaxrl.load(tmp_path, grid={"optimizer": [adam]}), grown)
+
+
+def test_a_bad_addition_changes_nothing(tmp_path, no_compiling):
+    jaxrl.sweep(AGENT, ENV, **BRIEF, grid=RATES, out=tmp_path / "sweep")
+    jaxrl.train(AGENT, ENV, **BRIEF, out=tmp_path / "run")
+    before = record(tmp_path / "sweep")
+    for folder, options, message in [
+        ("sweep", {"seeds": 0}, "seeds"),
+        ("sweep", {"seeds": [3, 3]}, "repeats"),
+        ("sweep", {"grid": {"learning_rate": [-1]}}, "learning_rate"),
+        ("sweep", {"grid": {"learning_rat": [1]}}, "Did you mean"),
+        ("sweep", {"grid": {"env.size": [1]}}, "size"),
+        ("run", {"seeds": 2}, "only a sweep can grow"),
+        ("run", {"grid": RATES}, "only a sweep can grow"),
+    ]:
+        with no_compiling(), pytest.raises(ConfigError, match=message):
+            jaxrl.resume(tmp_path / folder, **options, devices=1)
+    assert record(tmp_path / "sweep") == before
+
+
+def test_shards_train_each_member_once_as_the_whole_sweep_does(tmp_path):
+    options = BRIEF | {"grid": RATES, "seeds": 2}
+    shards = [
+        jaxrl.sweep(AGENT, ENV, **options, shard=f"{i}/2", out=tmp_path / str(i)) for i in range(2)
+    ]
+    assert [trained(each) for each in shards] == [[[0, 0], [0, 1]], [[1, 0], [1, 1]]]
+    assert all(each.finished for each in shards)
+    assert same_result(jaxrl.load(tmp_path / "1").run(1, 1), shards[1].run(1, 1))
+    assert numbering.held(record(tmp_path / "1")) == {2: (1, 0), 3: (1, 1)}
+    with pytest.raises(ConfigError, match="a folder of its own"):
+        jaxrl.sweep(AGENT, ENV, **options, shard=(1, 2), out=tmp_path / "0")
+    grown = [jaxrl.resume(tmp_path / str(i), seeds=4, devices=1) for i in range(2)]
+    assert [trained(each) for each in grown] == [[[i, seed] for seed in range(4)] for i in range(2)]
+
+
+def test_a_shard_takes_members_that_share_a_program(no_compiling):
+    from jaxrl._training.experiment import Experiment
+
+    configs = [{"gamma": x, "hidden_sizes": (n,)} for x in (0.9, 0.8, 0.7) for n in (4, 8)]
+    given = {"agent": AGENT, "env": ENV, "eval_env": None, "data": None, "configs": configs}
+    given |= {"seeds": [0, 1], "steps": 128, "num_evals": 1, "num_logs": 1, "eval_episodes": 1}
+    assert [len(Experiment(**given, shard=(i, 2)).own_groups) for i in range(2)] == [1, 1]
+    shares = [list(Experiment(**given, shard=(i, 5)).own_members) for i in range(5)]
+    assert sorted(sum(shares, [])) == list(range(12))  # noqa: RUF017
+    assert {len(each) for each in shares} == {2, 3}
+
+
+@pytest.mark.parametrize("shard", ["4/4", "-1/4", "1/0", "1", "/4", "a/b", (0.5, 2), 3, "0/3"])
+def test_a_bad_shard_is_refused(shard, tmp_path, no_compiling):
+    with no_compiling(), pytest.raises(ConfigError, match="shard"):
+        jaxrl.sweep(AGENT, ENV, **BRIEF, seeds=2, shard=shard, out=tmp_path / "a")
+    assert not (tmp_path / "a").exists()
+
+
+@pytest.mark.full
+def test_a_stored_run_with_no_env_has_its_estimate(tmp_path, monkeypatch):
+    data = jaxrl.data.collect("random", envs.make("Pendulum-v1"), steps=1000)
+    options = {"data": data, "steps": 20, "num_logs": 2, "seeds": 2, "devices": 1}
+    fit = fitted_q._fit_each
+
+    def interrupted(*args, **options):
+        signal.raise_signal(signal.SIGINT)
+        return fit(*args, **options)
+
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="interrupted"):
+        patch.setattr(fitted_q, "_fit_each", interrupted)
+        assert not jaxrl.sweep(small("bc"), **options, out=tmp_path).finished
+    found = jaxrl.resume(tmp_path, data=data, devices=1)
+    estimates = found.metrics["estimated_return"][0]
+    assert np.isnan(estimates[:, 0]).all()
+    assert estimates[1, 1] == np.float32(jaxrl.estimate_return(found.run(0, 1).policy, data))
+    assert identical(jaxrl.load(tmp_path).metrics, found.metrics)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    together = fitted_q.estimate_returns([found.run(0, seed).policy for seed in (0, 1)], data)
+    np.testing.assert_allclose(list(together), estimates[:, 1], rtol=0.02)
