@@ -80,9 +80,10 @@ def _networks(tree: Any) -> dict[str, list[Any]]:
     """The arrays of each network: in a dict of them, or in one module with a policy and a value."""
     arrays = {tuple(name.split("/")): x for name, x in leaves.named(tree).items()}
     is_dict = any(path[1:2] == ("params",) for path in arrays)
-    has_value = any(path[:2] == ("params", "value") for path in arrays)
+    layers = {path[1] for path in arrays if path[0] == "params" and path[1:]}
+    has_both = "value" in layers and not layers.isdisjoint(("actor", "policy"))
     found: dict[str, list[Any]] = {}
     for path, array in arrays.items():
-        name = path[0] if is_dict else _SIDES.get(path[1], path[1]) if has_value else ""
+        name = path[0] if is_dict else _SIDES.get(path[1], path[1]) if has_both else ""
         found.setdefault(name, []).append(array)
     return found
