@@ -8,13 +8,13 @@ import math
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, dataclass_transform
 
 import jax
 import numpy as np
 
-from jaxrl._utils import limits
+from jaxrl._utils import containers, limits
 from jaxrl._utils.errors import ConfigError, shallow, unknown, whole
 
 
@@ -204,6 +204,10 @@ def _checked(spec: dataclasses.Field[Any], value: Any) -> Any:
         return value
     if is_static(spec) or kinds & {float, int}:
         shallow(name, value)
+    if not isinstance(value, str | dict) and isinstance(value, Sequence | Mapping):
+        value = _as_declared(spec, value)
+    elif is_static(spec):
+        value = containers.hashable_module(value)
     if value is None and types.NoneType in kinds:
         return None
     kinds -= {types.NoneType}
@@ -232,6 +236,20 @@ def _checked(spec: dataclasses.Field[Any], value: Any) -> Any:
             raise ConfigError(f"{name}={value!r} must be a number.")
     if low is not None or high is not None:
         _check_range(name, value, low, high)
+    return value
+
+
+def _as_declared(spec: dataclasses.Field[Any], value: Any) -> Any:
+    """A list of settings as a tuple, or if the field is declared a list, as that."""
+    kinds = {typing.get_origin(kind) or kind for kind in field_types(spec)}
+    is_foreign = containers.is_foreign_list(value) or containers.is_foreign_dict(value)
+    if is_foreign and type(value) in kinds:
+        return value
+    if list in kinds and tuple not in kinds:
+        value = containers.native(shallow(spec.name, value))
+        return containers.listed(value) if containers.are_settings(value) else value
+    if is_foreign or is_static(spec) or kinds & {tuple, Sequence}:
+        return containers.tupled(shallow(spec.name, value))
     return value
 
 

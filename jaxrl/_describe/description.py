@@ -23,9 +23,11 @@ from jaxrl._core import Box, Discrete, Env, HostEnv, MultiDiscrete, Struct
 from jaxrl._core.spaces import arguments
 from jaxrl._core.struct import is_static
 from jaxrl._describe import fingerprints, privacy
-from jaxrl._utils import leaves
+from jaxrl._utils import containers, leaves
 
 _LONGEST = 4096  # values of an array that are written out. Beyond that, a digest stands for them.
+#: The attribute that holds the keywords with which a user's function has made an env.
+KEYWORDS = "_made_with"
 _ABSENT = {"type": "absent", "traced": {}, "static": {}}
 _within = contextvars.ContextVar[tuple[Any, ...]]("within", default=())  # what is being described
 
@@ -56,7 +58,7 @@ def describe(node: Any) -> Any:
         return float(node) if math.isfinite(node) else {"float": str(node)}
     if isinstance(node, np.generic | np.ndarray | jax.Array):
         return _array(node, _LONGEST)
-    if type(node) is tuple:
+    if type(node) is tuple or containers.is_foreign_list(node):
         return [describe(item) for item in node]
     if type(node) is list:
         return {"list": describe(tuple(node))}
@@ -98,7 +100,9 @@ def _object(node: Any) -> dict[str, Any]:
     else:
         name = str(getattr(node, "__name__", kind.__name__))
         return {"type": name, "own": True, **_fields({}, _arguments(node)), **_fingerprint(node)}
-    mark = {} if kind.__module__.startswith("jaxrl.") else {"own": True}
+    mark: dict[str, Any] = {} if kind.__module__.startswith("jaxrl.") else {"own": True}
+    if isinstance(node, Env) and KEYWORDS in vars(node):
+        mark["keywords"] = describe(vars(node)[KEYWORDS])
     return {"type": kind.__name__, **mark, **_fields(traced, static), **_fingerprint(node)}
 
 
@@ -159,6 +163,7 @@ class Change(NamedTuple):
 
 def edits(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[str]:
     """The paths of what `changes` cannot see: edited functions, and an env's added keywords."""
+    old, new = _items(old), _items(new)
     if isinstance(old, list) and isinstance(new, list):
         old, new = ({str(i): item for i, item in enumerate(each)} for each in (old, new))
         for key in old:
@@ -172,8 +177,6 @@ def edits(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[str]:
         elif "jaxpr" in new and not old["traced"]:  # a function, as version 1 has it
             if leaves.named(old["static"]).keys() != leaves.named(new["static"]).keys():
                 yield ".".join(path)
-        elif "list" in old:
-            yield from edits(old["list"], new["list"], path)
         else:
             before, now = (
                 each.get("dict", {}) | each.get("traced", {}) | each.get("static", {})
@@ -189,6 +192,7 @@ def changes(old: Any, new: Any, path: tuple[str, ...], static: bool = True) -> I
     """Where two descriptions differ. A field that only one of them has is no difference."""
     if privacy.is_withheld(old):
         return
+    old, new = _items(old), _items(new)
     if _kind(old) != _kind(new):
         yield Change(path, old, new, static)
     elif isinstance(old, list):
@@ -198,8 +202,6 @@ def changes(old: Any, new: Any, path: tuple[str, ...], static: bool = True) -> I
         else:
             for i, pair in enumerate(zip(old, new, strict=True)):
                 yield from changes(pair[0], pair[1], (*path, str(i)), static)
-    elif isinstance(old, dict) and "list" in old:
-        yield from changes(old["list"], new["list"], path, static)
     elif isinstance(old, dict) and "dict" in old:
         for key in old["dict"] | new["dict"]:
             pair = old["dict"].get(key, _ABSENT), new["dict"].get(key, _ABSENT)
@@ -211,6 +213,16 @@ def changes(old: Any, new: Any, path: tuple[str, ...], static: bool = True) -> I
             yield from changes(before.get(name, value), value, (*path, name), fixed)
     elif old != new:
         yield Change(path, old, new, static)
+
+
+def is_alike(first: Any, second: Any) -> bool:
+    """Whether two descriptions are of one class, or of one env of `envs.make`."""
+    return bool(_kind(first) == _kind(second))
+
+
+def _items(node: Any) -> Any:
+    """A list is no different from a tuple of the same items."""
+    return node.get("list", node) if isinstance(node, dict) else node
 
 
 def _kind(node: Any) -> Any:

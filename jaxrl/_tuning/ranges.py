@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl._training.grid import Config, listed
+from jaxrl._utils.containers import tupled
 from jaxrl._utils.errors import ConfigError
 
 Point = dict[str, float]
@@ -100,7 +101,7 @@ class Choice:
     values: Sequence[Any]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "values", tuple(listed("Choice's values", self.values)))
+        object.__setattr__(self, "values", tupled(tuple(listed("Choice's values", self.values))))
 
     def _at(self, share: float) -> float:
         return min(int(share * len(self.values)), len(self.values) - 1)
