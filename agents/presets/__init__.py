@@ -13,6 +13,7 @@ PPO's `critic_sizes` stands for an MLP.
 """
 
 import fnmatch
+import inspect
 import re
 import tomllib
 from importlib import resources
@@ -20,7 +21,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrl import ConfigError, Env
+from jaxrl import Agent, ConfigError, Env
 from jaxrl._utils.errors import unknown
 from jaxrl.agents._catalog import PATHS, agent_class
 from jaxrl.parts import networks
@@ -57,35 +58,65 @@ def names() -> list[str]:
     return list(PATHS)
 
 
-def preset(agent: str, env: str | Env | None = None, *, hardware: str = "auto") -> Preset:
+def preset(
+    agent: str | type[Agent], env: str | Env | None = None, *, hardware: str = "auto"
+) -> Preset:
     """Tuned settings for an env or its name; with no entry for it, the defaults for its kind.
 
     Brax, Playground and MuJoCo have two. `hardware="cpu"` is sized for a few cores, and
     "accelerator" has the published sizes and budgets, whose scores are unmeasured here. "auto"
     chooses between such a pair by JAX's backend, which it then starts.
 
+    `agent` may also be your subclass of a built-in agent. It gets that agent's preset, but for the
+    fields to which it gives a default of its own.
+
     >>> agent, steps = agents.preset("ppo", "CartPole-v1")
     >>> agents.preset("ppo", "playground/Go1Handstand", hardware="accelerator").agent.num_envs
     8192
     """
-    kind = _kind(agent)
-    name = _name_of(env)
+    learner = _class_of(agent)
+    values, steps = _settings(learner, env, hardware)
+    if steps is None:
+        raise ConfigError(
+            f"{learner.__name__} is no subclass of a built-in agent, so has no preset."
+        )
+    return Preset(learner(**values), steps)
+
+
+def _class_of(agent: str | type[Agent]) -> type[Agent]:
+    if isinstance(agent, type) and issubclass(agent, Agent):
+        return agent
+    kind = next((name for name in PATHS if _letters(name) == _letters(agent)), None)
+    if kind is None:
+        raise unknown("agent", agent, PATHS)
+    return agent_class(kind)
+
+
+def _kind(learner: type) -> str | None:
+    """The name of the nearest built-in agent among its bases."""
+    kinds = {f"jaxrl.agents.{path}": kind for kind, path in PATHS.items()}
+    paths = (f"{base.__module__}.{base.__name__}" for base in learner.__mro__)
+    return next((kinds[path] for path in paths if path in kinds), None)
+
+
+def _settings(
+    learner: type, env: str | Env | None, hardware: str
+) -> tuple[dict[str, Any], int | None]:
+    """The preset's fields and its budget, or none of either."""
     if hardware not in _HARDWARE:
         raise ConfigError(f"hardware={hardware!r} must be 'cpu', 'accelerator' or 'auto'.")
+    if (kind := _kind(learner)) is None:
+        return {}, None
+    name = _name_of(env)
     values = _entry(_tables_for(kind, name, hardware), name)
     steps = values.pop("steps")
     values.pop({"dpo": "clip", "mdpo": "clip", "mappo": "share_network"}.get(kind, ""), None)
     if "critic_sizes" in values and not hasattr(agent_class(kind), "critic_sizes"):
         sizes = tuple(values.pop("critic_sizes"))
         values["critic_network"] = networks.MLP(sizes, values["activation"])
-    return Preset(agent_class(kind)(**values), steps)
-
-
-def _kind(agent: str) -> str:
-    kind = next((name for name in PATHS if _letters(name) == _letters(agent)), None)
-    if kind is None:
-        raise unknown("agent", agent, PATHS)
-    return kind
+    own = [base for base in learner.__mro__ if not base.__module__.startswith("jaxrl.")]
+    declared = {field for base in own for field in (*vars(base), *inspect.get_annotations(base))}
+    return {field: value for field, value in values.items() if field not in declared}, steps
 
 
 def _name_of(env: str | Env | None) -> str:
@@ -105,10 +136,10 @@ def _tables_for(kind: str, env: str, hardware: str) -> dict[str, dict[str, Any]]
     return large if hardware == "accelerator" or jax.default_backend() != "cpu" else _tables(kind)
 
 
-def _is_general(agent: str, env: str | Env, hardware: str = "auto") -> bool:
+def _is_general(kind: str, env: str | Env, hardware: str = "auto") -> bool:
     """Whether `preset` has only the defaults, which are meant for no env in particular."""
     name = _name_of(env)
-    return _title(_tables_for(_kind(agent), name, hardware), name) in (None, "*")
+    return _title(_tables_for(kind, name, hardware), name) in (None, "*")
 
 
 def _title(tables: dict[str, dict[str, Any]], name: str) -> str | None:

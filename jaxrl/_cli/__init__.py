@@ -97,6 +97,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         known = [name for action in options.parser.flags for name in action.option_strings]
         raise unknown("option", extra[0].partition("=")[0], known)
     _warn_of_repeats(options.parser, arguments)
+    options.arguments = arguments
     return options
 
 

@@ -5,27 +5,45 @@ import ast
 import dataclasses
 import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxrl import extensions
-from jaxrl._cli.flags import count
+from jaxrl._cli.flags import count, literal
 from jaxrl._core import fields
 from jaxrl._core.struct import field_types
 from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.extensions import Extension
 
+_NOT_FLAGS = "agent", "env", "configs", "arguments", "command", "parser", "run"  # but in use
 
-def add(parser: argparse.ArgumentParser, agent_types: list[type]) -> None:
-    title = f"{', '.join(kind.__name__ for kind in agent_types)} fields"
-    group = parser.add_argument_group(title, "The env's preset overrides these defaults.")
-    for spec in {spec.name: spec for kind in agent_types for spec in fields(kind)}.values():
+
+def add(parser: Any, learners: list[Any]) -> None:
+    """For classes or instances. A field that is named like a flag of the command is `--agent-X`."""
+    classes = (each if isinstance(each, type) else type(each) for each in learners)
+    title = f"{', '.join(kind.__name__ for kind in classes)} fields"
+    group = parser.add_argument_group(title, "The env's preset, if any, overrides these defaults.")
+    flags = [flag for action in parser.flags for flag in action.option_strings]
+    taken = {*_NOT_FLAGS, *(flag.lstrip("-").replace("-", "_") for flag in flags)}
+    declared = {spec.name: (spec, each) for each in learners for spec in fields(each)}
+    destinations = {}
+    for name, (spec, learner) in declared.items():
         kinds = {typing.get_origin(kind) or kind for kind in field_types(spec)}
-        if kinds & {Callable, dict} and str not in kinds and spec.default is None:
+        is_code = kinds & {Callable, dict} and str not in kinds and spec.default is None
+        if is_code or name.startswith("_") or not spec.init:
             continue  # only Python can give it
-        text = f"{spec.metadata.get('help', '')} (default: {spec.default})".replace("%", "%%")
-        flag = "--" + spec.name.replace("_", "-")
+        default = f" (default: {getattr(learner, name)})" if hasattr(learner, name) else ""
+        text = f"{spec.metadata.get('help', '')}{default}".replace("%", "%%")
+        destinations[name] = f"agent_{name}" if name in taken else name
+        flag = "--" + destinations[name].replace("_", "-")
         group.add_argument(flag, help=text, default=argparse.SUPPRESS, **_parsing(spec))
+    parser.set_defaults(_destinations=destinations)
+
+
+def given(options: argparse.Namespace, learner: Any) -> dict[str, Any]:
+    """The values that the flags give to fields of this class or instance."""
+    found = {spec.name: options._destinations.get(spec.name) for spec in fields(learner)}
+    return {name: vars(options)[flag] for name, flag in found.items() if flag in vars(options)}
 
 
 def _parsing(spec: dataclasses.Field[Any]) -> dict[str, Any]:
@@ -37,9 +55,10 @@ def _parsing(spec: dataclasses.Field[Any]) -> dict[str, Any]:
         return {"type": extension, "nargs": "*", "metavar": "NAME"}
     if tuple[int, ...] in types:
         return {"type": int, "nargs": "*", "metavar": "N"}
-    kind, metavar = (
-        (float, "X") if float in types else (count, "N") if int in types else (str, "NAME")
-    )
+    if {typing.get_origin(kind) or kind for kind in types} & {tuple, list, Sequence}:
+        return {"type": literal, "nargs": "*", "metavar": "X"}
+    readers: dict[type, Any] = {float: (float, "X"), int: (count, "N"), str: (str, "NAME")}
+    kind, metavar = next((readers[each] for each in readers if each in types), (literal, "VALUE"))
 
     def convert(text: str) -> Any:
         return None if text.lower() == "none" and type(None) in types else kind(text)

@@ -5,10 +5,14 @@ import re
 from typing import Any
 
 from jaxrl import tuning
-from jaxrl._cli import agent_flags, flags
+from jaxrl._cli import agent_flags, flags, names
 from jaxrl._utils.errors import ConfigError
 
 _RANGES = {"linear": tuning.Uniform, "log": tuning.LogUniform}
+
+
+def add_grid(parser: argparse.ArgumentParser, text: str) -> None:
+    flags.add_pairs(parser, "--grid", axis, "NAME=A,B", text)
 
 
 def axis(text: str) -> tuple[str, list[Any]]:
@@ -17,6 +21,8 @@ def axis(text: str) -> tuple[str, list[Any]]:
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE,VALUE")
     name = name.replace("-", "_")
+    if name in ("agent", "env"):
+        return name, [each.strip() for each in names.split(values) if each.strip()]
     return name, [
         _value(name, each.strip()) for each in re.split(r",(?![^(]*\))", values) if each.strip()
     ]

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import jaxrl
-from jaxrl import agents, envs
-from jaxrl._cli import flags, report
+from jaxrl import agents
+from jaxrl._cli import flags, importing, lending, names, report
 from jaxrl._data import preferences
 from jaxrl._data.episodes import ENDINGS
 from jaxrl._data.formats import layouts
@@ -67,10 +67,10 @@ def _add_load_flags(group: Any) -> None:
 
 
 def _role(text: str) -> tuple[str, list[str]]:
-    role, equals, names = text.partition("=")
+    role, equals, columns = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form ROLE=NAME,NAME")
-    return role, [name for name in names.split(",") if name]
+    return role, [name for name in columns.split(",") if name]
 
 
 def read(options: argparse.Namespace, env: Any = None) -> Any:
@@ -124,8 +124,10 @@ def info(options: argparse.Namespace) -> None:
 
 def add_collect_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("policy", help="random, or an online agent, which is first trained from its preset.")
-    add("env", help="A name from `jaxrl list`.")
+    text = "random; an online agent, which is trained first; or a run's folder or a policy's file."
+    add("policy", help=text)
+    text = "A name from `jaxrl list`, or file.py:Name. Commas put a run's own envs before it."
+    add("env", help=text)
     add("--out", type=Path, required=True, metavar="FILE", help="A new file, such as data.h5.")
     add("--steps", type=flags.count, default=100_000, metavar="N", help="(default: 100k)")
     add(
@@ -138,6 +140,7 @@ def add_collect_flags(parser: argparse.ArgumentParser) -> None:
     add("--epsilon", type=float, default=0.0, metavar="X", help="Fraction of random actions.")
     add("--seed", type=int, default=0, metavar="S", help="(default: 0)")
     flags.add_env_params(parser)
+    lending.add_agent_flag(parser)
 
 
 def collect(options: argparse.Namespace) -> None:
@@ -149,18 +152,9 @@ def collect(options: argparse.Namespace) -> None:
     if not 0 <= options.epsilon <= 1:
         raise ConfigError(f"--epsilon {options.epsilon} must be in [0, 1].")
     jaxrl.setup()
-    env = envs.make(options.env, **dict(options.env_params))
-    policy = options.policy
-    if policy != "random":
-        agent, steps = agents.preset(policy, options.env)
-        report.general_preset(policy, env)
-        steps = steps if options.train_steps is None else options.train_steps
-        run = jaxrl.train(agent, env, steps=steps, seed=options.seed, num_evals=1)
-        if not run.finished:
-            raise KeyboardInterrupt
-        policy = run.policy
+    env = names.env(names.split(options.env)[-1], dict(options.env_params))
     dataset = jaxrl.data.collect(
-        policy,
+        _policy(options, env),
         env,
         steps=options.steps,
         seed=options.seed,
@@ -169,3 +163,27 @@ def collect(options: argparse.Namespace) -> None:
     )
     dataset.save(options.out)
     print(f"{dataset}\nSaved in {options.out}")
+
+
+def _policy(options: argparse.Namespace, env: jaxrl.Env) -> Any:
+    name = options.policy
+    is_agent = name in ("random", *agents.names()) or importing.is_reference(name)
+    if not is_agent and os.path.exists(name):
+        if options.train_steps is not None:
+            raise ConfigError(f"{name} is trained already, so leave out --train-steps.")
+        found = lending.opened(options, Path(name))[0]
+        found = found if isinstance(found, jaxrl.Policy | jaxrl.Run) else found.best()
+        return getattr(found, "policy", found)
+    if options.agent is not None:
+        raise ConfigError(f"--agent is for a run's folder or a policy's file, but {name} is none.")
+    if name == "random":
+        return name
+    learner = names.agent(name)
+    agent, steps = names.preset(learner, env, "auto", {})
+    report.general_preset(learner, env)
+    if (steps := steps if options.train_steps is None else options.train_steps) is None:
+        raise ConfigError(f"{name} has no preset to take a budget from. Give --train-steps.")
+    run = jaxrl.train(agent, env, steps=steps, seed=options.seed, num_evals=1)
+    if not run.finished:
+        raise KeyboardInterrupt
+    return run.policy

@@ -40,7 +40,7 @@ def add_pairs(parser: argparse.ArgumentParser, flag: str, kind: Any, form: str, 
 
 
 def add_env_params(parser: argparse.ArgumentParser) -> None:
-    text = "Keywords of envs.make, such as backend=spring."
+    text = "Keywords of envs.make, such as backend=spring, or of your own class or function."
     add_pairs(parser, "--env-params", assignment, "NAME=VALUE", text)
 
 
@@ -61,6 +61,19 @@ def add_running(parser: argparse.ArgumentParser, devices: str) -> None:
     add("--progress", action=argparse.BooleanOptionalAction, default=True, help="Show the bar.")
 
 
+def add_debugging(parser: argparse.ArgumentParser) -> None:
+    text = "At the first NaN, name the operation and the line that made it."
+    parser.add_argument("--debug", action=argparse.BooleanOptionalAction, help=text)
+    text = "Write a JAX profiler trace of a few iterations there."
+    parser.add_argument("--profile", type=Path, metavar="DIR", help=text)
+
+
+def those_given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """As keywords, those of these flags that the command has and the user gave."""
+    found = {name: getattr(options, name, None) for name in names}
+    return {name: value for name, value in found.items() if value is not None}
+
+
 def setup(options: argparse.Namespace) -> None:
     """With those of the flags that bear on the whole process."""
     jaxrl.setup(kernels=options.kernels, matmul_precision=options.matmul_precision)
@@ -68,10 +81,8 @@ def setup(options: argparse.Namespace) -> None:
 
 def running(options: argparse.Namespace) -> dict[str, Any]:
     """The others, as keywords of `train` and its kin."""
-    names = "checkpoint_every", "devices", "tensorboard", "progress"
-    given = {name: getattr(options, name) for name in names}
-    given["callback"] = None if options.wandb is None else WandB(project=options.wandb)
-    return {name: value for name, value in given.items() if value is not None}
+    given = those_given(options, "checkpoint_every", "devices", "tensorboard", "progress")
+    return given | ({} if options.wandb is None else {"callback": WandB(project=options.wandb)})
 
 
 def _period(text: str) -> int | str:

@@ -12,10 +12,12 @@ from jaxrl.tuning import Search
 References = tuple[float, float] | None
 
 
-def general_preset(agent: str, env: Any, hardware: str = "auto") -> None:
-    """Say so if the agent has no preset for this env, or this name of one."""
+def general_preset(learner: Any, env: Any, hardware: str = "auto") -> None:
+    """Say so if a class of agents has no preset for this env, or this name of one."""
     name = getattr(env, "name", env)
-    served = agents.preset(agent).agent.action_spaces
+    if not isinstance(learner, type) or (agent := agents.presets._kind(learner)) is None:
+        return  # It takes no preset at all.
+    served = getattr(learner, "action_spaces")  # noqa: B009
     if hasattr(env, "action_space") and not isinstance(env.action_space, served):
         return  # The run is about to be refused, and no tuning would help.
     if name is not None and agents.presets._is_general(agent, env, hardware):

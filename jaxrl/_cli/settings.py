@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxrl._cli import agent_flags, flags
+from jaxrl._cli import agent_flags, flags, importing
 from jaxrl._utils.errors import ConfigError, shallow, unknown
 
 _TABLES = ("grid", "space", "env_params")
@@ -31,6 +31,9 @@ class Settings(NamedTuple):
             names = _each(values.get(name))
             if not names or not all(each and isinstance(each, str) for each in names):
                 raise ConfigError(f"{path}: {name} must be a name, or a list of names.")
+        tables = [values, values.get("grid"), *_each(values.get("configs"))]
+        for table in (each for each in tables if isinstance(each, dict)):
+            table |= {n: _from(path, table[n]) for n in ("agent", "env") if n in table}
         return cls(path, values)
 
     @property
@@ -58,6 +61,15 @@ class Settings(NamedTuple):
             except ConfigError as error:
                 raise ConfigError(f"{self.path}: {error}") from error
         return found
+
+
+def _from(file: Path, names: Any) -> Any:
+    """A path in a name is relative to the file."""
+    if isinstance(names, list):
+        return [_from(file, each) for each in names]
+    if not isinstance(names, str):
+        return names
+    return ",".join(importing.beside(file, each) for each in names.split(","))
 
 
 def _checked(action: argparse.Action, value: Any) -> Any:

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import jaxrl
-from jaxrl import agents, envs
-from jaxrl._cli import agent_flags, axes, data, flags, report
-from jaxrl._core import fields
+from jaxrl import agents
+from jaxrl._cli import agent_flags, axes, data, flags, importing, names, report
 from jaxrl._training import grid
 from jaxrl._tuning import methods
 from jaxrl._utils.errors import ConfigError
 
+_OWN = "Or your own, as file.py:Name or package.module:Name."
 _FILE = " Or a .toml file of these settings, in place of both names."
 
 
@@ -28,8 +28,7 @@ def add_train_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> No
 
 
 def add_sweep_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
-    text = "Axes to cross: learning_rate=1e-4,1e-3 hidden_sizes=32,64x64 env.length=0.5,1"
-    flags.add_pairs(parser, "--grid", axes.axis, "NAME=A,B", text)
+    axes.add_grid(parser, "Axes to cross: learning_rate=1e-4,1e-3 hidden_sizes=32,64x64 env.g=5,9")
     parser.add_argument("--seeds", type=int, default=1, metavar="N", help="(default: 1)")
     _add_run_flags(parser)
     _add_flags(parser, arguments, " Commas join several agents or envs." + _FILE)
@@ -57,17 +56,21 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--stop-at", type=float, metavar="X", help="Finish once an evaluation has this return.")
     add("--eval-at-start", action=argparse.BooleanOptionalAction, help="Also evaluate at step 0.")
     add("--keep", type=flags.count_or_all, metavar="N", help="Checkpoints, or all. (default: 3)")
+    text = "Also log each network's gradient, weight and update norms."
+    add("--diagnostics", action=argparse.BooleanOptionalAction, help=text)
+    add("--shard", metavar="I/N", help="Train only the I-th of N parts of the runs, from 0.")
+    flags.add_debugging(parser)
 
 
 def _add_flags(parser: argparse.ArgumentParser, arguments: list[str], note: str) -> None:
     add = parser.add_argument
-    add("agent", help=f"One of: {', '.join(agents.names())}.{note}")
-    add("env", nargs="?", help="A name from `jaxrl list`. An offline agent can do without.")
+    add("agent", help=f"One of: {', '.join(agents.names())}. {_OWN}{note}")
+    add("env", nargs="?", help=f"A name from `jaxrl list`. {_OWN} An offline agent can do without.")
     add("--steps", type=flags.count, metavar="N", help="Env steps, or offline updates: 500k, 2M.")
     add("--preset", metavar="NAME", help="Another env's preset, or d4rl/locomotion, wsrl, ...")
     hardware = "Whose sizes the preset has, for Brax, Playground and MuJoCo. (default: auto)"
     add("--hardware", choices=["cpu", "accelerator", "auto"], default="auto", help=hardware)
-    add("--init", type=Path, metavar="DIR", help="An earlier --out, whose weights to start from.")
+    add("--init", type=Path, metavar="PATH", help="A run, sweep or policy file to start from.")
     add("--num-evals", type=int, default=10, metavar="N", help="Evaluations. (default: 10)")
     add("--eval-episodes", type=int, default=32, metavar="N", help="Episodes each. (default: 32)")
     flags.add_env_params(parser)
@@ -76,25 +79,36 @@ def _add_flags(parser: argparse.ArgumentParser, arguments: list[str], note: str)
     add("--max-memory", metavar="SIZE", help="For the runs that train at once, such as 8GB.")
     flags.add_running(parser, devices="one for a run, all for several")
     data.add_data_flags(parser)
-    agent_flags.add(parser, _agent_types(arguments))
+    if parser.prog.split()[-1:] == arguments[:1]:  # No other command is to import anything.
+        agent_flags.add(parser, _learners(parser, arguments))
 
 
-def _agent_types(arguments: list[str]) -> list[type]:
+def _learners(parser: Any, arguments: list[str]) -> list[Any]:
     """The flags depend on the agents. `jaxrl train --help` shows those of the first."""
-    for word in arguments:
+    with_values = {flag for each in parser.flags if each.nargs != 0 for flag in each.option_strings}
+    for before, word in itertools.pairwise(arguments):
+        if word.startswith("-") or before in with_values:
+            continue
+        if any(map(importing.is_reference, names.split(word))):
+            jaxrl.setup()  # before the user's code can make an array
+            return list(map(names.agent, names.split(word)))
         with contextlib.suppress(ConfigError):
-            return [type(agents.preset(name).agent) for name in word.split(",")]
-    return [type(agents.preset(agents.names()[0]).agent)]
+            return list(map(names.agent, names.split(word)))
+        if before == arguments[0]:
+            break  # It is the agent, and is refused later.
+    return [names.agent(agents.names()[0])]
 
 
 def train(options: argparse.Namespace) -> None:
     """Train an agent, starting from its preset."""
     if options.seeds is not None:
         _run(options, jaxrl.sweep, seeds=options.seeds, max_memory=options.max_memory)
-    elif options.max_memory is None:
-        _run(options, jaxrl.train, seed=options.seed or 0)
-    else:
+    elif options.max_memory is not None:
         raise ConfigError("--max-memory splits several runs into batches, so needs --seeds.")
+    elif options.shard is not None:
+        raise ConfigError("--shard splits several runs among jobs, so needs --seeds.")
+    else:
+        _run(options, jaxrl.train, seed=options.seed or 0)
 
 
 def tune(options: argparse.Namespace) -> None:
@@ -103,20 +117,20 @@ def tune(options: argparse.Namespace) -> None:
         raise ConfigError("Give the ranges to search, as in --space learning_rate=log:1e-4:1e-2.")
     space = {name: axes.as_range(name, given) for name, given in options.space}
     _check_axes(options, space)
-    names = "method", "trials", "seeds", "test_seeds", "metric", "search_seed", "max_memory"
-    _run(options, jaxrl.tune, space=space, **{name: getattr(options, name) for name in names})
+    passed = "method", "trials", "seeds", "test_seeds", "metric", "search_seed", "max_memory"
+    _run(options, jaxrl.tune, space=space, **{name: getattr(options, name) for name in passed})
 
 
 def sweep(options: argparse.Namespace) -> None:
     """Train a grid of settings, or compare agents and envs, each from its preset."""
-    chosen = {"agent": options.agent.split(","), "env": options.env and options.env.split(",")}
+    chosen = {"agent": names.split(options.agent), "env": names.split(options.env)}
     given: dict[str, Any] = {
         "grid": dict(options.grid),
         "configs": getattr(options, "configs", None),
     }
-    names = {name: values for name, values in chosen.items() if len(values or []) > 1}
-    _check_axes(options, given["grid"], [*names, *(grid.ENV + n for n, _ in options.env_params)])
-    configs = grid.expand(names | given["grid"], given["configs"])
+    joined = {name: values for name, values in chosen.items() if len(values) > 1}
+    _check_axes(options, given["grid"], [*joined, *(grid.ENV + n for n, _ in options.env_params)])
+    configs = grid.expand(joined | given["grid"], given["configs"])
     common = {"seeds": options.seeds, "max_memory": options.max_memory}
     named = sorted({"agent", "env"} & set(itertools.chain(*configs)))
     if not named:
@@ -124,16 +138,17 @@ def sweep(options: argparse.Namespace) -> None:
 
     _start(options)
     make = functools.cache(functools.partial(_env, options))
+    find = functools.cache(names.agent)
 
     @functools.cache
     def say_once(agent: str, env: str | None) -> None:
-        report.general_preset(agent, options.preset or make(env), options.hardware)
+        report.general_preset(find(agent), options.preset or make(env), options.hardware)
 
     for config in configs:
-        env = config.get("env", chosen["env"] and chosen["env"][0])
+        env = config.get("env", next(iter(chosen["env"]), None))
         name = config.get("agent", chosen["agent"][0])
         say_once(name, env)
-        agent, steps = _preset(options, name, make(env), options.hardware)
+        agent, steps = _preset(options, find(name), make(env), options.hardware, [config])
         config |= {"agent": agent} | ({"env": make(env)} if "env" in named else {})
         config |= {"steps": config.get("steps", steps)} if options.steps is None else {}
     env = None if "env" in named else make(options.env)
@@ -143,33 +158,42 @@ def sweep(options: argparse.Namespace) -> None:
 def _check_axes(
     options: argparse.Namespace, varied: Iterable[str], taken: Iterable[str] = ()
 ) -> None:
-    fixed = {name for name, value in vars(options).items() if value is not None} - {"agent", "env"}
-    if clash := sorted({*varied} & {*fixed, *taken} - {"seeds"}):
+    flags_of = {"steps": "steps"} | options._destinations
+    fixed = {name for name, flag in flags_of.items() if flag in vars(options)}
+    fixed -= {"steps"} if options.steps is None else set()
+    if clash := sorted({*varied} & {*fixed, *taken}):
         raise ConfigError(f"{clash[0]} is both set and varied. Keep one of the two.")
 
 
 def _run(options: argparse.Namespace, function: Any, **more: Any) -> None:
-    _preset(options, options.agent, options.env, "cpu")  # An env can take long to make.
+    learner = names.agent(options.agent)
+    configs = grid.expand(more.get("grid"), more.get("configs"))
+    _preset(options, learner, options.env, "cpu", configs)  # An env can take long to make.
     _start(options)
     env = _env(options, options.env)
-    agent, steps = _preset(options, options.agent, env, options.hardware)
-    report.general_preset(options.agent, options.preset or env, options.hardware)
+    agent, steps = _preset(options, learner, env, options.hardware, configs)
+    report.general_preset(learner, options.preset or env, options.hardware)
     _finish(options, function, agent=agent, env=env, steps=steps, **more)
 
 
-def _preset(options: argparse.Namespace, name: str, env: Any, hardware: Any) -> agents.Preset:
-    agent, steps = agents.preset(name, options.preset or env, hardware=hardware)
-    given = vars(options)
-    changes = {spec.name: given[spec.name] for spec in fields(agent) if spec.name in given}
-    return agents.Preset(
-        agent.replace(**changes), steps if options.steps is None else options.steps
-    )
+def _preset(
+    options: argparse.Namespace, learner: Any, env: Any, hardware: str, configs: list[grid.Config]
+) -> tuple[jaxrl.Agent, int | None]:
+    changes = agent_flags.given(options, learner)
+    agent, steps = names.preset(learner, options.preset or env, hardware, changes)
+    name = type(agent).__name__
+    if options.preset and (steps is None or learner is not type(agent)):
+        raise ConfigError(f"--preset needs a built-in agent or a subclass of one, not this {name}.")
+    steps = steps if options.steps is None else options.steps
+    if steps is None and not all("steps" in config for config in configs):
+        raise ConfigError(f"{name} has no preset to take a budget from. Give --steps.")
+    return agent, steps
 
 
 def _env(options: argparse.Namespace, name: str | None) -> Any:
     if name is None and options.env_params:
         raise ConfigError("--env-params needs an env.")
-    return None if name is None else envs.make(name, **dict(options.env_params))
+    return None if name is None else names.env(name, dict(options.env_params))
 
 
 def _start(options: argparse.Namespace) -> None:
@@ -184,9 +208,7 @@ def _finish(options: argparse.Namespace, function: Any, **given: Any) -> None:
         print(dataset)
     common = {name: getattr(options, name) for name in ("num_evals", "eval_episodes", "out")}
     common |= {n: x for n, x in vars(options).items() if n in ("stop_at", "eval_at_start", "keep")}
-    if options.init is not None:
-        earlier = jaxrl.load(options.init)
-        common["init"] = earlier if isinstance(earlier, jaxrl.Run) else earlier.best()
+    common |= flags.those_given(options, "init", "diagnostics", "shard", "debug", "profile")
     result = function(**given, **common, **flags.running(options), data=dataset)
     report.result(result, dataset)
     if options.plot is not None:

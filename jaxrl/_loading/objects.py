@@ -4,20 +4,27 @@ Names are looked up in a fixed table, so nothing that a file names is ever impor
 """
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxrl._core import Box, Discrete, MultiDiscrete
-from jaxrl._describe.description import brief, changes, describe, edits
+from jaxrl._core.struct import with_attributes
+from jaxrl._describe.description import KEYWORDS, brief, changes, describe, edits, is_alike
+from jaxrl._loading import lent
 from jaxrl._utils import leaves
 from jaxrl._utils.errors import ConfigError, warn
 
 
 class Foreign(Exception):
     """The description holds something that only the user can supply."""
+
+
+class NotPassedBack(ConfigError):
+    """A `Foreign` that the user has not supplied."""
 
 
 @contextlib.contextmanager
@@ -59,12 +66,9 @@ def reopen(name: str, stored: Any, given: Any, source: str) -> Any:
     found, edited = _differences(name, stored, given, source) if given is not None else ([], [])
     try:
         return build(stored)
-    except Foreign as foreign:
+    except Foreign:
         if given is None:
-            raise ConfigError(
-                f"The {name} of {source} uses {foreign}, which jaxrl cannot build by itself. Pass "
-                f"it back as {name}=..., in Python."
-            ) from None
+            return _from_the_loan(name, stored, source)
     values = leaves.named(given)
     for change in found:
         path = "/".join(change.path[1:])
@@ -73,6 +77,101 @@ def reopen(name: str, stored: Any, given: Any, source: str) -> Any:
         values[path] = build(change.old)
     _warn_of_edits(edited, source)
     return leaves.with_leaves(given, values) if found else given
+
+
+def rebuilt(node: Any, like: Any = None) -> Any:
+    """`build`, where the user's own parts come from `like` or from the current loan."""
+    if like is not None and not any(changes(node, describe(like), ())):
+        return like
+    try:
+        return build(node)
+    except Foreign:
+        if lent.current.get() is None:
+            raise
+        if isinstance(node, list) or "list" in node:
+            items = node if isinstance(node, list) else node["list"]
+            likes = dict(enumerate(like)) if isinstance(like, tuple | list) else {}
+            found = [rebuilt(item, likes.get(i)) for i, item in enumerate(items)]
+            return tuple(found) if items is node else found
+        if "dict" in node and not node.get("own"):
+            likes = dict(like) if isinstance(like, Mapping) else {}
+            return {name: rebuilt(item, likes.get(name)) for name, item in node["dict"].items()}
+        if "traced" not in node:
+            raise
+    if like is not None and is_alike(node, describe(like)):
+        return _onto(node, like)
+    if (best := _best_offer(node)) is not None:
+        return best
+    if node.get("own") or node.get("type") not in _types().keys() - {"Teacher"}:
+        raise Foreign(brief(node))
+    return _types()[node["type"]](**rebuilt({"dict": node["traced"] | node["static"]}))
+
+
+def _from_the_loan(name: str, stored: Any, source: str) -> Any:
+    try:
+        found = rebuilt(stored)
+    except Foreign as foreign:
+        raise NotPassedBack(
+            f"The {name} of {source} uses {foreign}, which jaxrl cannot build by itself. Pass "
+            f"it back as {name}=..., in Python."
+        ) from None
+    _warn_of_edits(list(edits(stored, describe(found), (name,))), source)
+    return found
+
+
+def _best_offer(node: dict[str, Any]) -> Any:
+    """The lent object that is nearest to `node`, with the stored values."""
+    loan: Any = lent.current.get()
+    values = {}
+    for name, item in (node["traced"] | node["static"]).items() if node.get("own") else ():
+        with contextlib.suppress(Foreign):
+            values[name] = build(item)
+    keywords = build(node.get("keywords", {"dict": {}}))
+    fits: list[tuple[int, int, int, str, Any]] = []
+    for name, offer in loan.offers(node.get("type"), values, keywords).items():
+        described = {"env": offer} if isinstance(offer, str) else describe(offer)
+        if not is_alike(node, described):
+            continue
+        try:
+            found = _onto(node, offer)
+        except Foreign as foreign:
+            loan.faults[name] = f"{name} lacks {foreign}."
+            continue
+        now = describe(found)
+        if any(changes(node, now, ())):
+            loan.faults[name] = f"In {name}, {next(changes(node, now, ()))}."
+            continue
+        unknown = (node["traced"] | node["static"]).keys() ^ (now["traced"] | now["static"]).keys()
+        misfit = len(unknown) + len(list(edits(node, now, ())))
+        fits.append((misfit, len(list(changes(node, described, ()))), len(fits), name, found))
+    if not fits:
+        return None
+    misfit, _, _, name, found = min(fits)
+    if rivals := [x[3] for x in fits if x[0] == misfit and type(x[4]) is not type(found)]:
+        raise ConfigError(
+            f"{name} and {rivals[0]} are different classes with the same name and fields, which a "
+            "folder cannot tell apart. Pass them back as configs=..., in Python."
+        )
+    loan.used.add(name)
+    return found
+
+
+def _onto(node: dict[str, Any], like: Any) -> Any:
+    """`like`, which is of the same kind as `node`, with the stored values."""
+    stored = node["traced"] | node["static"]
+    if "env" in node:  # The user has named it, so it may import what it needs.
+        from jaxrl import envs
+
+        likes = (
+            {} if isinstance(like, str) else {n: x for p in like._recipe() for n, x in p.items()}
+        )
+        return envs.make(node["env"], **rebuilt({"dict": stored}, likes))
+    if not dataclasses.is_dataclass(like) or isinstance(like, type):
+        raise Foreign(f"the stored values of {brief(node)}")
+    names = [spec.name for spec in dataclasses.fields(like) if spec.init and spec.name in stored]
+    found = dataclasses.replace(like, **{n: rebuilt(stored[n], getattr(like, n)) for n in names})
+    keywords = getattr(like, "__dict__", {}).get(KEYWORDS)
+    return with_attributes(found, **{KEYWORDS: keywords}) if keywords else found
 
 
 def for_resume(name: str, stored: Any, given: Any, source: str) -> Any:
@@ -123,7 +222,8 @@ def _teacher(node: dict[str, Any]) -> Any:
 def _env(name: str, params: dict[str, Any]) -> Any:
     from jaxrl import envs
 
-    if ":" in name:  # Gymnasium would import the module before the colon
+    # Gymnasium would import the module before a colon, and its envs for old Gym pass on an id.
+    if ":" in name or "env_id" in params:
         raise Foreign(name)
     try:
         return envs.make(name, **params)
