@@ -79,22 +79,23 @@ def _add_flags(parser: argparse.ArgumentParser, arguments: list[str], note: str)
     add("--max-memory", metavar="SIZE", help="For the runs that train at once, such as 8GB.")
     flags.add_running(parser, devices="one for a run, all for several")
     data.add_data_flags(parser)
-    if parser.prog.split()[-1:] == arguments[:1]:  # No other command is to import anything.
-        agent_flags.add(parser, _learners(parser, arguments))
+    is_chosen = parser.prog.split()[-1:] == arguments[:1]  # No other is to import anything.
+    agent_flags.add(parser, _learners(parser, arguments if is_chosen else []))
 
 
 def _learners(parser: Any, arguments: list[str]) -> list[Any]:
     """The flags depend on the agents. `jaxrl train --help` shows those of the first."""
     with_values = {flag for each in parser.flags if each.nargs != 0 for flag in each.option_strings}
     for before, word in itertools.pairwise(arguments):
-        if word.startswith("-") or before in with_values:
+        is_first = before == arguments[0]
+        if word.startswith("-") or before in with_values or ("=" in word and not is_first):
             continue
         if any(map(importing.is_reference, names.split(word))):
             jaxrl.setup()  # before the user's code can make an array
             return list(map(names.agent, names.split(word)))
         with contextlib.suppress(ConfigError):
             return list(map(names.agent, names.split(word)))
-        if before == arguments[0]:
+        if is_first:
             break  # It is the agent, and is refused later.
     return [names.agent(agents.names()[0])]
 

@@ -7,8 +7,9 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxrl._core import Box, Discrete, MultiDiscrete
@@ -119,6 +120,13 @@ def _from_the_loan(name: str, stored: Any, source: str) -> Any:
     return found
 
 
+class _Fit(NamedTuple):
+    name: str
+    found: Any  # with the stored values
+    misfit: int  # edited functions, and fields that only it or only the description has
+    distance: int  # values that had to be restored
+
+
 def _best_offer(node: dict[str, Any]) -> Any:
     """The lent object that is nearest to `node`, with the stored values."""
     loan: Any = lent.current.get()
@@ -127,7 +135,7 @@ def _best_offer(node: dict[str, Any]) -> Any:
         with contextlib.suppress(Foreign):
             values[name] = build(item)
     keywords = build(node.get("keywords", {"dict": {}}))
-    fits: list[tuple[int, int, int, str, Any]] = []
+    fits = []
     for name, offer in loan.offers(node.get("type"), values, keywords).items():
         described = {"env": offer} if isinstance(offer, str) else describe(offer)
         if not is_alike(node, described):
@@ -143,17 +151,19 @@ def _best_offer(node: dict[str, Any]) -> Any:
             continue
         unknown = (node["traced"] | node["static"]).keys() ^ (now["traced"] | now["static"]).keys()
         misfit = len(unknown) + len(list(edits(node, now, ())))
-        fits.append((misfit, len(list(changes(node, described, ()))), len(fits), name, found))
+        fits.append(_Fit(name, found, misfit, len(list(changes(node, described, ())))))
     if not fits:
         return None
-    misfit, _, _, name, found = min(fits)
-    if rivals := [x[3] for x in fits if x[0] == misfit and type(x[4]) is not type(found)]:
-        raise ConfigError(
-            f"{name} and {rivals[0]} are different classes with the same name and fields, which a "
-            "folder cannot tell apart. Pass them back as configs=..., in Python."
-        )
-    loan.used.add(name)
-    return found
+    best, *others = sorted(fits, key=lambda fit: (fit.misfit, fit.distance))
+    for other in (each for each in others if each.misfit == best.misfit):
+        is_level = other.distance == best.distance or type(other.found) is not type(best.found)
+        if is_level and jax.tree.structure(other.found) != jax.tree.structure(best.found):
+            raise ConfigError(
+                f"{best.name} and {other.name} differ in code that a folder cannot tell apart. "
+                "Name one, or for a sweep of both, pass them back as configs=..., in Python."
+            )
+    loan.used.add(best.name)
+    return best.found
 
 
 def _onto(node: dict[str, Any], like: Any) -> Any:
@@ -165,6 +175,8 @@ def _onto(node: dict[str, Any], like: Any) -> Any:
         likes = (
             {} if isinstance(like, str) else {n: x for p in like._recipe() for n, x in p.items()}
         )
+        if ":" in str(stored.get("env_id")) and stored["env_id"] != likes.get("env_id"):
+            raise Foreign(f"env_id={brief(stored['env_id'])}")
         return envs.make(node["env"], **rebuilt({"dict": stored}, likes))
     if not dataclasses.is_dataclass(like) or isinstance(like, type):
         raise Foreign(f"the stored values of {brief(node)}")
@@ -223,7 +235,7 @@ def _env(name: str, params: dict[str, Any]) -> Any:
     from jaxrl import envs
 
     # Gymnasium would import the module before a colon, and its envs for old Gym pass on an id.
-    if ":" in name or "env_id" in params:
+    if ":" in name or ":" in str(params.get("env_id")):
         raise Foreign(name)
     try:
         return envs.make(name, **params)

@@ -12,6 +12,7 @@ import jaxrl
 from jaxrl import ConfigError, agents, envs
 from jaxrl._cli import importing, main, names
 from jaxrl._describe.description import describe
+from jaxrl._loading import lent, objects
 
 CODE = """from __future__ import annotations
 
@@ -333,6 +334,14 @@ def test_two_classes_that_a_folder_cannot_tell_apart_are_not_guessed(capsys):
     assert "cannot tell apart" in capsys.readouterr().err
 
 
+def test_two_functions_that_a_folder_cannot_tell_apart_are_not_guessed():
+    text = "from mine import Walk\na = Walk(cost=lambda x: x.qpos)\nb = Walk(cost=lambda x: x.qvel)"
+    write("robots.py", text)
+    both = {name: names.env(f"robots.py:{name}", {}) for name in "ab"}
+    with lent.lending(both), pytest.raises(ConfigError, match="cannot tell apart"):
+        objects.rebuilt(describe(both["b"]))
+
+
 REGISTERS = """from pathlib import Path
 import gymnasium
 Path("imported").touch()
@@ -393,6 +402,12 @@ def test_no_description_imports_anything(key, node, tmp_path, monkeypatch):
         "starts": [{"versions": {}}],
     }
     write("theirs/run.json", json.dumps(record | {key: node}))
-    for command in "resume", "eval", "plot", "train ppo CartPole-v1 --init":
+    for command in (
+        "resume",
+        "eval",
+        "eval --env gymnasium/Old-v0",
+        "plot",
+        "train ppo CartPole-v1 --init",
+    ):
         assert run(f"{command} theirs") == 2
     assert not Path("imported").exists()
