@@ -62,11 +62,11 @@ class TrainFunction:
     def __call__(
         self, agent: Agent, key: jax.Array, data: Any = None, init: Any = None
     ) -> TrainResult:
-        """Train from `key`. `jax.random.key(s)` gives the run of `train(seed=s)`."""
-        problem, schedule = self._prepare(agent, data, warm_start.conventions_of(init))
-        problem.check_training()
-        problem.check_memory(jax.local_devices()[:1])
-        weights = warm_start.weights_of(init, agent)
+        """Train from `key`. `jax.random.key(s)` gives the run of `train(seed=s)`.
+
+        `init` is as in `train`, or an earlier result of such a function.
+        """
+        problem, schedule, weights = self._begin(agent, data, init)
         return _train(
             problem,
             key,
@@ -78,10 +78,7 @@ class TrainFunction:
 
     def init(self, agent: Agent, key: jax.Array, data: Any = None, init: Any = None) -> TrainState:
         """The state before the first iteration. Schedules span the `steps` of `make_train`."""
-        problem, schedule = self._prepare(agent, data, warm_start.conventions_of(init))
-        problem.check_training()
-        problem.check_memory(jax.local_devices()[:1])
-        weights = warm_start.weights_of(init, agent)
+        problem, schedule, weights = self._begin(agent, data, init)
         return _init(problem, key, schedule.horizon, weights, version=self._version)
 
     def advance(
@@ -94,6 +91,13 @@ class TrainFunction:
             iterations = whole("iterations", iterations, minimum=0)
             most = iterations if tracing.are_transformed(jax.tree.leaves((agent, state))) else None
         return _advance(problem, state, iterations, most=most, version=self._version)
+
+    def _begin(self, agent: Agent, data: Any, init: Any) -> tuple[Problem, EvalSchedule, Any]:
+        init = warm_start.opened(init, agent, self._env)
+        problem, schedule = self._prepare(agent, data, warm_start.conventions_of(init))
+        problem.check_training()
+        problem.check_memory(jax.local_devices()[:1])
+        return problem, schedule, warm_start.weights_for(init, [problem])
 
     def _prepare(
         self, agent: Agent, data: Any, conventions: Conventions

@@ -1,49 +1,90 @@
-"""Starts a run from the weights of an earlier one."""
+"""Starts a run from the weights of an earlier one, or from a policy's."""
 
-from typing import Any
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxrl
 from jaxrl._core import Agent
 from jaxrl._core.conventions import Conventions
+from jaxrl._loop.problem import Problem
+from jaxrl._policy import policy_file
+from jaxrl._policy.policy import Policy
 from jaxrl._utils import leaves
 from jaxrl._utils.errors import ConfigError
 
 Weights = dict[str, Any]  # leaves of an agent's state, by name
-_MEANINGS = "activation", "distribution", "v_min", "v_max"  # change what weights mean, but no shape
+MEANINGS = "activation", "distribution", "v_min", "v_max"  # change what weights mean, but no shape
+_PARTIAL = "@policy"  # an entry of weights that are only those of a policy
+# A policy's file lacks the count of its normaliser, without which one batch would replace it.
+_USUAL_COUNT = 100_000.0
+
+
+class Earlier(NamedTuple):
+    """What `init=` stands for. It needs none of the classes that it was trained with."""
+
+    arrays: Weights
+    meanings: dict[str, Any]
+    extensions: tuple[str | None, ...]  # the names of their classes, as far as those are known
+    conventions: Conventions
+    is_policy: bool = False
+
+
+def opened(init: Any, agent: Any = None, env: Any = None) -> Any:
+    """A path, a sweep, a search or a policy as an `Earlier` or a `Run`. Anything else stays.
+
+    `agent` and `env` are the new run's, and lend their classes if a stored sweep needs them.
+    """
+    if isinstance(init, str | os.PathLike):
+        return jaxrl._read_weights(init, agent, env)
+    if isinstance(init, Policy):
+        arrays = leaves.named(init.state)
+        used = policy_file._used_to_act(init)
+        kept = {n: arrays[n] for n in [*sorted(used), *_counts(used, arrays).values()]}
+        return Earlier(kept, _meanings(init.agent), (), Conventions.of(init.spec), is_policy=True)
+    return init.best() if callable(getattr(init, "best", None)) else init
 
 
 def conventions_of(earlier: Any) -> Conventions:
-    """Those that the weights of an earlier run, or of none, are made for."""
+    """Those that the weights of what was `opened`, or of nothing, are made for."""
+    if isinstance(earlier, Earlier):
+        return earlier.conventions
     return Conventions.of(getattr(getattr(earlier, "policy", None), "spec", None))
 
 
+def weights_for(earlier: Any, problems: Sequence[Problem]) -> Weights | None:
+    """What the agents of these problems take from what was `opened`."""
+    weights = weights_of(earlier, *(problem.agent for problem in problems))
+    for problem in problems if weights and _PARTIAL in weights else ():
+        _check_acts_alike(problem, earlier.arrays)
+    return weights
+
+
 def weights_of(earlier: Any, *agents: Agent) -> Weights | None:
-    """What these agents count as weights, from a `Run` or a result of `make_train`."""
+    """What these agents count as weights, from an `Earlier`, a `Run` or a `make_train`'s result."""
     if earlier is None:
         return None
-    state = getattr(getattr(earlier, "state", None), "agent", None)
-    if state is None:
-        raise ConfigError(f"init must be an earlier Run, but got {type(earlier).__name__}.")
-    for name in _MEANINGS if hasattr(earlier, "agent") else ():
-        old, *new = (getattr(agent, name, ()) for agent in (earlier.agent, *agents))
-        for value in new:
-            if all(isinstance(x, str | float) for x in (old, value)) and old != value:
-                raise ConfigError(
-                    f"init's weights were trained with {name}={old!r}, and would mean something "
-                    f"else with {value!r}. Use the same, or train from scratch."
-                )
-    fields = [field for agent in agents for field in _fields(agent, state)]
+    if not isinstance(earlier, Earlier):
+        earlier = _of_a_run(earlier, agents)
+    for agent in agents:
+        _check_meanings(earlier.meanings, _meanings(agent))
+    if earlier.is_policy:
+        return {n: x for n, x in earlier.arrays.items() if jnp.size(x)} | {_PARTIAL: np.ones(1)}
+    declared = leaves.under(earlier.arrays, [x for agent in agents for x in weight_fields(agent)])
+    spent = leaves.under(earlier.arrays, ["opt_state", "extensions"])
     # An extension takes the weights of one in the same place only if that is of its kind.
-    before = getattr(earlier, "agent", agents[0]).all_extensions
-    pairs = (
-        pair
+    unlike = [
+        f"extensions.{i}"
         for agent in agents
-        for pair in enumerate(zip(before, agent.all_extensions, strict=False))
-    )
-    unlike = tuple(f"extensions.{i}." for i, (old, new) in pairs if type(old) is not type(new))
-    return _of(state, [field for field in fields if not field.startswith(unlike)])
+        for i, (old, new) in enumerate(zip(earlier.extensions, _kinds(agent), strict=False))
+        if old not in (None, new)
+    ]
+    dropped = (spent.keys() - declared.keys()) | leaves.under(earlier.arrays, unlike).keys()
+    return {name: x for name, x in earlier.arrays.items() if name not in dropped}
 
 
 def weight_fields(agent: Agent) -> list[str]:
@@ -54,6 +95,8 @@ def weight_fields(agent: Agent) -> list[str]:
 
 def apply(agent: Agent, state: Any, weights: Weights) -> Any:
     """A fresh state of `agent` with `weights` put in."""
+    if _PARTIAL in weights:
+        return _with_policy(agent, state, weights)
     # What the earlier agent had no such field for starts afresh.
     fields = [x for x in _fields(agent, state) if x in agent.weights or leaves.under(weights, [x])]
     needed = _of(state, fields)
@@ -67,6 +110,84 @@ def apply(agent: Agent, state: Any, weights: Weights) -> Any:
     return leaves.with_leaves(state, given)
 
 
+def _of_a_run(run: Any, agents: Sequence[Agent]) -> Earlier:
+    state = getattr(getattr(run, "state", None), "agent", None)
+    if state is None:
+        raise ConfigError(
+            "init must be an earlier Run, a Sweep, a Policy, or the path of one, but got "
+            f"{type(run).__name__}."
+        )
+    arrays = _of(state, [field for agent in agents for field in _fields(agent, state)])
+    if not hasattr(run, "agent"):
+        return Earlier(arrays, {}, (), conventions_of(run))
+    return Earlier(arrays, _meanings(run.agent), _kinds(run.agent), conventions_of(run))
+
+
+def _kinds(agent: Agent) -> tuple[str, ...]:
+    return tuple(type(each).__name__ for each in agent.all_extensions)
+
+
+def _meanings(agent: Agent) -> dict[str, Any]:
+    return {name: getattr(agent, name, None) for name in MEANINGS}
+
+
+def _check_meanings(before: dict[str, Any], now: dict[str, Any]) -> None:
+    for name, old in before.items():
+        if all(isinstance(x, str | float) for x in (old, now[name])) and old != now[name]:
+            raise ConfigError(
+                f"init's weights were trained with {name}={old!r}, and would mean something "
+                f"else with {now[name]!r}. Use the same, or train from scratch."
+            )
+
+
+def _check_acts_alike(problem: Problem, arrays: Weights) -> None:
+    """A layer or a normaliser that only one of the two has would change the actions."""
+    agent = problem.agent
+    state = jax.eval_shape(lambda: agent.init(jax.random.key(0), problem.spec))
+    used = policy_file._used_to_act(Policy._of(agent, state, problem.env, problem.spec))
+    fresh = leaves.named(state)
+    afresh = {*_schedules(agent, state), *_counts(used, fresh).values(), *_counts(arrays).values()}
+    needed = {name: fresh[name] for name in used - afresh if fresh[name].size}
+    given = {name: x for name, x in arrays.items() if name not in afresh and np.size(x)}
+    leaves.check_shapes(given, needed, "the policy")
+
+
+def _with_policy(agent: Agent, state: Any, weights: Weights) -> Any:
+    fresh = leaves.named(state)
+    kept = fresh.keys() - _schedules(agent, state)
+    given = {name: jnp.asarray(x, fresh[name].dtype) for name, x in weights.items() if name in kept}
+    for mean, count in _counts(given, fresh).items():
+        is_lost = (given.get(count, 0) == 0) & jnp.any(given[mean] != 0)
+        given[count] = jnp.where(is_lost, _USUAL_COUNT, given.get(count, fresh[count]))
+    # A target network starts as a copy of the network that it follows, as it would from scratch.
+    originals = {(id(fresh[name]), name.rpartition("/")[2]): name for name in given}
+    copies = {}
+    for name, leaf in fresh.items():
+        original = originals.get((id(leaf), name.rpartition("/")[2])) if np.ndim(leaf) else None
+        original = original or name.removeprefix("target_")
+        if original in given and np.shape(leaf) == given[original].shape:
+            copies[name] = given[original]
+    return leaves.with_leaves(state, copies | given)
+
+
+def _counts(names: Any, among: Any = None) -> dict[str, str]:
+    """From each running mean in `names` to its count, if that is `among` those, or `names`."""
+    counts = {n: n.removesuffix("mean") + "count" for n in names if n.endswith("/mean")}
+    return {mean: count for mean, count in counts.items() if count in (among or names)}
+
+
+def _schedules(agent: Agent, state: Any) -> set[str]:
+    """The leaves of jaxrl's own fields that are no weights, such as DQN's place in its schedule."""
+    arrays = leaves.named(state)
+    weights = leaves.under(arrays, weight_fields(agent))
+    return leaves.under(arrays, _built_in(state)).keys() - weights.keys()
+
+
+def _built_in(state: Any) -> list[str]:
+    ours = [kind for kind in type(state).__mro__ if kind.__module__.startswith("jaxrl.")]
+    return [name for kind in ours for name in getattr(kind, "__dataclass_fields__", ())]
+
+
 def _fields(agent: Agent, state: Any) -> list[str]:
     """Its `weights`. Unless its own class names those, also what the user has added to them."""
     is_declared = "weights" in vars(type(agent))
@@ -75,10 +196,8 @@ def _fields(agent: Agent, state: Any) -> list[str]:
 
 def _left_out(state: Any, fields: Any) -> list[str]:
     """The user's own fields that may hold a network: arrays of floats, outside any optimiser."""
-    ours = [kind for kind in type(state).__mro__ if kind.__module__.startswith("jaxrl.")]
-    known = [name for kind in ours for name in getattr(kind, "__dataclass_fields__", ())]
     arrays = leaves.named(leaves.without_optimizers(state))
-    covered = leaves.under(arrays, [*fields, *known])
+    covered = leaves.under(arrays, [*fields, *_built_in(state)])
     names = [
         name.partition("/")[0]
         for name, x in arrays.items()

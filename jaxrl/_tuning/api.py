@@ -7,12 +7,13 @@ from jaxrl._compile import tracing
 from jaxrl._core import Agent, Env
 from jaxrl._core.checks import EvalEnv
 from jaxrl._parallel.devices import devices_for_sweep
+from jaxrl._policy.policy import Policy
 from jaxrl._storage import cadence
 from jaxrl._training import batching, checkpointing, grid
 from jaxrl._training.callbacks import Callback, as_callbacks
 from jaxrl._training.experiment import Experiment
 from jaxrl._training.run import Run
-from jaxrl._training.sweep import Ranking
+from jaxrl._training.sweep import Ranking, Sweep
 from jaxrl._tuning import methods, ranges
 from jaxrl._tuning.methods import Method
 from jaxrl._tuning.result import Search
@@ -35,7 +36,7 @@ def tune(
     metric: Ranking = None,
     search_seed: int = 0,
     data: Any = None,
-    init: Run | None = None,
+    init: Run | Sweep | Search | Policy | PathLike | None = None,
     num_evals: int = 10,
     eval_episodes: int = 32,
     eval_env: EvalEnv = None,
