@@ -155,9 +155,10 @@ def _best_offer(node: dict[str, Any]) -> Any:
     if not fits:
         return None
     best, *others = sorted(fits, key=lambda fit: (fit.misfit, fit.distance))
+    code: Any = jax.tree.structure(best.found)  # its class, and its static fields
     for other in (each for each in others if each.misfit == best.misfit):
         is_level = other.distance == best.distance or type(other.found) is not type(best.found)
-        if is_level and jax.tree.structure(other.found) != jax.tree.structure(best.found):
+        if is_level and code != jax.tree.structure(other.found):
             raise ConfigError(
                 f"{best.name} and {other.name} differ in code that a folder cannot tell apart. "
                 "Name one, or for a sweep of both, pass them back as configs=..., in Python."
