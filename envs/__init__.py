@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxrl._core import Env
 from jaxrl._core.env_check import check
+from jaxrl._utils import containers
 from jaxrl._utils.errors import ConfigError, shallow, unknown
 from jaxrl.envs import probes
 from jaxrl.envs._adapters import brax, craftax, grids, gymnax, jaxmarl, jumanji, pgx, playground
@@ -52,7 +53,7 @@ def make(name: str, /, **params: Any) -> Env:
     >>> in_python = envs.make("gymnasium/Hopper-v5")
     """
     for key, value in params.items():
-        shallow(key, value)
+        params[key] = containers.native(shallow(key, value))
     family = str(name).partition("/")[0] if "/" in str(name) else None
     keys = params.pop("info", None if family in _SUITES else ())
     for host in gymnasium, envpool:

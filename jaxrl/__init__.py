@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from jaxrl._evaluation.render import render
     from jaxrl._loading.policies import load_policy
     from jaxrl._loading.runs import load, resume
+    from jaxrl._loading.weights import _read_weights as _read_weights
     from jaxrl._tuning.api import tune
 
 __all__ = [
@@ -83,6 +84,7 @@ __all__ = [
     "tuning",
 ]
 _LATE = {
+    "_read_weights": "_loading.weights",  # for `init=`, in the layers below it
     "load": "_loading.runs",
     "load_policy": "_loading.policies",
     "render": "_evaluation.render",
@@ -93,7 +95,7 @@ _LATE = {
 
 def __getattr__(name: str) -> Any:
     # Subpackages load on first use: agents and envs import this module, not the other way round.
-    if name not in __all__:
+    if name not in __all__ and name not in _LATE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with _garbage.importing():
         module = importlib.import_module(f"{__name__}.{_LATE.get(name, name)}")

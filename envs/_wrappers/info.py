@@ -1,6 +1,6 @@
 """Keeps some of a wrapped simulator's own info."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jaxrl.envs._wrappers.wrapper import Step, Wrapper
 
 def checked_keys(keys: Any) -> tuple[str, ...]:
     keys = (keys,) if isinstance(keys, str) else keys
-    if not isinstance(keys, tuple | list) or not all(isinstance(key, str) for key in keys):
+    if not isinstance(keys, Sequence) or not all(isinstance(key, str) for key in keys):
         raise ConfigError(f"info={keys!r} must name the keys to keep, as in ('is_success',).")
     return tuple(dict.fromkeys(keys))
 

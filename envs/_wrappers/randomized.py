@@ -1,5 +1,6 @@
 """Domain randomisation."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -46,7 +47,7 @@ class Randomized(Wrapper):
     def replace(self, **changes: Any) -> Self:
         """A parameter that is drawn takes a new range, or one value."""
         drawn = {name: changes.pop(name) for name in self.ranges if name in changes}
-        drawn = {name: x if isinstance(x, list | tuple) else (x, x) for name, x in drawn.items()}
+        drawn = {name: x if isinstance(x, Sequence) else (x, x) for name, x in drawn.items()}
         return super().replace(**{"ranges": self.ranges | drawn} | changes)
 
     @property

@@ -7,6 +7,7 @@ from jaxrl._compile import tracing
 from jaxrl._core import Agent, Env, checks
 from jaxrl._parallel.devices import count_devices, devices_for_run, devices_for_sweep
 from jaxrl._parallel.multihost import Hosts
+from jaxrl._policy.policy import Policy
 from jaxrl._storage import cadence
 from jaxrl._training import batching
 from jaxrl._training.callbacks import Callback, as_callbacks
@@ -27,7 +28,7 @@ def train(
     steps: int,
     seed: int = 0,
     data: Any = None,
-    init: Run | None = None,
+    init: Run | Sweep | Policy | PathLike | None = None,
     num_evals: int = 10,
     eval_episodes: int = 32,
     eval_env: checks.EvalEnv = None,
@@ -57,7 +58,8 @@ def train(
             `run.steps[-1]` is the count.
         seed: Stands for `jax.random.key(seed)`.
         data: A `Dataset`, if the agent learns from one. It is an argument of the compiled program.
-        init: An earlier run, whose weights and normalisers this one starts from.
+        init: An earlier run, whose weights and normalisers this one starts from. Or a sweep or a
+            search, for its `best()`; a policy, for what it acts with; or the path of any of them.
         num_evals: Greedy evaluations, evenly spaced, the last at the end of training.
         eval_episodes: Episodes per evaluation.
         eval_env: Where to evaluate, if not in `env`. A dict of envs by name gives a curve for each
@@ -106,7 +108,7 @@ def sweep(
     configs: Sequence[Mapping[str, Any]] | None = None,
     seeds: int | Sequence[int] = 1,
     data: Any = None,
-    init: Run | None = None,
+    init: Run | Sweep | Policy | PathLike | None = None,
     num_evals: int = 10,
     eval_episodes: int = 32,
     eval_env: checks.EvalEnv = None,

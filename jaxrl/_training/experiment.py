@@ -56,7 +56,7 @@ class Experiment:
     stop_at: float | None = None
     later_steps: tuple[int, ...] = ()  # the budgets that it was resumed with
     replicas: int = 1
-    init: Any = None  # an earlier run, or `StoredWeights`
+    init: Any = None  # what `warm_start.opened` takes, or `StoredWeights`
     max_memory: int | None = None
     conventions: Conventions = DEFAULT
     #: From an agent, stored arrays and an env to today's arrays, in a run that has been opened.
@@ -71,6 +71,7 @@ class Experiment:
         budget = [] if self.steps is None else ["steps"]
         for name in ["num_evals", "num_logs", "eval_episodes", *budget]:
             object.__setattr__(self, name, whole(name, getattr(self, name)))
+        object.__setattr__(self, "init", warm_start.opened(self.init, self.agent, self.env))
         if self.conventions == DEFAULT:
             object.__setattr__(self, "conventions", warm_start.conventions_of(self.init))
         object.__setattr__(self, "eval_at_start", bool(self.eval_at_start))
@@ -136,7 +137,7 @@ class Experiment:
     def weights(self) -> Weights | None:
         if isinstance(self.init, StoredWeights):
             return self.init.weights
-        return warm_start.weights_of(self.init, *(group[0].problem.agent for group in self.groups))
+        return warm_start.weights_for(self.init, [group[0].problem for group in self.groups])
 
     def trace(self, members: list[Member], devices: list[Any], size: int) -> CompiledLoop:
         """The loop of these members of one group, padded to `size`."""

@@ -12,7 +12,7 @@ from jaxrl._core import Agent, Spec, checks, fields
 from jaxrl._core.conventions import Conventions
 from jaxrl._core.struct import replace_at
 from jaxrl._loop.problem import Problem
-from jaxrl._utils import limits
+from jaxrl._utils import containers, limits
 from jaxrl._utils.errors import ConfigError, shallow, unknown, whole, within_limit
 
 Config = dict[str, Any]
@@ -42,7 +42,7 @@ def expand(
     for name, values in axes.items():
         shallow(f"grid[{name!r}]", values)
     points = [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
-    return [{**base, **point} for base in bases for point in points]
+    return [containers.tupled({**base, **point}) for base in bases for point in points]
 
 
 def seed_list(seeds: Any, name: str = "seeds", first: int = 0) -> list[int]:

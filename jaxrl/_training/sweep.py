@@ -26,6 +26,7 @@ from jaxrl._training.grid import ENV
 from jaxrl._training.history import History, Timing
 from jaxrl._training.run import Run, curve, reported, run_of
 from jaxrl._training.snapshot import Snapshot
+from jaxrl._utils import containers
 from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl._utils.files import PathLike
 
@@ -215,7 +216,8 @@ class Sweep:
     def _number(self, config: int | dict[str, Any], seed: int) -> int:
         if isinstance(config, dict):
             rows = [row for row, each in enumerate(self.configs) if each is config]
-            rows = rows or [row for row, each in enumerate(self.configs) if _same(each, config)]
+            given = containers.tupled(config)
+            rows = rows or [row for row, each in enumerate(self.configs) if _same(each, given)]
             config = rows[0] if rows else config
         count = len(self.configs)
         if not isinstance(config, int | np.integer) or not -count <= config < count:
