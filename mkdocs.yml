@@ -74,6 +74,9 @@ nav:
       - agents/imitation.md
   - Experiments:
       - sweeps.md
+      - job-arrays.md
+      - command-line.md
+      - debugging.md
       - tuning.md
       - statistics.md
       - plots.md

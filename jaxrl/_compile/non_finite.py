@@ -56,7 +56,8 @@ class Run:
     def _apply(self, eqn: Any, inputs: list[Any]) -> list[Any]:
         if eqn.primitive.name == "io_callback":
             return list(self._answer(eqn))
-        if eqn.effects and _has_inside(eqn):  # which cannot be run twice
+        is_whole = len(self._jaxpr.eqns) == 1 and jaxprs.callee(eqn) is not None
+        if is_whole or (eqn.effects and _has_inside(eqn)):  # An effect must not happen twice.
             self._inner[eqn] = _Inside(eqn, inputs, self._answer)
             return self._inner[eqn].results
         return jaxprs.bind(eqn, inputs)

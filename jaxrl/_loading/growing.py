@@ -23,7 +23,7 @@ def passed_back(stored: Any, given: Sequence[Config], source: str) -> list[Confi
 
     def value_of(name: str, node: Any) -> Any:
         try:
-            return objects.build(node)
+            return objects.rebuilt(node)
         except objects.Foreign as foreign:
             alike = [
                 (value, described)
@@ -31,7 +31,7 @@ def passed_back(stored: Any, given: Sequence[Config], source: str) -> list[Confi
                 if not any(changes(node, described, ()))
             ]
             if not alike:
-                raise ConfigError(
+                raise objects.NotPassedBack(
                     f"The axis {name} of {source} has {foreign}, which jaxrl cannot build by "
                     "itself. Pass it back, among that axis' values in grid= or in configs=."
                 ) from None

@@ -173,7 +173,9 @@ class InPython(gymnasium.Env):
 
 
 def in_python(pays):
-    return envs.from_gymnasium(lambda n: gymnasium.vector.SyncVectorEnv([lambda: InPython(pays)] * n))
+    return envs.from_gymnasium(
+        lambda n: gymnasium.vector.SyncVectorEnv([lambda: InPython(pays)] * n)
+    )
 
 
 @full
@@ -337,6 +339,8 @@ def test_a_profile_has_the_scopes_and_changes_no_result(tmp_path):
     plain = jaxrl.train(ppo(), Walk(fault="reward", when=99.0), **options)
     assert identical((run.state, run.metrics), (plain.state, plain.metrics))
     (file,) = tmp_path.rglob("*.trace.json.gz")
-    names = [each.get("name") for each in json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]]
+    names = [
+        each.get("name") for each in json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]
+    ]
     assert {"rollout", "update", "evaluate"} <= set(names)
     assert b"env_step" in next(tmp_path.rglob("*.xplane.pb")).read_bytes()
