@@ -11,6 +11,7 @@ from jaxrl.envs._adapters.brax import from_brax
 from jaxrl.envs._adapters.gymnax import from_gymnax
 from jaxrl.envs._host import envpool, gymnasium
 from jaxrl.envs._host.gymnasium import from_gymnasium
+from jaxrl.envs._mjcf.env import from_mjcf
 from jaxrl.envs._tasks import safe_cartpole
 from jaxrl.envs._tasks.bit_flip import BitFlip
 from jaxrl.envs._tasks.recall import Recall
@@ -29,6 +30,7 @@ __all__ = [
     "from_brax",
     "from_gymnasium",
     "from_gymnax",
+    "from_mjcf",
     "from_prompts",
     "hide",
     "jump_start",

@@ -1,4 +1,4 @@
-"""What Brax's and MuJoCo Playground's envs have in common: their interface, and MJX's model."""
+"""What the envs of Brax, Playground and MJCF files share: their interface, and MJX's model."""
 
 import contextlib
 import functools
@@ -88,9 +88,10 @@ class PhysicsEnv(Env):
     def _applied(self, model: Any, scaled: dict[str, Any], pulled: tuple[str, ...] = ()) -> Any:
         """An MJX model with the parameters applied. The arguments name more of its arrays."""
         changes = {}
-        for parameter, powers in _SCALED.items():
+        for parameter in _SCALED | scaled:
             if (factor := getattr(self, parameter)) is not None:
-                for path, power in (powers | scaled.get(parameter, {})).items():
+                powers = _SCALED.get(parameter, {}) | scaled.get(parameter, {})
+                for path, power in powers.items():
                     array = functools.reduce(getattr, path.split("."), model)
                     # An actuator with no force range has an infinite one.
                     changes[path] = array * jnp.where(jnp.isinf(array), 1, factor**power)
@@ -125,8 +126,10 @@ _SCALED = {
         "body_subtreemass": 1,
         "body_inertia": 1,
         "dof_armature": 1,  # nearly all of the inertia of some joints
+        "tendon_armature": 1,
         "body_invweight0": -1,
         "dof_invweight0": -1,
+        "tendon_invweight0": -1,
     },
     "friction_scale": {"geom_friction": 1, "pair_friction": 1},
     "motor_scale": {
@@ -134,6 +137,7 @@ _SCALED = {
         "actuator_biasprm": 1,
         "actuator_forcerange": 1,
         "jnt_actfrcrange": 1,
+        "tendon_actfrcrange": 1,
     },
 }
 

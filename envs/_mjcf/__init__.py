@@ -1,0 +1,1 @@
+"""A robot from its MJCF file."""
