@@ -34,9 +34,13 @@ class _State(Struct):
 
 
 class MjcfEnv(PhysicsEnv):
+    # MJX's solver diverges with hardly any friction, and locks a joint whose dry friction is 0.
+    friction_scale: float | None = field(
+        default=None, min=0.01, help="Factor on contacts' friction."
+    )
     damping_scale: float | None = field(default=None, min=0, help="Factor on joints' damping.")
     frictionloss_scale: float | None = field(
-        default=None, min=0, help="Factor on joints' dry friction."
+        default=None, min=1e-6, help="Factor on joints' dry friction."
     )
     reset_noise: float = field(default=0.01, min=0, help="Half the range of a start's noise.")
     observe: Callable[..., Any] = field(static=True)
@@ -77,7 +81,9 @@ class MjcfEnv(PhysicsEnv):
         traced = {x.name: getattr(self, x.name) for x in fields(self) if not is_static(x)}
         static = {n: getattr(self, n) for n in ("substeps", "keyframe", "max_episode_steps")}
         functions = {name: self._to_fingerprint(name) for name in _FUNCTIONS}
-        return traced, {"mjcf": self.unwrapped.sha256} | static | functions
+        # Another keyword counts as edited code, with a warning. Another static value is refused,
+        # so that after any edit to the file its earlier runs would no longer open.
+        return traced, {f"mjcf_{self.unwrapped.sha256}": True} | static | functions
 
     def _to_fingerprint(self, name: str) -> Callable[[Any], Any]:
         """A description knows a function by its trace, but has no `mjx.Data` to try it on."""

@@ -57,7 +57,9 @@ class Recording:
             return f'<iframe srcdoc="{page}" width="100%" height="500" style="border:0"></iframe>'
         data = base64.b64encode(self._content).decode()
         if self.suffix == ".mp4":
-            return f'<video controls loop title="{self!r}" src="data:video/mp4;base64,{data}"></video>'
+            return (
+                f'<video controls loop title="{self!r}" src="data:video/mp4;base64,{data}"></video>'
+            )
         return f'<img alt="{self!r}" src="data:image/gif;base64,{data}">'
 
 
@@ -151,7 +153,9 @@ def _checked_path(path: PathLike, env: Env) -> tuple[Path, str]:
     suffix = file.suffix.lower()
     known = dict.fromkeys([suffix_for(env), ".gif", ".mp4"])
     if suffix not in known or not file.parent.is_dir():
-        raise ConfigError(f"{file} must end in {' or '.join(known)}, and be in a folder that exists.")
+        raise ConfigError(
+            f"{file} must end in {' or '.join(known)}, and be in a folder that exists."
+        )
     if suffix == ".mp4":
         video.import_av()
     return file, suffix
