@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jaxrl._core import Env
 from jaxrl._utils import garbage
 from jaxrl._utils.errors import ConfigError, unknown
-from jaxrl.envs._adapters import camera, time_limits
+from jaxrl.envs._adapters import time_limits
 from jaxrl.envs._adapters.cache import build_once, options_of
 from jaxrl.envs._adapters.physics import FIELDS, PhysicsEnv, precise, quiet, use_local_devices
+from jaxrl.envs._host import camera
 from jaxrl.envs._wrappers.info import keep_info
 
 PREFIX = "brax/"
@@ -54,11 +55,9 @@ class BraxEnv(PhysicsEnv):
             )
 
     def render(self, obs: Any, state: Any) -> Any:
-        import mujoco
-
         if (model := getattr(getattr(self.unwrapped, "sys", None), "mj_model", None)) is None:
             return super().render(obs, state)
-        return camera.picture(model, mujoco.MjData(model), state[0].pipeline_state.q)
+        return camera.picture(model, state[0].pipeline_state.q)
 
     @property
     def _frame_seconds(self) -> float:

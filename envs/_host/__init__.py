@@ -1,1 +1,1 @@
-"""Envs that step in Python."""
+"""Envs that step in Python, and the other processes that step or draw them."""

@@ -3,17 +3,14 @@
 import contextlib
 import inspect
 import itertools
-import pickle
-import subprocess
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxrl._core import HostEnv
 from jaxrl._core.host_env import Simulators
+from jaxrl.envs._host.script import Script
 from jaxrl.envs._host.vector import Joined, VectorSimulators
 
 # These take longer to step than a message does, and another process can build them by name.
@@ -49,59 +46,33 @@ def pool(
     return joined
 
 
-class Worker:
+class Worker(Script):
     """Stands for a `SyncVectorEnv` of `count` envs like `sample`."""
 
     autoreset_mode = "NextStep"
 
     def __init__(self, sample: Any, count: int) -> None:
+        super().__init__("worker.py")
         self.unwrapped = self
         self.num_envs = count
         self.single_action_space = sample.action_space
         self.metadata: dict[str, Any] = {}
-        # In a session of its own, so that Ctrl-C reaches only the run, which then saves.
-        self._process: Any = subprocess.Popen(
-            [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        )
-        self._send(sys.path)
-        self._send((sample.spec, count))
+        self.send((sample.spec, count))
         self._is_stepping = False
 
     def reset(self, **arguments: Any) -> Any:
-        self._send(("reset", arguments))
-        return self._receive()
+        self.send(("reset", arguments))
+        return self.receive()
 
     def begin_step(self, actions: np.ndarray) -> None:
-        self._send(("step", {"actions": actions}))
+        self.send(("step", {"actions": actions}))
         self._is_stepping = True
 
     def step(self, actions: np.ndarray) -> Any:
         if not self._is_stepping:
             self.begin_step(actions)
         self._is_stepping = False
-        return self._receive()
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError), self._process:
-            self._process.kill()
-
-    def _send(self, message: Any) -> None:
-        with contextlib.suppress(BrokenPipeError):  # which the reply's absence will show
-            pickle.dump(message, self._process.stdin)
-            self._process.stdin.flush()
-
-    def _receive(self) -> Any:
-        try:
-            reply = pickle.load(self._process.stdout)
-        except EOFError:
-            code = self._process.wait()
-            raise RuntimeError(f"A simulator's process has ended, with status {code}.") from None
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
+        return self.receive()
 
 
 class WorkerSimulators(VectorSimulators):

@@ -11,8 +11,8 @@ from jaxrl._core import Box, Env, Struct, field, fields
 from jaxrl._core.struct import is_static
 from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl._utils.files import PathLike
-from jaxrl.envs._adapters import camera
 from jaxrl.envs._adapters.physics import PhysicsEnv, precise
+from jaxrl.envs._host import camera
 from jaxrl.envs._mjcf import reading
 
 # All of `mjx.Data` that one step hands to the next. The rest follows from it, and is far larger.
@@ -69,8 +69,7 @@ class MjcfEnv(PhysicsEnv):
 
     def render(self, obs: Any, state: Any) -> Any:
         qpos = state[0].physics["qpos"]
-        start = self.unwrapped.start(self.keyframe)
-        return camera.picture(self.unwrapped.mj_model, start, qpos, self.camera)
+        return camera.picture(self.unwrapped.mj_model, qpos, self.keyframe, self.camera)
 
     @property
     def _frame_seconds(self) -> float:
@@ -135,10 +134,15 @@ class MjcfEnv(PhysicsEnv):
         return state.replace(physics=physics, obs=obs, reward=reward, done=done)
 
     def _start(self) -> Any:
+        import mujoco
+
+        model = self.unwrapped.mj_model
+        start = mujoco.MjData(model)
+        if self.keyframe is not None:
+            mujoco.mj_resetDataKeyframe(model, start, model.key(self.keyframe).id)
         data = self.unwrapped.mjx_data
-        start = self.unwrapped.start(self.keyframe)
         return data.replace(
-            **{n: jnp.asarray(getattr(start, n), data.qpos.dtype) for n in _IN_KEYFRAME}
+            **{n: jnp.array(getattr(start, n), data.qpos.dtype) for n in _IN_KEYFRAME}
         )
 
     def _model(self) -> Any:

@@ -45,15 +45,6 @@ class Robot:
     mjx_model: Any = dataclasses.field(compare=False, repr=False)
     mjx_data: Any = dataclasses.field(compare=False, repr=False)
 
-    def start(self, keyframe: str | None) -> Any:
-        """MuJoCo's data at the keyframe of that name, or else at the model's own pose."""
-        import mujoco
-
-        data = mujoco.MjData(self.mj_model)
-        if keyframe is not None:
-            mujoco.mj_resetDataKeyframe(self.mj_model, data, self.mj_model.key(keyframe).id)
-        return data
-
 
 def read(path: PathLike) -> Robot:
     file = files.as_path("path", path)

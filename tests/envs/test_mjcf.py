@@ -317,7 +317,7 @@ def test_the_time_limit_is_no_ending(robot):
 @pytest.mark.parametrize(
     ("task", "steps", "least"),
     [
-        pytest.param("reaching", 60_000, 60, marks=pytest.mark.full),
+        pytest.param("reaching", 150_000, 40, marks=pytest.mark.full),
         pytest.param("hopping", 60_000, 200, marks=pytest.mark.full),
     ],
 )

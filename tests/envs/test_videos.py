@@ -97,7 +97,8 @@ def test_a_new_process_draws_quietly_or_says_what_to_install(backend, python, tm
     code = (
         "import mujoco, jaxrl\n"
         "env = jaxrl.envs.from_mjcf('ball.xml', reward=lambda *_: 0)\n"
-        "jaxrl.render(lambda obs: obs[:1], env, 'a.mp4', max_steps=3)"
+        "jaxrl.render(lambda obs: obs[:1], env, 'a.mp4', max_steps=3)\n"
+        "import triton"  # which crashes a process that has loaded Mesa
     )
     done = python("-c", code, check=False, MUJOCO_GL=backend)
     if backend:
