@@ -241,13 +241,13 @@ def from_mjcf(
     `parameters` are `gravity`, `mass_scale`, `friction_scale`, `motor_scale`, `damping_scale` and
     `frictionloss_scale`. They and `reset_noise` can be swept and randomised.
 
-    >>> path = importlib.resources.files("brax") / "envs/assets/hopper.xml"  # doctest: +SKIP
+    >>> from importlib.resources import files
     >>> hopper = envs.from_mjcf(
-    ...     path,
+    ...     files("brax") / "envs/assets/hopper.xml",
     ...     reward=lambda data, action: 1 + data.qvel[0],
     ...     terminated=lambda data: abs(data.qpos[2]) > 0.2,
     ...     substeps=4,
-    ... )  # doctest: +SKIP
+    ... )
     """
     robot = reading.read(path)
     env = MjcfEnv(
