@@ -183,6 +183,17 @@ class MjcfEnv(PhysicsEnv):
                 raise ConfigError(f"{call} returned {seen}, but must return {wanted}.")
         return jax.tree.map(jnp.float32, result)
 
+    def _try_out(self, name: str) -> None:
+        """Also on NumPy's arrays, which refuse an index past the end where JAX reads the last."""
+        data = self.unwrapped.mjx_data
+        with precise(), np.errstate(all="ignore"):
+            jax.eval_shape(lambda data: self._call(name, data), data)
+            try:
+                jax.eval_shape(lambda: self._call(name, jax.device_get(data)))
+            except ConfigError as error:  # Any other is of what only JAX's arrays can do.
+                if isinstance(cause := error.__cause__, IndexError):
+                    raise ConfigError(f"{name} reads past the end of an array: {cause}.") from cause
+
     def __repr__(self) -> str:
         return f"MjcfEnv({self.name!r})"
 
@@ -263,6 +274,6 @@ def from_mjcf(
         camera=camera,
         **parameters,
     )
-    with precise():
-        jax.eval_shape(lambda data: [env._call(n, data) for n in _FUNCTIONS], robot.mjx_data)
+    for name in _FUNCTIONS:
+        env._try_out(name)
     return env

@@ -89,7 +89,7 @@ def _digest(sources: list[str]) -> str:
     digests = []
     for source in map(Path, sources):
         content = source.read_bytes()
-        if content.lstrip().startswith(b"<"):  # XML, whose comments and layout do not count
+        if b"<mujoco" in content:  # XML, whose comments and layout do not count
             content = b" ".join(re.sub(rb"(?s)<!--.*?-->", b"", content).split())
         digests.append(hashlib.sha256(content).digest())
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]

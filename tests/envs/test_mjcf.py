@@ -225,6 +225,7 @@ BAD_OPTIONS = {
     r"terminated\(data\) returned shape \(1,\)": {"terminated": lambda data: data.qpos > 1},
     r"observe\(data\) returned shape \(2, 3\)": {"observe": lambda data: {"x": data.xpos}},
     r"observe\(data\) returned shape \(0,\)": {"observe": lambda data: data.sensordata},
+    "past the end.*index 2": {"reward": lambda data, action: jnp.abs(data.xpos[2, 0])},
     "returned a list": {"observe": lambda data: [data.qpos, data.qvel]},
     "Unknown keyframe 'home'": {"keyframe": "home"},
     "Unknown camera": {"camera": "side"},
@@ -249,9 +250,9 @@ def test_a_description_follows_included_files_meshes_and_functions_but_no_path(t
     faces = "f 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n"
     (folder / "parts" / "m.obj").write_text(f"v 0 0 0\nv 1 0 0\nv 0 1 0\nv 0 0 1\n{faces}")
 
-    def described(folder, weight=1.0):
+    def described(folder, weight=1.0, read="qpos"):
         def reward(data, action):
-            return weight * data.xpos[1, 0]
+            return weight * getattr(data, read).at[0].get()
 
         return describe(envs.from_mjcf(folder / "scene.xml", reward=reward))
 
@@ -267,6 +268,7 @@ def test_a_description_follows_included_files_meshes_and_functions_but_no_path(t
     assert list(edits(first, after("b.xml", 'mass="1"', 'mass="2"'), ()))
     assert list(edits(first, after("parts/m.obj", "v 0 0 1", "v 0 0 2"), ()))
     assert list(edits(first, described(folder, 2.0), ())) == ["reward"]
+    assert list(edits(first, described(folder, read="qvel"), ())) == ["reward"]
 
 
 @pytest.mark.full
