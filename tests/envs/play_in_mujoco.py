@@ -7,16 +7,6 @@ import numpy as np
 import onnxruntime
 
 
-def crawling(xp):
-    return {
-        "observe": lambda data: xp.concatenate([data.qpos[1:], data.qvel, data.xpos[-1, 2:]]),
-        "reward": lambda data, action: data.qvel[0],
-        "terminated": lambda data: abs(data.qpos[2]) > 1.5,
-        "substeps": 4,
-        "max_episode_steps": 150,
-    }
-
-
 def hopping(xp):
     return {
         "observe": lambda data: xp.concatenate([data.qpos[1:], xp.clip(data.qvel, -10, 10)]),
@@ -38,7 +28,7 @@ def reaching(xp):
     }
 
 
-TASKS = {task.__name__: task for task in (crawling, hopping, reaching)}
+TASKS = {task.__name__: task for task in (hopping, reaching)}
 
 
 def episode(model, session, task, random):
