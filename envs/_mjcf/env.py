@@ -252,9 +252,9 @@ def from_mjcf(
     `parameters` are `gravity`, `mass_scale`, `friction_scale`, `motor_scale`, `damping_scale` and
     `frictionloss_scale`. They and `reset_noise` can be swept and randomised.
 
-    >>> from importlib.resources import files
+    >>> from importlib.metadata import distribution
     >>> hopper = envs.from_mjcf(
-    ...     files("brax") / "envs/assets/hopper.xml",
+    ...     distribution("brax").locate_file("brax/envs/assets/hopper.xml"),
     ...     reward=lambda data, action: 1 + data.qvel[0],
     ...     terminated=lambda data: abs(data.qpos[2]) > 0.2,
     ...     substeps=4,
