@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from jaxrl._evaluation.render import render
     from jaxrl._loading.policies import load_policy
     from jaxrl._loading.runs import load, resume
+    from jaxrl._results.api import Results, results
     from jaxrl._tuning.api import tune
 
 __all__ = [
@@ -53,6 +54,7 @@ __all__ = [
     "MultiDiscrete",
     "NonFiniteError",
     "Policy",
+    "Results",
     "Run",
     "Source",
     "Spec",
@@ -73,6 +75,7 @@ __all__ = [
     "parts",
     "plots",
     "render",
+    "results",
     "resume",
     "setup",
     "sources",
@@ -83,9 +86,11 @@ __all__ = [
     "tuning",
 ]
 _LATE = {
+    "Results": "_results.api",
     "load": "_loading.runs",
     "load_policy": "_loading.policies",
     "render": "_evaluation.render",
+    "results": "_results.api",
     "resume": "_loading.runs",
     "tune": "_tuning.api",
 }

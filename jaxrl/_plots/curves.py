@@ -14,20 +14,38 @@ _MOST_COLOURS = 10
 _HIGHLIGHTED = 3  # where there are more curves than colours
 
 
-def draw(traces: Traces, path: Any, ax: Any, smooth: int = 1, statistic: Any = "mean") -> Any:
-    from matplotlib import ticker
+def listed(metric: Any) -> list[Any]:
+    """The option `metric` of a figure that has a panel for each."""
+    metrics = list(metric) if isinstance(metric, list | tuple) else [metric]
+    if not metrics or not all(each is None or isinstance(each, str) for each in metrics):
+        raise ConfigError(f"metric={metric!r} must be a name, or a list of one name or more.")
+    return metrics
 
+
+def draw_all(each: list[Traces], path: Any, ax: Any, smooth: int, statistic: Any = "mean") -> Any:
+    """A panel for each quantity in each env."""
+    if not each:
+        raise ConfigError("There are no metrics to draw yet.")
     statistic = getattr(statistic, "__name__", statistic)
     smooth = whole("smooth", smooth)
     if statistic not in (known := ("mean", "iqm")):
         raise unknown("statistic", statistic, known)
+    envs = len(each[0].by_env())
+    axes = canvas.panels(len(each) * envs, path, ax)
+    for i, traces in enumerate(each):
+        _draw(traces, axes[i * envs : (i + 1) * envs], ax is not None, smooth, statistic)
+    return canvas.finish(axes, path)
+
+
+def _draw(traces: Traces, axes: list[Any], is_given: bool, smooth: int, statistic: str) -> None:
+    from matplotlib import ticker
+
     summary = mean_and_band if statistic == "mean" else _iqm_and_band
     traces = traces._replace(
         items=[t._replace(values=_smoothed(t.values, smooth)) for t in traces.items]
     )
     envs = traces.by_env()
     names = dict(zip(map(id, traces.items), traces.names(), strict=True))
-    axes = canvas.panels(len(envs), path, ax)
     colours = list(dict.fromkeys(names.values()))
     crowded = len(colours) > _MOST_COLOURS
     for panel, (env, items) in zip(axes, envs.items(), strict=True):
@@ -35,7 +53,7 @@ def draw(traces: Traces, path: Any, ax: Any, smooth: int = 1, statistic: Any = "
         for trace in shown:
             # One colour for a config in every panel. On the user's own axes, their next colour.
             name = names[id(trace)]
-            colour = None if crowded or ax is not None else f"C{colours.index(name)}"
+            colour = None if crowded or is_given else f"C{colours.index(name)}"
             _curve(panel, trace, canvas.words(name), colour, summary)
         rest = [trace for trace in items if not any(trace is each for each in shown)]
         for i, trace in enumerate(rest):
@@ -62,18 +80,6 @@ def draw(traces: Traces, path: Any, ax: Any, smooth: int = 1, statistic: Any = "
             below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "frameon": False}
             columns = 2 if len(axes) == 1 else 1
             panel.legend(fontsize="small", **(below | {"ncols": columns} if entries > 4 else {}))
-    return canvas.finish(axes, path)
-
-
-def draw_all(each: list[Traces], path: Any, ax: Any, smooth: int, statistic: Any = "mean") -> Any:
-    """A panel for each quantity in each env."""
-    if not each:
-        raise ConfigError("There are no metrics to draw yet.")
-    envs = len(each[0].by_env())
-    axes = canvas.panels(len(each) * envs, path, ax)
-    for i, traces in enumerate(each):
-        draw(traces, None, axes[i * envs : (i + 1) * envs], smooth, statistic)
-    return canvas.finish(axes, path)
 
 
 def _curve(panel: Any, trace: Trace, name: str, colour: str | None, summary: Any) -> None:

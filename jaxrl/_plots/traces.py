@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrl._describe import labels
 from jaxrl._describe.labels import RETURN
-from jaxrl._utils.errors import unknown
+from jaxrl._utils.errors import ConfigError, unknown
 
 FEWEST_SEEDS = 5  # for an interval
 
@@ -21,7 +21,6 @@ class Trace(NamedTuple):
     steps: np.ndarray
     values: np.ndarray  # (seed, point)
     complete: bool  # False if it was dropped or interrupted before the end of its budget
-    seeds: tuple[int, ...] = ()
 
     @property
     def finals(self) -> np.ndarray:
@@ -77,6 +76,22 @@ def choose(metric: str | None, names: Iterable[str], has_returns: bool) -> str:
     return max(known, key=lambda n: (n.startswith("held_out_"), n.endswith("loss"), "critic" in n))
 
 
+def split(table: Any, configs: list[dict[str, Any]], by: str) -> dict[Any, Any]:
+    """(seed, config) scores as (seed, task) scores for each value of the axis `by`."""
+    if not all(by in config for config in configs):
+        raise unknown("axis", by, [n for n in configs[0] if all(n in c for c in configs)])
+    # Each agent may have a budget of its own, and still face the same tasks.
+    for ignored in {by}, {by, "steps"}:
+        columns: dict[Any, dict[str, int]] = {config[by]: {} for config in configs}
+        for row, config in enumerate(configs):
+            columns[config[by]][repr([x for x in config.items() if x[0] not in ignored])] = row
+        tasks = columns[configs[0][by]].keys()
+        is_grid = len(tasks) * len(columns) == len(configs)
+        if is_grid and all(each.keys() == tasks for each in columns.values()):
+            return {x: table[:, [each[task] for task in tasks]] for x, each in columns.items()}
+    raise ConfigError(f"The values of {by} did not all face the same tasks. Use scores().")
+
+
 def sign(quantity: str) -> int:
     """1 if higher is better."""
     return -1 if quantity.endswith(("loss", "error")) else 1
@@ -88,19 +103,23 @@ def last(values: np.ndarray) -> np.ndarray:
 
 def mean_and_band(values: np.ndarray) -> np.ndarray:
     """The mean of the seeds that have a value, and the band that `band_name` names."""
-    from scipy.stats import t as student
-
     finite = values[np.isfinite(values)].astype(float)
     if len(finite) == 0:
         return np.full(3, np.nan)
-    count = len(finite)
-    mean = finite.mean()
-    if count < FEWEST_SEEDS:
-        return np.array([np.clip(mean, finite.min(), finite.max()), finite.min(), finite.max()])
+    if len(finite) >= FEWEST_SEEDS:
+        return student(finite)
+    mean = np.clip(finite.mean(), finite.min(), finite.max())
+    return np.array([mean, finite.min(), finite.max()])
+
+
+def student(values: np.ndarray) -> np.ndarray:
+    """The mean of two values or more, and Student's 95% interval."""
+    from scipy.special import stdtrit
+
     # With so few, Student's interval is truer than a bootstrap. It may pass the seeds' range,
     # and must: five seeds all fall on one side of the true mean one time in sixteen.
-    reach = student.ppf(0.975, count - 1) * finite.std(ddof=1) / np.sqrt(count)
-    return mean + np.array([0, -reach, reach])
+    reach = stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / np.sqrt(len(values))
+    return values.mean() + np.array([0, -reach, reach])
 
 
 def band_name(drawn: Iterable[np.ndarray]) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,7 @@ class Run:
     #: Like `returns`, for each env of a dict `eval_env`. As a metric, one is "return_<name>".
     returns_by_env: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     _best: tuple[int, dict[str, Any]] | None = None  # its step, and the agent's arrays then
+    _identity: dict[str, Any]  # by which `results` merges it
 
     @functools.cached_property
     def best_policy(self) -> Policy:
@@ -81,18 +83,17 @@ class Run:
         self,
         path: PathLike | None = None,
         *,
-        metric: str | None = None,
+        metric: str | Sequence[str] | None = None,
         metrics: bool = False,
         smooth: int = 1,
         ax: Any = None,
     ) -> Any:
         """Draw the learning curve, as `plots.curves` does. With `path`, save it there.
 
-        With `metrics`, each of the logged metrics gets a panel.
+        A list of names gives each a panel, and `metrics` gives one to all that were logged.
         """
-        if metrics:
-            return curves.draw_all(list(map(self._traces, self.metrics)), path, ax, smooth)
-        return curves.draw(self._traces(metric), path, ax, smooth)
+        names = self.metrics if metrics else curves.listed(metric)
+        return curves.draw_all(list(map(self._traces, names)), path, ax, smooth)
 
     def __repr__(self) -> str:
         name, _, values = curve(self, None, self.env is not None)
@@ -112,20 +113,21 @@ class Run:
     def _title(self) -> str:
         return label([self.agent], [self.env])
 
-    def _traces(self, metric: str | None, trials: bool = False) -> Traces:
+    def _traces(self, metric: str | None) -> Traces:
         name, steps, values = curve(self, metric, self.env is not None)
         agent = type(self.agent).__name__
-        trace = Trace(agent, place(self.env), {}, steps, values[None], self.finished, (self.seed,))
+        trace = Trace(agent, place(self.env), {}, steps, values[None], self.finished)
         return Traces(name, [trace])
 
 
-def run_of(snapshot: Snapshot, index: int, timing: Timing) -> Run:
+def run_of(snapshot: Snapshot, index: int, timing: Timing, identity: dict[str, Any]) -> Run:
     member = snapshot.members[index]
     state = snapshot.state_of(index)
     problem = member.problem
     history = snapshot.history
     logged = history.curves(index)
     by_name = dict(zip(problem.eval_names, problem.evaluation_envs, strict=False))
+    own = {name: [identity[name][member.config]] for name in ("ends", "env_names")}
     return Run(
         **logged._asdict(),
         policy=loop.policy(problem, state),
@@ -137,6 +139,7 @@ def run_of(snapshot: Snapshot, index: int, timing: Timing) -> Run:
         seed=member.seed,
         finished=(snapshot.finished or index in history.stops) and logged.failure is None,
         _best=history.best_of(index),
+        _identity=identity | own | {"steps": identity["budgets"][member.config]},
     )
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,13 @@ from jaxrl._evaluation.fitted_q import estimate_return
 from jaxrl._loop.problem import place
 from jaxrl._plots import curves, traces
 from jaxrl._plots.traces import Trace, Traces, last
-from jaxrl._training import ragged
+from jaxrl._training import identity, ragged
 from jaxrl._training.experiment import Experiment
 from jaxrl._training.grid import ENV
 from jaxrl._training.history import History, Timing
 from jaxrl._training.run import Run, curve, reported, run_of
 from jaxrl._training.snapshot import Snapshot
-from jaxrl._utils.errors import ConfigError, unknown
+from jaxrl._utils.errors import ConfigError
 from jaxrl._utils.files import PathLike
 
 _SHOWN = 10  # configs in a summary
@@ -62,8 +62,11 @@ class Sweep:
     def run(self, config: int | dict[str, Any], seed: int) -> Run:
         """One member. `config` is an entry of `configs` or its index; `seed` is one of `seeds`."""
         if (number := self._number(config, seed)) not in self._places:
-            raise ConfigError(f"The sweep stopped before config {config}, seed {seed} had begun.")
-        return run_of(*self._places[number], self.timing)
+            raise ConfigError(
+                f"Config {config}, seed {seed} is in another shard, or the sweep stopped before it "
+                "had begun."
+            )
+        return self._run(number)
 
     def best(self, metric: Ranking = None) -> Run:
         """The median seed (the lower of two) of the config with the best mean over seeds.
@@ -86,21 +89,7 @@ class Sweep:
         and envs, `scores(by="agent")["PPO"]` is shaped (seed, env). An unfinished run has NaN.
         """
         table = np.stack([trace.finals for trace in self._traces(metric).items], axis=1)
-        if by is None:
-            return table
-        configs = self._experiment.plain_configs
-        if not all(by in config for config in configs):
-            raise unknown("axis", by, [n for n in configs[0] if all(n in c for c in configs)])
-        # Each agent may have a budget of its own, and still face the same tasks.
-        for ignored in {by}, {by, "steps"}:
-            columns: dict[Any, dict[str, int]] = {config[by]: {} for config in configs}
-            for row, config in enumerate(configs):
-                columns[config[by]][repr([x for x in config.items() if x[0] not in ignored])] = row
-            tasks = columns[configs[0][by]].keys()
-            is_grid = len(tasks) * len(columns) == len(configs)
-            if is_grid and all(each.keys() == tasks for each in columns.values()):
-                return {x: table[:, [each[task] for task in tasks]] for x, each in columns.items()}
-        raise ConfigError(f"The values of {by} did not all face the same tasks. Use scores().")
+        return table if by is None else traces.split(table, self._experiment.plain_configs, by)
 
     def to_frame(self, metrics: bool = False) -> Any:
         """A frame with a row per evaluation: `config`, the axes, `seed`, `step` and `return`.
@@ -124,17 +113,15 @@ class Sweep:
         self,
         path: PathLike | None = None,
         *,
-        metric: str | None = None,
+        metric: str | Sequence[str] | None = None,
         metrics: bool = False,
         smooth: int = 1,
         statistic: str = "mean",
         ax: Any = None,
     ) -> Any:
         """Draw each config's learning curve, as `plots.curves` does, or else all the `metrics`."""
-        if metrics:
-            each = list(map(self._traces, self.metrics))
-            return curves.draw_all(each, path, ax, smooth, statistic)
-        return curves.draw(self._traces(metric), path, ax, smooth, statistic)
+        names = self.metrics if metrics else curves.listed(metric)
+        return curves.draw_all(list(map(self._traces, names)), path, ax, smooth, statistic)
 
     def __repr__(self) -> str:
         name, rows = self._summary()
@@ -171,6 +158,17 @@ class Sweep:
         ]
         return all(_same(envs[0], each) for each in envs)
 
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
+        return identity.of(self._experiment)
+
+    @property
+    def _ends(self) -> dict[int, int]:
+        """By number, the step at which each member has ended, if it has."""
+        ended = _ended(self._places, self.failed.size)
+        histories = ((n, each.history, i) for n, (each, i) in self._places.items() if ended[n])
+        return {n: history.stops.get(i, max(history.returns)) for n, history, i in histories}
+
     @property
     def _complete(self) -> Any:
         """For each config, whether a seed of it has come to its end."""
@@ -189,17 +187,19 @@ class Sweep:
         for row in order[:_SHOWN]:
             sound = finals[row].compressed()
             failures = self.failed[row].sum()
+            counts = {"failed": failures, "without a result": finals.mask[row].sum() - failures}
+            note = ", ".join(f"{count} {what}" for what, count in counts.items() if count > 0)
             rows.append(
                 (
                     float(sound.mean()) if len(sound) else np.nan,
                     f"{sound.min():.4g} to {sound.max():.4g}" if len(sound) > 1 else "",
                     labels.text(self._experiment.plain_configs[row]),
-                    f"({failures} failed)" if failures else "",
+                    f"({note})" if note else "",
                 )
             )
         return name, rows
 
-    def _traces(self, metric: str | None, trials: bool = False) -> Traces:
+    def _traces(self, metric: str | None) -> Traces:
         name, steps, values = curve(self, metric, self._has_returns)
         items = []
         complete = self._complete
@@ -209,8 +209,11 @@ class Sweep:
             source = "" if "agent" in config else type(problem.agent).__name__
             env = config.get("env") or place(problem.simulator)
             points = steps[row, :end], values[row, :, :end]
-            items.append(Trace(source, env, config, *points, complete[row], tuple(self.seeds)))
+            items.append(Trace(source, env, config, *points, complete[row]))
         return Traces(name, items)
+
+    def _run(self, number: int) -> Run:
+        return run_of(*self._places[number], self.timing, self._identity)
 
     def _number(self, config: int | dict[str, Any], seed: int) -> int:
         if isinstance(config, dict):
@@ -234,13 +237,16 @@ class Sweep:
             name, _, values = curve(self, metric, self._has_returns)
             return traces.sign(name) * values
         objective = np.full((*self.failed.shape, 1), np.nan)
-        for number, found in self._places.items():
+        for number in self._places:
             if not self.failed.flat[number]:
-                objective.flat[number] = metric(run_of(*found, self.timing))
+                objective.flat[number] = metric(self._run(number))
         return objective
 
     @functools.cached_property
     def _estimates(self) -> np.ndarray:
+        stored = self.metrics.get(ESTIMATE, np.zeros((*self.failed.shape, 0)))[..., -1:]
+        if np.isfinite(stored).any():
+            return stored
         if not isinstance(data := self._experiment.data, Dataset):
             raise ConfigError(f"{ESTIMATE!r} needs a data set. Pass data= to sweep or to load.")
         return self._objective(lambda run: estimate_return(run.policy, data))
@@ -278,7 +284,7 @@ class Sweep:
 def result_of(experiment: Experiment, snapshots: list[Snapshot]) -> Run | Sweep:
     timing = functools.reduce(Timing._plus, (each.history.timing for each in snapshots))
     if not experiment.is_sweep:
-        return run_of(snapshots[0], 0, timing)
+        return run_of(snapshots[0], 0, timing, identity.of(experiment))
     places = {m.number: (each, i) for each in snapshots for i, m in enumerate(each.members)}
     found = {number: each.history.curves(i) for number, (each, i) in places.items()}
     nothing = History(1, []).curves(0)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from jaxrl import stats
 from jaxrl._core import Agent
 from jaxrl._describe import labels
 from jaxrl._describe.description import describe
-from jaxrl._describe.labels import ESTIMATE, RETURN
+from jaxrl._describe.labels import RETURN
 from jaxrl._loop.problem import place
 from jaxrl._plots import sensitivity, traces
 from jaxrl._plots.traces import Traces
@@ -102,9 +103,20 @@ class Search:
             for seed, final in zip(self._study.base.seeds, self._finals(each)[row], strict=True)
         )
 
-    def plot(self, path: PathLike | None = None, *, ax: Any = None) -> Any:
-        """Draw each trial's last score against each axis, as `plots.sensitivity` does."""
-        return sensitivity.by_axis(self._traces(None, trials=True), path, ax)
+    def plot(
+        self,
+        path: PathLike | None = None,
+        *,
+        metric: str | Sequence[str] | None = None,
+        ax: Any = None,
+    ) -> Any:
+        """Draw each trial's last score against each axis, as `plots.sensitivity` does.
+
+        With a `metric`, or a list of them, draw the learning curves of the winner's test.
+        """
+        if metric is not None:
+            return self.test.plot(path, metric=metric, ax=ax)
+        return sensitivity.by_axis(self._trials(None), path, ax)
 
     def __repr__(self) -> str:
         lines = [f"  {name:<14}{text}" for name, text in self._summary()]
@@ -156,12 +168,7 @@ class Search:
     def _plain(self, points: list[ranges.Point]) -> list[Config]:
         return labels.plain([describe(ranges.config(self._study.space, p)) for p in points])
 
-    def _traces(self, metric: str | None, trials: bool = False) -> Traces:
-        if not trials:
-            ranking = self._study.metric  # An estimate or a function's score has no curve.
-            return self.test._traces(
-                metric or (None if callable(ranking) or ranking == ESTIMATE else ranking)
-            )
+    def _trials(self, metric: str | None) -> Traces:
         traces.choose(metric, [self._quantity], has_returns=False)
         problem = self._study.extremes.members[0].problem
         names = type(problem.agent).__name__, place(problem.simulator)

@@ -50,7 +50,7 @@ def test_curves_have_intervals_and_a_crowd_is_grey(sweep, path):
     assert (len(ax.lines), len(ax.collections)) == (12, 3)
     assert "95% interval, 10 seeds" in ax.get_ylabel()
     two = plots.curves(sweep.run(0, 0), sweep.run(1, 0), metric="progress", path=path)
-    assert [line.get_label() for line in two.lines] == ["Fixed #1", "Fixed #2"]
+    assert [line.get_label() for line in two.lines] == ["env.best=3", "env.best=5"]
 
 
 def test_a_band_called_95_percent_covers_that_often_at_five_seeds():
