@@ -100,7 +100,7 @@ class Results:
         frame = frame.loc[frame.index.repeat(sizes)].reset_index(drop=True)
 
         def joined(parts: Any) -> np.ndarray:
-            return np.concatenate([x if len(x) else np.float32([np.nan]) for x in parts])
+            return np.concatenate([x if len(x) else np.full(1, np.nan, np.float32) for x in parts])
 
         frame["step"] = pandas.array(joined(each.steps for each in found), "Int64")
         for name in {name: None for each in found for name in each.columns}:

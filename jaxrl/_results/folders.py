@@ -24,6 +24,7 @@ from jaxrl._utils.errors import ConfigError
 
 _KEYS = ["config", "seed", "step"]
 _ROUND = re.compile(r"(round|test)-\d+")
+_LastLogs = dict[int, tuple[int, dict[str, float]]]  # by member, a step and the metrics then
 
 
 def find(source: Any) -> list[Path]:
@@ -35,8 +36,7 @@ def find(source: Any) -> list[Path]:
         roots = sorted(each for each in matches if not _is_within_a_run(each))
     seen: set[str] = set()
     if not (found := [each for root in roots for each in _below(root, seen)]):
-        hint = " Open a policy's file with jaxrl.load_policy." if path.is_file() else ""
-        raise ConfigError(f"{path} holds no run: there is no run.json in or below it.{hint}")
+        raise ConfigError(f"{path} holds no run: there is no run.json in or below it.")
     return found
 
 
@@ -185,10 +185,10 @@ def _is_cut_short(path: Path, columns: int) -> bool:
     return path.read_bytes().rstrip().rpartition(b"\n")[2].count(b",") < columns - 1
 
 
-def _notes(folder: Folder) -> tuple[set[int], dict[int, tuple[int, dict[str, float]]]]:
+def _notes(folder: Folder) -> tuple[set[int], _LastLogs]:
     """The numbers of the members that have failed, and the last logs of those that have stopped."""
     failed = set()
-    last_logs = {}
+    last_logs: _LastLogs = {}
     for series in map(folder.series, folder.first_members()):
         for step in series.steps()[-1:]:
             # Without them, the table still shows a failure once its sweep has ended.
@@ -207,5 +207,5 @@ def _with_last_log(member: Member, step: int | None, log: dict[str, float]) -> M
     if member.status != FINISHED or step != member.end or step in logs.steps:
         return member
     log = {labels.metric_column(name): x for name, x in log.items()}
-    values = np.vstack([logs.values, np.float32([log.get(n, np.nan) for n in logs.columns])])
+    values = np.vstack([logs.values, np.array([log.get(n, np.nan) for n in logs.columns], "f")])
     return member._replace(logs=Curves.of(np.append(logs.steps, step), logs.columns, values))

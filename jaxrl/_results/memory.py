@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._core.conventions import VERSION
 from jaxrl._describe import labels
 from jaxrl._describe.description import describe
 from jaxrl._describe.labels import ESTIMATE
 from jaxrl._results import folders, settings
 from jaxrl._results.members import FAILED, FINISHED, UNFINISHED, Curves, Member, Part
-from jaxrl._training import identity
+from jaxrl._training.checkpointing import OBJECTS
 from jaxrl._training.run import Run, reported
 from jaxrl._training.sweep import Sweep
 from jaxrl._utils.errors import ConfigError
@@ -20,7 +19,7 @@ from jaxrl._utils.errors import ConfigError
 
 def of_run(run: Run) -> list[Part]:
     objects = {name: describe(getattr(run, name)) for name in ("agent", "env", "eval_env")}
-    record = run._identity | objects | {"version": VERSION, "configs": None}
+    record: dict[str, Any] = run._record | objects | {"configs": None}
     status = FINISHED if run.finished else FAILED if run.failure else UNFINISHED
     end = int(run.steps[-1]) if run.finished else record["ends"][0]
     member = _member(status, end, reported(run, False), (run.log_steps, run.metrics))
@@ -31,7 +30,7 @@ def of_run(run: Run) -> list[Part]:
 def of_sweep(sweep: Sweep, estimates: bool, **more: Any) -> list[Part]:
     """With `estimates`, fitted Q evaluation gives those that a sweep with no env has not stored."""
     experiment = sweep._experiment
-    record = sweep._identity | identity.of_objects(experiment) | {"version": VERSION, **more}
+    record = sweep._record | {name: describe(getattr(experiment, name)) for name in OBJECTS} | more
     record |= {name: getattr(experiment, name, None) for name in ("shard", "grown_from")}
     metrics = dict(sweep.metrics)
     if estimates and not sweep._has_returns:

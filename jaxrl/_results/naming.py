@@ -24,7 +24,7 @@ class Names:
         self._values = _readable(rows)
         self._by_env_name = by_env_name
         self._axes = {axis for row in rows for axis in row.axes}
-        data_sets = collections.defaultdict(set)
+        data_sets: dict[str, set[Opaque]] = collections.defaultdict(set)
         for row in rows:
             data_sets[row.env_name] |= {row.settings["data"]} - {None}
         # Where there are several data sets, each is a task.
@@ -90,7 +90,7 @@ class Names:
             lambda i: (self.tasks[i], peers(i)),
             lambda i, name: counts(i, name) and not self._is_of_task(i, name),
         )
-        across = collections.defaultdict(set)
+        across: dict[Any, set[str]] = collections.defaultdict(set)
         for i, names in enumerate(found):
             across[peers(i)] |= names
         return [across[peers(i)] for i in range(len(found))]

@@ -4,58 +4,37 @@ import dataclasses
 import hashlib
 import inspect
 import types
+from collections.abc import Mapping
 from typing import Any
 
-import jax
-
-from jaxrl._describe.description import describe
 from jaxrl._loop.problem import place
 from jaxrl._storage import provenance
-from jaxrl._training.checkpointing import OBJECTS, OPTIONS
 from jaxrl._training.experiment import Experiment
 
 _PLAIN = bool, int, float, str, types.NoneType
 
 
-def of(experiment: Experiment) -> dict[str, Any]:
-    """Under the keys of `run.json`. It keeps no data or weights alive."""
-    earlier = getattr(experiment, "record", None)
-    start: dict[str, Any] = {"settings": {n: getattr(jax.config, n) for n in provenance._SETTINGS}}
-    if earlier:
-        start = earlier["starts"][-1] | {"replaced": {n: earlier[n] for n in OBJECTS}}
+def of(experiment: Experiment, earlier: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Keys of `run.json`. `earlier` is the record of a run that has been opened."""
+    firsts = experiment.members[:: len(experiment.seeds)]
+    objects = [experiment.agent, experiment.env, experiment.eval_env, experiment.configs]
+    code = _code(objects) | dict((earlier or {}).get("code", ()))
     return {
-        **{name: getattr(experiment, name) for name in OPTIONS},
-        "reading": experiment.conventions.reading,
-        "begun_in": experiment.conventions.begun_in,
-        "ends": experiment.ends,
-        "budgets": [int(x.get("steps", experiment.steps)) for x in experiment.configs or [{}]],
-        "env_names": env_names(experiment),
-        "code": earlier.get("code", {}) if earlier else code(experiment),
-        "init": earlier["init"] if earlier else init(experiment),
+        "env_names": [place(member.problem.simulator) for member in firsts],
+        "code": sorted(code.items()),
+        "init": earlier["init"] if earlier else _init(experiment),
         "data": earlier["data"] if earlier else provenance.of_data(experiment.data),
-        "starts": [*earlier["starts"], start] if earlier else [start],
-        # What the last start has, to compare with those before. A member's own agent has axes too.
-        "given": of_objects(experiment, ("agent", "env")) if earlier else None,
     }
 
 
-def of_objects(experiment: Experiment, names: tuple[str, ...] = OBJECTS) -> dict[str, Any]:
-    return {name: describe(getattr(experiment, name)) for name in names}
-
-
-def env_names(experiment: Experiment) -> list[str]:
-    """Of each config. An env's description has only the name of its class."""
-    return [place(m.problem.simulator) for m in experiment.members[:: len(experiment.seeds)]]
-
-
-def init(experiment: Experiment) -> str | bool:
+def _init(experiment: Experiment) -> str | bool:
     return experiment.weights is not None and provenance.fingerprint(experiment.weights)
 
 
-def code(experiment: Experiment) -> dict[str, str]:
+def _code(objects: list[Any]) -> dict[str, str]:
     """By name, a digest of each of the user's classes. Comments are no part of it."""
     found: dict[str, set[str]] = {}
-    for kind in _own_classes([getattr(experiment, name) for name in OBJECTS]):
+    for kind in _own_classes(objects):
         described = {spec.name for spec in dataclasses.fields(kind)}
         parts = [
             (name, _content(value))
@@ -66,7 +45,7 @@ def code(experiment: Experiment) -> dict[str, str]:
         found.setdefault(kind.__name__, set()).add(repr(parts))
     return {
         name: hashlib.sha256(repr(sorted(texts)).encode()).hexdigest()[:16]
-        for name, texts in sorted(found.items())
+        for name, texts in found.items()
     }
 
 

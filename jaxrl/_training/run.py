@@ -5,10 +5,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrl._core import Agent, Env, checks
 from jaxrl._describe import labels
+from jaxrl._describe.description import describe
 from jaxrl._describe.labels import RETURN
 from jaxrl._loop import loop
 from jaxrl._loop.loop import TrainState
@@ -17,6 +19,10 @@ from jaxrl._plots import curves, traces
 from jaxrl._plots.traces import Trace, Traces, last
 from jaxrl._policy import policy_file
 from jaxrl._policy.policy import Policy
+from jaxrl._storage import provenance
+from jaxrl._training import identity
+from jaxrl._training.checkpointing import OPTIONS
+from jaxrl._training.experiment import Experiment
 from jaxrl._training.history import Timing
 from jaxrl._training.snapshot import Snapshot
 from jaxrl._utils.errors import ConfigError
@@ -48,7 +54,7 @@ class Run:
     #: Like `returns`, for each env of a dict `eval_env`. As a metric, one is "return_<name>".
     returns_by_env: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     _best: tuple[int, dict[str, Any]] | None = None  # its step, and the agent's arrays then
-    _identity: dict[str, Any]  # by which `results` merges it
+    _record: dict[str, Any]  # by which `results` merges it
 
     @functools.cached_property
     def best_policy(self) -> Policy:
@@ -120,14 +126,35 @@ class Run:
         return Traces(name, [trace])
 
 
-def run_of(snapshot: Snapshot, index: int, timing: Timing, identity: dict[str, Any]) -> Run:
+def record_in_memory(experiment: Experiment) -> dict[str, Any]:
+    """What `results` needs of `run.json`, but for the objects. It keeps no data or weights alive."""
+    earlier = getattr(experiment, "record", None)
+    starts = [{"settings": {name: getattr(jax.config, name) for name in provenance._SETTINGS}}]
+    given = None
+    if earlier:  # whose agent and env a resume may have replaced
+        given = {name: describe(getattr(experiment, name)) for name in ("agent", "env")}
+        latest = earlier["starts"][-1] | {"replaced": {name: earlier[name] for name in given}}
+        starts = [*earlier["starts"], latest]
+    return {
+        **{name: getattr(experiment, name) for name in OPTIONS},
+        **identity.of(experiment, earlier),
+        "version": experiment.conventions.begun_in,
+        "reading": experiment.conventions.reading,
+        "ends": experiment.ends,
+        "budgets": [each.get("steps", experiment.steps) for each in experiment.configs or [{}]],
+        "starts": starts,
+        "given": given,
+    }
+
+
+def run_of(snapshot: Snapshot, index: int, timing: Timing, record: dict[str, Any]) -> Run:
     member = snapshot.members[index]
     state = snapshot.state_of(index)
     problem = member.problem
     history = snapshot.history
     logged = history.curves(index)
     by_name = dict(zip(problem.eval_names, problem.evaluation_envs, strict=False))
-    own = {name: [identity[name][member.config]] for name in ("ends", "env_names")}
+    own = {name: [record[name][member.config]] for name in ("ends", "env_names")}
     return Run(
         **logged._asdict(),
         policy=loop.policy(problem, state),
@@ -139,7 +166,7 @@ def run_of(snapshot: Snapshot, index: int, timing: Timing, identity: dict[str, A
         seed=member.seed,
         finished=(snapshot.finished or index in history.stops) and logged.failure is None,
         _best=history.best_of(index),
-        _identity=identity | own | {"steps": identity["budgets"][member.config]},
+        _record=record | own | {"steps": record["budgets"][member.config]},
     )
 
 

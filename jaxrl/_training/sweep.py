@@ -20,11 +20,11 @@ from jaxrl._evaluation.fitted_q import estimate_return
 from jaxrl._loop.problem import place
 from jaxrl._plots import curves, traces
 from jaxrl._plots.traces import Trace, Traces, last
-from jaxrl._training import identity, ragged
+from jaxrl._training import ragged
 from jaxrl._training.experiment import Experiment
 from jaxrl._training.grid import ENV
 from jaxrl._training.history import History, Timing
-from jaxrl._training.run import Run, curve, reported, run_of
+from jaxrl._training.run import Run, curve, record_in_memory, reported, run_of
 from jaxrl._training.snapshot import Snapshot
 from jaxrl._utils.errors import ConfigError
 from jaxrl._utils.files import PathLike
@@ -159,8 +159,8 @@ class Sweep:
         return all(_same(envs[0], each) for each in envs)
 
     @functools.cached_property
-    def _identity(self) -> dict[str, Any]:
-        return identity.of(self._experiment)
+    def _record(self) -> dict[str, Any]:
+        return record_in_memory(self._experiment)
 
     @property
     def _ends(self) -> dict[int, int]:
@@ -187,7 +187,10 @@ class Sweep:
         for row in order[:_SHOWN]:
             sound = finals[row].compressed()
             failures = self.failed[row].sum()
-            counts = {"failed": failures, "without a result": finals.mask[row].sum() - failures}
+            counts = {
+                "failed": failures,
+                "without a result": len(self.seeds) - len(sound) - failures,
+            }
             note = ", ".join(f"{count} {what}" for what, count in counts.items() if count > 0)
             rows.append(
                 (
@@ -213,7 +216,7 @@ class Sweep:
         return Traces(name, items)
 
     def _run(self, number: int) -> Run:
-        return run_of(*self._places[number], self.timing, self._identity)
+        return run_of(*self._places[number], self.timing, self._record)
 
     def _number(self, config: int | dict[str, Any], seed: int) -> int:
         if isinstance(config, dict):
@@ -284,7 +287,7 @@ class Sweep:
 def result_of(experiment: Experiment, snapshots: list[Snapshot]) -> Run | Sweep:
     timing = functools.reduce(Timing._plus, (each.history.timing for each in snapshots))
     if not experiment.is_sweep:
-        return run_of(snapshots[0], 0, timing, identity.of(experiment))
+        return run_of(snapshots[0], 0, timing, record_in_memory(experiment))
     places = {m.number: (each, i) for each in snapshots for i, m in enumerate(each.members)}
     found = {number: each.history.curves(i) for number, (each, i) in places.items()}
     nothing = History(1, []).curves(0)
