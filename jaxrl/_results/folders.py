@@ -153,7 +153,7 @@ class _Table:
         if (goal := config.settings["stop_at"]) is None:
             return False
         reached = evaluations.steps[evaluations.get(RETURN) >= np.float32(goal)]
-        budgets = [*config.settings["other_budgets"], config.settings["steps"]]
+        budgets = [*config.settings["earlier_steps"], config.settings["steps"]]
         size = int(np.gcd.reduce([config.end, *steps]))  # an iteration, or a multiple of it
         source: Any = types.SimpleNamespace(steps_per_iteration=size, idle_iterations=0)
         budgets = [max(budget, size) for budget in budgets]

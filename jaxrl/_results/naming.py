@@ -8,7 +8,7 @@ from jaxrl._describe import labels
 from jaxrl._results.merging import Row
 from jaxrl._results.settings import GENERAL, Opaque, Settings, is_of_task
 
-_BUDGET = "steps", "other_budgets", "stop_at"
+_BUDGET = "steps", "earlier_steps", "stop_at"
 _OPTIONAL = "env.wrappers", "eval_env"
 
 
@@ -38,7 +38,7 @@ class Names:
         """The fields that no label shows, as they differ only from task to task."""
         found = self._differing(
             self._method,
-            lambda i, name: not self._is_of_task(i, name) and name != "steps",
+            lambda i, name: not self._is_of_task(i, name) and name not in ("steps", "data"),
         )
         pairs = zip(found, self.configs, strict=True)
         return sorted({name for names, config in pairs for name in names if name not in config})
@@ -104,7 +104,8 @@ class Names:
         for name in ordered:
             # Envs of two classes may share a name.
             key = "env.type" if name == "env" else name
-            config |= {key: values[name]} if name in values else {}
+            is_unused = name in GENERAL and values.get(name) in (None, ())
+            config |= {key: values[name]} if name in values and not is_unused else {}
         return config
 
     def _differing(

@@ -17,7 +17,7 @@ Settings = dict[str, Any]  # hashable values, by the names that a sweep's axes h
 #: The names that are no field of the agent or of an env.
 GENERAL = (
     "steps",
-    "other_budgets",
+    "earlier_steps",
     "stop_at",
     "evaluations",
     "init",
@@ -58,6 +58,7 @@ def configs(record: Mapping[str, Any]) -> list[Config]:
     record = legacy.completed(dict(record))
     described = [{"dict": {}}] if record["configs"] is None else record["configs"]["list"]
     names = record.get("env_names") or [None] * len(described)
+    code = {str(kind): str(digest) for kind, digest in record.get("code", ())}
     general = _general(record)
     agent = _of_agent(record["agent"])
     env = _flat(_trained_in(record["env"], record["eval_env"]), "env")
@@ -81,8 +82,8 @@ def configs(record: Mapping[str, Any]) -> list[Config]:
         settings |= {} if is_same or record["eval_env"] is None else evaluated
         budgets = [int(x) for x in (axes.get("steps", record["steps"]), *record["later_steps"])]
         *others, settings["steps"] = (budget for budget, _ in itertools.groupby(budgets))
-        settings["other_budgets"] = tuple(others)
-        result.append(Config(settings, int(end), tuple(axes), name, dict(record.get("code", {}))))
+        settings["earlier_steps"] = tuple(others)
+        result.append(Config(settings, int(end), tuple(axes), name and str(name), code))
     return result
 
 
@@ -107,18 +108,19 @@ def default_env_name(settings: Settings) -> str:
 
 def _general(record: Mapping[str, Any]) -> Settings:
     stops = record["stop_at"] is not None  # Evaluations then decide when training ends.
+    evaluations = int(record["num_evals"]), int(record["eval_episodes"])
     jax_settings = record["starts"][-1].get("settings", {})
     init = record["init"]
     if init is True:  # Which weights is not known, so they are taken for this folder's own.
         init = record["starts"][0].get("time"), record["seeds"]
     return {
         "stop_at": _leaf(record["stop_at"]),
-        "evaluations": (record["num_evals"], record["eval_episodes"]) if stops else None,
+        **({"evaluations": evaluations} if stops else {}),
         "init": Opaque.of("", init) if init else None,
-        "data": record["data"] and Opaque(_file(record["data"]), record["data"]["fingerprint"]),
+        "data": _data(record["data"]) if record["data"] else None,
         "replicas": int(record["replicas"]),
         "x64": bool(jax_settings.get("jax_enable_x64")),
-        "matmul_precision": jax_settings.get("jax_default_matmul_precision") or "default",
+        "matmul_precision": str(jax_settings.get("jax_default_matmul_precision") or "default"),
         "begun_in": int(record["begun_in"]),
         "reading": int(record["reading"]),
         "changed": _changed(record),
@@ -126,10 +128,10 @@ def _general(record: Mapping[str, Any]) -> Settings:
     }
 
 
-def _file(data: Mapping[str, Any]) -> str:
+def _data(data: Mapping[str, Any]) -> Opaque:
     path = (data.get("loaded_with") or {"dict": {}})["dict"].get("path")
     path = path["withheld"] if is_withheld(path) else path
-    return PurePath(path).name if isinstance(path, str) else ""
+    return Opaque(PurePath(path).name if isinstance(path, str) else "", str(data["fingerprint"]))
 
 
 def _changed(record: Mapping[str, Any]) -> tuple[str, ...]:
@@ -189,7 +191,7 @@ def _flattened(node: Any, name: str) -> Settings:
     if not (isinstance(node, dict) and "traced" in node):
         return {name: _leaf(node)}
     fields = node["traced"] | node["static"]
-    kind = node.get("type") or node["env"]
+    kind = str(node.get("type") or node["env"])
     if kind == "Partial" and not (fields["args"] or fields["keywords"]["dict"]):
         # A traced field holds a function in this.
         return _flattened(fields["function"] | {"jaxpr": node.get("jaxpr")}, name)
@@ -200,7 +202,7 @@ def _flattened(node: Any, name: str) -> Settings:
         wrappers = (kind, *within.get(f"{name}.wrappers", ()))
         return within | shadowed | own | {f"{name}.wrappers": wrappers}
     digest = (node.get("jaxpr") or {}).get("sha256")
-    return _parts(fields, name) | {name: Opaque(kind, digest) if digest else kind}
+    return _parts(fields, name) | {name: Opaque(kind, str(digest)) if digest else kind}
 
 
 def _parts(fields: Mapping[Any, Any], name: str) -> Settings:
@@ -218,10 +220,9 @@ def _leaf(node: Any) -> Any:
         return node
     if "float" in node:
         return node["float"] if node["float"] == "nan" else float(node["float"])
-    if "array" in node and 0 < len(node["array"]) <= 4 and len(node["shape"]) == 1:
-        values = _leaf(node["array"])
-        if node["shape"][0] <= 4:
-            return values * node["shape"][0] if len(values) == 1 else values
     if "array" in node:
-        return Opaque.of("array", (_leaf(node["array"]), node["shape"]))
-    return Opaque.of(node.get("withheld", "array"), sorted(node.items()))
+        values = _leaf(node["array"])
+        if len(node["shape"]) == 1 and node["shape"][0] <= 4:  # One value stands for all.
+            return values * node["shape"][0] if len(values) == 1 else values
+        return Opaque.of("array", (values, node["shape"]))
+    return Opaque.of(str(node.get("withheld", "array")), sorted(node.items()))

@@ -187,10 +187,8 @@ class Sweep:
         for row in order[:_SHOWN]:
             sound = finals[row].compressed()
             failures = self.failed[row].sum()
-            counts = {
-                "failed": failures,
-                "without a result": len(self.seeds) - len(sound) - failures,
-            }
+            absent = len(self.seeds) - len(sound) - failures
+            counts = {"failed": failures, "without a result": absent}
             note = ", ".join(f"{count} {what}" for what, count in counts.items() if count > 0)
             rows.append(
                 (

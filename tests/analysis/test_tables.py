@@ -158,6 +158,17 @@ def test_the_members_of_absent_shards_are_missing(sweep, folder, tmp_path, grown
         plots.aggregates(results, path=tmp_path / "a.png")
 
 
+def test_a_shard_in_memory_is_as_its_folder(sweep, folder, tmp_path):
+    whole = dataclasses.replace(sweep._experiment)
+    object.__setattr__(whole, "shard", (0, 3))
+    returns = np.where(np.arange(12).reshape(4, 3, 1) < 4, sweep.returns, np.nan)
+    places = {number: sweep._places[number] for number in range(4)}
+    part = dataclasses.replace(sweep, returns=returns, _experiment=whole, _places=places)
+    stored = shard(folder, tmp_path / "part", 0, 3)
+    assert jaxrl.results(part).table() == jaxrl.results(stored).table()
+    assert "env.best=3  (2 without a result)" in repr(part)
+
+
 def test_a_solo_run_is_a_further_seed_however_it_is_spelled(sweep, folder, tmp_path):
     agent = Fixed(action=np.float32(0.3))
     options = {"steps": 17, "num_evals": 4, "eval_episodes": 4, "eval_env": Noisy(best=3)}
