@@ -31,13 +31,12 @@ def find(source: Any) -> list[Path]:
     """The run folders at or below a path or a glob. A search's rounds count only when named."""
     path = files.as_path("folder", source)
     roots = [path]
-    if not path.exists() and glob.has_magic(str(path)):
+    if not os.path.exists(path):
         matches = map(Path, glob.glob(str(path), recursive=True))
-        roots = sorted(each for each in matches if not _is_within_a_run(each))
+        if not (roots := sorted(each for each in matches if not _is_within_a_run(each))):
+            raise ConfigError(f"{path} holds no run: there is no such folder.")
     seen: set[str] = set()
-    if not (found := [each for root in roots for each in _below(root, seen)]):
-        raise ConfigError(f"{path} holds no run: there is no run.json in or below it.")
-    return found
+    return [each for root in roots for each in _below(root, seen)]
 
 
 def _below(root: Path, seen: set[str]) -> Iterator[Path]:

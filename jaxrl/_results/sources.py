@@ -36,6 +36,7 @@ class Reader:
         self.parts: list[Part] = []
         self.trials: list[Traces] = []
         self.faults: list[str] = []  # why a source is left out
+        self._files: list[str] = []  # as `faults`, but told only if there is no run at all
         self._metric = metric
         self._wants_trials = trials
         self._estimates = estimates
@@ -51,7 +52,7 @@ class Reader:
             nothing = (
                 "There is nothing to plot or merge. Pass a run, a sweep, a search or a folder."
             )
-            raise ConfigError(" ".join(self.faults[:3]) or nothing)
+            raise ConfigError(" ".join([*self.faults, *self._files][:3]) or nothing)
         return self
 
     def _of(self, source: Any, name: str) -> list[Part]:
@@ -60,7 +61,11 @@ class Reader:
                 f"Expected a run, a sweep, a search or a folder, but got {limits.shown(source)}."
             )
         if isinstance(source, str | os.PathLike):
-            return [part for path in folders.find(source) for part in self._of_path(path, name)]
+            if not (paths := folders.find(source)):
+                # The shell's `runs/*` also names the logs and figures that lie beside the runs.
+                faults = self._files if os.path.isfile(source) else self.faults
+                faults.append(f"{source} holds no run: there is no run.json in or below it.")
+            return [part for path in paths for part in self._of_path(path, name)]
         if isinstance(source, Run):
             return memory.of_run(source)
         if isinstance(source, Sweep):

@@ -361,6 +361,17 @@ def test_a_damaged_folder_is_named_and_hides_no_other(sweep, folder, tmp_path, f
         jaxrl.results(broken)
 
 
+def test_what_a_shell_lists_beside_the_runs_hides_none(sweep, folder, tmp_path, capsys):
+    log = tmp_path / "slurm-1.out"
+    log.touch()
+    assert main(["table", str(folder), str(log)]) == 0
+    assert capsys.readouterr().out == jaxrl.results(sweep).table() + "\n"
+    with pytest.warns(UserWarning, match="holds no run"):
+        assert jaxrl.results(tmp_path, folder).scores().shape == (3, 4)
+    with pytest.raises(ConfigError, match=r"slurm-1\.out holds no run"):
+        jaxrl.results(log)
+
+
 def test_an_estimate_is_the_score_with_no_env_and_is_never_a_return(sweep, folder, tmp_path):
     def rows(table):
         estimate = table["return"].where(table.step == 16)
