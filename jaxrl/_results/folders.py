@@ -91,8 +91,8 @@ def parts(
 def read(folder: Folder, record: dict[str, Any], known: dict[str, list[Config]]) -> list[Part]:
     """Of a run or a sweep. `known` keeps the configs that shards and solo seeds share."""
     starts = [(each.get("settings"), each.get("replaced")) for each in record["starts"]]
-    own = {"starts": starts, "seeds": None, "shard": None} if record["init"] is not True else {}
-    if (key := repr(record | own)) not in known:
+    shared = record | {"starts": starts} | dict.fromkeys(["seeds", "shard", "held"])
+    if (key := repr(record if record["init"] is True else shared)) not in known:
         known[key] = settings.configs(record)
     configs = known[key]
     record["seeds"] = list(map(int, record["seeds"]))

@@ -190,7 +190,8 @@ def _flattened(node: Any, name: str) -> Settings:
         return _parts(node["dict"], name) | {name: keys}
     if not (isinstance(node, dict) and "traced" in node):
         return {name: _leaf(node)}
-    fields = node["traced"] | node["static"]
+    # The keywords with which a user's function has made an env need not be its fields.
+    fields = node.get("keywords", {}).get("dict", {}) | node["traced"] | node["static"]
     kind = str(node.get("type") or node["env"])
     if kind == "Partial" and not (fields["args"] or fields["keywords"]["dict"]):
         # A traced field holds a function in this.

@@ -19,8 +19,7 @@ from jaxrl._plots import curves, traces
 from jaxrl._plots.traces import Trace, Traces, last
 from jaxrl._policy import policy_file
 from jaxrl._policy.policy import Policy
-from jaxrl._storage import provenance
-from jaxrl._training import identity
+from jaxrl._storage import identity, provenance
 from jaxrl._training.checkpointing import OPTIONS
 from jaxrl._training.experiment import Experiment
 from jaxrl._training.history import Timing

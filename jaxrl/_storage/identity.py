@@ -9,13 +9,12 @@ from typing import Any
 
 from jaxrl._loop.problem import place
 from jaxrl._storage import provenance
-from jaxrl._training.experiment import Experiment
 
 _PLAIN = bool, int, float, str, types.NoneType
 
 
-def of(experiment: Experiment, earlier: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Keys of `run.json`. `earlier` is the record of a run that has been opened."""
+def of(experiment: Any, earlier: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Keys of an `Experiment`'s `run.json`. `earlier` is the record of a run that has been opened."""
     firsts = experiment.members[:: len(experiment.seeds)]
     objects = [experiment.agent, experiment.env, experiment.eval_env, experiment.configs]
     code = _code(objects) | dict((earlier or {}).get("code", ()))
@@ -27,7 +26,7 @@ def of(experiment: Experiment, earlier: Mapping[str, Any] | None) -> dict[str, A
     }
 
 
-def _init(experiment: Experiment) -> str | bool:
+def _init(experiment: Any) -> str | bool:
     return experiment.weights is not None and provenance.fingerprint(experiment.weights)
 
 
