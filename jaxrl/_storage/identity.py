@@ -14,7 +14,7 @@ _PLAIN = bool, int, float, str, types.NoneType
 
 
 def of(experiment: Any, earlier: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Keys of an `Experiment`'s `run.json`. `earlier` is the record of a run that has been opened."""
+    """Keys of an `Experiment`'s `run.json`. `earlier` is the record that it was opened from."""
     firsts = experiment.members[:: len(experiment.seeds)]
     objects = [experiment.agent, experiment.env, experiment.eval_env, experiment.configs]
     code = _code(objects) | dict((earlier or {}).get("code", ()))
