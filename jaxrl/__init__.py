@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from jaxrl._loading.policies import load_policy
     from jaxrl._loading.runs import load, resume
     from jaxrl._loading.weights import _read_weights as _read_weights
+    from jaxrl._results.api import Results, results
     from jaxrl._tuning.api import tune
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "MultiDiscrete",
     "NonFiniteError",
     "Policy",
+    "Results",
     "Run",
     "Source",
     "Spec",
@@ -74,6 +76,7 @@ __all__ = [
     "parts",
     "plots",
     "render",
+    "results",
     "resume",
     "setup",
     "sources",
@@ -85,9 +88,11 @@ __all__ = [
 ]
 _LATE = {
     "_read_weights": "_loading.weights",  # for `init=`, in the layers below it
+    "Results": "_results.api",
     "load": "_loading.runs",
     "load_policy": "_loading.policies",
     "render": "_evaluation.render",
+    "results": "_results.api",
     "resume": "_loading.runs",
     "tune": "_tuning.api",
 }

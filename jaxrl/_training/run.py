@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrl._core import Agent, Env, checks
 from jaxrl._describe import labels
+from jaxrl._describe.description import describe
 from jaxrl._describe.labels import RETURN
 from jaxrl._loop import loop
 from jaxrl._loop.loop import TrainState
@@ -16,6 +19,9 @@ from jaxrl._plots import curves, traces
 from jaxrl._plots.traces import Trace, Traces, last
 from jaxrl._policy import policy_file
 from jaxrl._policy.policy import Policy
+from jaxrl._storage import identity, provenance
+from jaxrl._training.checkpointing import OPTIONS
+from jaxrl._training.experiment import Experiment
 from jaxrl._training.history import Timing
 from jaxrl._training.snapshot import Snapshot
 from jaxrl._utils.errors import ConfigError
@@ -47,6 +53,7 @@ class Run:
     #: Like `returns`, for each env of a dict `eval_env`. As a metric, one is "return_<name>".
     returns_by_env: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     _best: tuple[int, dict[str, Any]] | None = None  # its step, and the agent's arrays then
+    _record: dict[str, Any]  # by which `results` merges it
 
     @functools.cached_property
     def best_policy(self) -> Policy:
@@ -81,18 +88,17 @@ class Run:
         self,
         path: PathLike | None = None,
         *,
-        metric: str | None = None,
+        metric: str | Sequence[str] | None = None,
         metrics: bool = False,
         smooth: int = 1,
         ax: Any = None,
     ) -> Any:
         """Draw the learning curve, as `plots.curves` does. With `path`, save it there.
 
-        With `metrics`, each of the logged metrics gets a panel.
+        A list of names gives each a panel, and `metrics` gives one to all that were logged.
         """
-        if metrics:
-            return curves.draw_all(list(map(self._traces, self.metrics)), path, ax, smooth)
-        return curves.draw(self._traces(metric), path, ax, smooth)
+        names = self.metrics if metrics else curves.listed(metric)
+        return curves.draw_all(list(map(self._traces, names)), path, ax, smooth)
 
     def __repr__(self) -> str:
         name, _, values = curve(self, None, self.env is not None)
@@ -112,20 +118,42 @@ class Run:
     def _title(self) -> str:
         return label([self.agent], [self.env])
 
-    def _traces(self, metric: str | None, trials: bool = False) -> Traces:
+    def _traces(self, metric: str | None) -> Traces:
         name, steps, values = curve(self, metric, self.env is not None)
         agent = type(self.agent).__name__
-        trace = Trace(agent, place(self.env), {}, steps, values[None], self.finished, (self.seed,))
+        trace = Trace(agent, place(self.env), {}, steps, values[None], self.finished)
         return Traces(name, [trace])
 
 
-def run_of(snapshot: Snapshot, index: int, timing: Timing) -> Run:
+def record_in_memory(experiment: Experiment) -> dict[str, Any]:
+    """What `results` needs of `run.json`, but for the objects. It holds no data or weights."""
+    earlier = getattr(experiment, "record", None)
+    starts = [{"settings": {name: getattr(jax.config, name) for name in provenance._SETTINGS}}]
+    given = None
+    if earlier:  # whose agent and env a resume may have replaced
+        given = {name: describe(getattr(experiment, name)) for name in ("agent", "env")}
+        latest = earlier["starts"][-1] | {"replaced": {name: earlier[name] for name in given}}
+        starts = [*earlier["starts"], latest]
+    return {
+        **{name: getattr(experiment, name) for name in OPTIONS},
+        **identity.of(experiment, earlier),
+        "version": experiment.conventions.begun_in,
+        "reading": experiment.conventions.reading,
+        "ends": experiment.ends,
+        "budgets": [each.get("steps", experiment.steps) for each in experiment.configs or [{}]],
+        "starts": starts,
+        "given": given,
+    }
+
+
+def run_of(snapshot: Snapshot, index: int, timing: Timing, record: dict[str, Any]) -> Run:
     member = snapshot.members[index]
     state = snapshot.state_of(index)
     problem = member.problem
     history = snapshot.history
     logged = history.curves(index)
     by_name = dict(zip(problem.eval_names, problem.evaluation_envs, strict=False))
+    own = {name: [record[name][member.config]] for name in ("ends", "env_names")}
     return Run(
         **logged._asdict(),
         policy=loop.policy(problem, state),
@@ -137,6 +165,7 @@ def run_of(snapshot: Snapshot, index: int, timing: Timing) -> Run:
         seed=member.seed,
         finished=(snapshot.finished or index in history.stops) and logged.failure is None,
         _best=history.best_of(index),
+        _record=record | own | {"steps": record["budgets"][member.config]},
     )
 
 
