@@ -65,6 +65,7 @@ nav:
       - environments.md
       - gymnasium.md
       - custom-env.md
+      - robots.md
       - info-and-masks.md
   - Offline RL:
       - datasets.md
@@ -78,6 +79,7 @@ nav:
       - command-line.md
       - debugging.md
       - tuning.md
+      - tables.md
       - statistics.md
       - plots.md
       - logging.md
@@ -93,6 +95,7 @@ nav:
       - notebooks/4-your-own-env-and-agent.md
       - notebooks/5-masks-and-info.md
       - notebooks/6-an-ablation.md
+      - notebooks/7-your-own-robot.md
   - Reference:
       - reference/agents.md
       - reference/algorithms.md

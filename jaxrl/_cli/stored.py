@@ -60,7 +60,7 @@ def add_eval_flags(parser: argparse.ArgumentParser) -> None:
     add("--episodes", type=flags.count, default=100, metavar="N", help="(default: 100)")
     add("--seed", type=int, default=0, metavar="S", help="Of the episodes. (default: 0)")
     _add_policy_flags(parser)
-    text = "Record an episode as .gif or .mp4, or for Brax as .html. (default: episode.gif)"
+    text = "Record an episode as .gif or .mp4, or for Brax also as .html. (default: episode.gif)"
     add("--render", nargs="?", const="", metavar="FILE", help=text)
 
 

@@ -202,7 +202,7 @@ def entry_of(array: Any, entry: int) -> float:
 
 def first_entry(array: Any, test: Callable[[Any], Any]) -> int | None:
     """Of those in an array of floats that pass the test."""
-    found = np.flatnonzero(test(np.asarray(array))) if is_float(array) else ()
+    found = np.flatnonzero(test(np.asarray(array))) if is_float(array) else []
     return int(found[0]) if len(found) else None
 
 

@@ -221,7 +221,7 @@ def _experiment(
         chosen[name] = legacy.as_begun(found, record)
     if isinstance(envs := chosen["eval_env"], Mapping):  # The stored order names the first.
         chosen["eval_env"] = {name: envs[name] for name in record["eval_env"]["dict"]}
-    chosen |= {name: record[name] for name in (*OPTIONS, "held")}
+    chosen |= {name: record[name] for name in (*OPTIONS, "held")} | {"record": record}
     experiment = Experiment(**chosen, data=None, conventions=conventions, migrated=migrated)
     if not is_new:
         return experiment, []

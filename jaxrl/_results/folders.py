@@ -65,12 +65,6 @@ def _is_within_a_run(path: Path) -> bool:
     return _is_of_a_run(path.name) and Folder(path.parent).holds_a_run
 
 
-def held(record: Mapping[str, Any]) -> dict[int, numbering.Place]:
-    """By number, the members that a sweep's shard trains, or else all."""
-    sizes = {"configs": record["ends"], "grown_from": record.get("grown_from") or ()}
-    return numbering.held({**record, **sizes})
-
-
 def parts(
     source: str,
     record: Mapping[str, Any],
@@ -96,7 +90,7 @@ def read(folder: Folder, record: dict[str, Any], known: dict[str, list[Config]])
         known[key] = settings.configs(record)
     configs = known[key]
     record["seeds"] = list(map(int, record["seeds"]))
-    places = held(record)
+    places = numbering.held(record)
     failed, last_logs = _notes(folder) if record["kind"] != "run" else (set(), {})
     if record["starts"][-1].get("failure"):
         failed = set(places)

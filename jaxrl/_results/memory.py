@@ -31,7 +31,6 @@ def of_sweep(sweep: Sweep, estimates: bool, **more: Any) -> list[Part]:
     """With `estimates`, fitted Q evaluation gives those that a sweep with no env has not stored."""
     experiment = sweep._experiment
     record = sweep._record | {name: describe(getattr(experiment, name)) for name in OBJECTS} | more
-    record |= {name: getattr(experiment, name, None) for name in ("shard", "grown_from")}
     metrics = dict(sweep.metrics)
     if estimates and not sweep._has_returns:
         with contextlib.suppress(ConfigError):  # There is no data to estimate from.
@@ -40,8 +39,9 @@ def of_sweep(sweep: Sweep, estimates: bool, **more: Any) -> list[Part]:
     kinds = reported(sweep, False), (sweep.log_steps, metrics)
     ends = sweep._ends
     members = {}
-    for row, column in folders.held(record).values():
-        end = ends.get(row * len(sweep.seeds) + column)
+    for member in experiment.own_members.values():
+        row, column = divmod(member.number, len(sweep.seeds))
+        end = ends.get(member.number)
         status = FAILED if sweep.failed[row, column] else UNFINISHED if end is None else FINISHED
         own = [(x[row], {n: y[row, column] for n, y in curves.items()}) for x, curves in kinds]
         members[row, column] = _member(status, record["ends"][row] if end is None else end, *own)

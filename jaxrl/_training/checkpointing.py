@@ -16,7 +16,7 @@ from jaxrl._describe.description import describe
 from jaxrl._describe.labels import RETURN, metric_column
 from jaxrl._describe.privacy import without_secrets
 from jaxrl._parallel.multihost import ALONE, Hosts
-from jaxrl._storage import provenance
+from jaxrl._storage import identity, provenance
 from jaxrl._storage.checkpoints import KEPT, Checkpoint, Damaged, Saving, Series
 from jaxrl._storage.folder import Folder
 from jaxrl._training import offloading
@@ -99,8 +99,7 @@ def record_of(
         "begun_in": experiment.conventions.begun_in,
         "ends": experiment.ends,
         "checkpoint_every": every,
-        "init": earlier["init"] if earlier else experiment.init is not None,
-        "data": earlier["data"] if earlier else provenance.of_data(experiment.data),
+        **identity.of(experiment, earlier),
         "starts": [*earlier["starts"], start] if earlier else [start],
     }
 

@@ -92,8 +92,8 @@ class Debugger:
         def has_one(_: TrainState, __: health.Health, sums: Any) -> bool:
             return bool(have_bad_observations(self._compiled, sums)[index])
 
-        found = np.flatnonzero(have_bad_observations(self._compiled, sums))
-        if (index := next((i for i in found if i in live), None)) is not None:
+        found = have_bad_observations(self._compiled, sums)
+        if (index := next((i for i in live if found[i]), None)) is not None:
             origin = functools.partial(self._explained, index, now, has_one, _sum_of_observations)
             self._warn(index, "gave an observation that is not finite", origin)
 

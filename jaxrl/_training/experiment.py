@@ -69,6 +69,7 @@ class Experiment:
     conventions: Conventions = DEFAULT
     #: From an agent, stored arrays and an env to today's arrays, in a run that has been opened.
     migrated: Callable[[Agent, Arrays, Env], Arrays] = lambda agent, arrays, env: arrays
+    record: Mapping[str, Any] | None = None  # the `run.json` that it was opened from
     # For a round of a search:
     stage: str = ""  # its name
     width: int | None = None  # of every batch, so that rounds share a program

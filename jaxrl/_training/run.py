@@ -127,7 +127,7 @@ class Run:
 
 def record_in_memory(experiment: Experiment) -> dict[str, Any]:
     """What `results` needs of `run.json`, but for the objects. It holds no data or weights."""
-    earlier = getattr(experiment, "record", None)
+    earlier = experiment.record
     starts = [{"settings": {name: getattr(jax.config, name) for name in provenance._SETTINGS}}]
     given = None
     if earlier:  # whose agent and env a resume may have replaced

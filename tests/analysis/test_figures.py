@@ -180,7 +180,7 @@ def test_your_own_env_draws_itself(tmp_path):
     with pytest.raises(ConfigError, match=r"render\(obs, state\)"):
         jaxrl.render(lambda obs: 0, probes.Counter())
     with pytest.raises(ConfigError, match=r"must end in \.gif"):
-        jaxrl.render(lambda obs: 0, Drawn(), tmp_path / "a.mp4")
+        jaxrl.render(lambda obs: 0, Drawn(), tmp_path / "a.avi")
 
 
 @pytest.mark.full

@@ -19,7 +19,6 @@ import jaxrl
 from jaxrl import ConfigError, envs, plots, stats
 from jaxrl._cli import main
 from jaxrl._results import settings
-from jaxrl._storage import numbering
 from jaxrl._training import checkpointing, experiment
 from jaxrl._training.grid import expand
 from jaxrl.envs import probes
@@ -70,15 +69,9 @@ def copy(source, target, rows=None, checkpoints=False, **changes):
     return target
 
 
-def shard(source, target, index, count, **changes):
-    record = json.loads((source / "run.json").read_text()) | changes
-    places = numbering.held(record | {"configs": record["ends"], "shard": [index, count]}).values()
-    kept = [(row, record["seeds"][column]) for row, column in places]
-
-    def rows(table):
-        return table[pandas.MultiIndex.from_frame(table[["config", "seed"]]).isin(kept)]
-
-    return copy(source, target, rows, shard=[index, count], **changes)
+def shard(folder, index, count, seeds=3):
+    options = {"grid": GRID, "seeds": seeds, "shard": (index, count), "out": folder}
+    return jaxrl.sweep(Fixed(), Noisy(), **options, **BRIEF)
 
 
 def cells(results, **options):
@@ -133,9 +126,9 @@ def test_a_folder_gives_what_its_sweep_does(sweep, folder, no_compiling):
         assert ours == theirs
 
 
-def test_shards_merge_in_a_process_that_has_none_of_the_classes(sweep, folder, tmp_path, python):
+def test_shards_merge_in_a_process_that_has_none_of_the_classes(sweep, tmp_path, python):
     for index in range(4):
-        shard(folder, tmp_path / "shards" / f"part-{3 - index}", index, 4)
+        shard(tmp_path / "shards" / f"part-{3 - index}", index, 4)
     printed = python("-m", "jaxrl", "table", "shards/part-*", "--format", "latex")
     assert printed.stdout == jaxrl.results(sweep).table("latex") + "\n"
     drawn = (plots.curves(x, path=tmp_path / "a.png") for x in (tmp_path / "shards", sweep))
@@ -144,29 +137,22 @@ def test_shards_merge_in_a_process_that_has_none_of_the_classes(sweep, folder, t
 
 
 @pytest.mark.parametrize(
-    ("grown_from", "held"), [(None, [0, 1, 2, 3]), ([[2, 2]], [0, 2, 5])], ids=["whole", "grown"]
+    ("seeds", "held"), [(3, [0, 1, 2, 3]), (2, [0, 1, 2])], ids=["whole", "grown"]
 )
-def test_the_members_of_absent_shards_are_missing(sweep, folder, tmp_path, grown_from, held):
-    part = shard(folder, tmp_path / "part", 0, 3, grown_from=grown_from or [])
-    results = jaxrl.results(copy(part, tmp_path / "again", grown_from=grown_from))
+def test_the_members_of_absent_shards_are_missing(sweep, tmp_path, seeds, held):
+    shard(tmp_path / "part", 0, 3, seeds)
+    part = jaxrl.resume(tmp_path / "part", agent=Fixed(), env=Noisy(), seeds=3)
+    results = jaxrl.results(tmp_path)
+    assert results.table() == jaxrl.results(part).table()
+    assert "(3 without a result)" in repr(part)
     wanted = np.where(np.isin(np.arange(12), held).reshape(4, 3).T, sweep.scores(), np.nan)
     np.testing.assert_array_equal(results.scores(), wanted)
-    assert cells(results)["Fixed, action=0.3"]["Noisy(best=3)"].endswith("1 of 3 seeds: 2 missing)")
+    cell = cells(results)["Fixed, action=0.3"]["Noisy(best=3)"]
+    assert cell.endswith("(1 of 3 seeds: 2 missing)" if 3 in held else "3 missing")
     assert cells(results)["Fixed, action=-0.5"]["Noisy(best=3)"] == "3 missing"
     assert (results.to_frame().status == "missing").sum() == 12 - len(held)
     with pytest.raises(ConfigError, match="have not finished"):
         plots.aggregates(results, path=tmp_path / "a.png")
-
-
-def test_a_shard_in_memory_is_as_its_folder(sweep, folder, tmp_path):
-    whole = dataclasses.replace(sweep._experiment)
-    object.__setattr__(whole, "shard", (0, 3))
-    returns = np.where(np.arange(12).reshape(4, 3, 1) < 4, sweep.returns, np.nan)
-    places = {number: sweep._places[number] for number in range(4)}
-    part = dataclasses.replace(sweep, returns=returns, _experiment=whole, _places=places)
-    stored = shard(folder, tmp_path / "part", 0, 3)
-    assert jaxrl.results(part).table() == jaxrl.results(stored).table()
-    assert "env.best=3  (2 without a result)" in repr(part)
 
 
 def test_a_solo_run_is_a_further_seed_however_it_is_spelled(sweep, folder, tmp_path):
@@ -253,7 +239,7 @@ def test_an_agent_that_is_tuned_for_each_env_has_one_row(sweep):
     assert "These settings differ between the columns: action." in results.table()
 
 
-def test_namesakes_are_told_apart_by_their_code_and_their_init():
+def test_namesakes_are_told_apart_by_their_code_and_their_init(tmp_path):
     def make(sign):
         class Mine(Fixed):
             steps: float = 1.0  # a field may have any name
@@ -278,6 +264,10 @@ def test_namesakes_are_told_apart_by_their_code_and_their_init():
     assert list(cells(jaxrl.results(first, longer)))[1] == "Mine, agent.steps=2"
     tuned = [jaxrl.train(x.agent, Noisy(), seed=x.seed, init=x, **BRIEF) for x in (first, again)]
     assert jaxrl.results(tuned).scores().shape == (1, 2)
+    for seed, sign in (5, 1), (6, -1):
+        jaxrl.train(make(sign), Noisy(), seed=seed, init=first, out=tmp_path / f"{seed}", **BRIEF)
+    loaded = jaxrl.load(tmp_path / "5", agent=make(1), env=Noisy())
+    assert sorted(jaxrl.results(tmp_path, loaded, tuned[0]).scores().count(axis=0)) == [1, 2]
     assert list(cells(jaxrl.results({"ours": tuned, "before": first}))) == ["ours", "before"]
 
 
@@ -402,6 +392,9 @@ def test_a_sweep_with_no_env_estimates_unless_it_has_stored_estimates(tmp_path):
     estimate = jaxrl.estimate_return(sweep.run(0, 0).policy, data)
     assert jaxrl.results(sweep).scores().item() == pytest.approx(estimate)
     loaded = jaxrl.load(tmp_path)
+    assert jaxrl.results(tmp_path).table() == jaxrl.results(sweep, loaded).table()
+    unsaved = jaxrl.sweep(agent, data=data, steps=8, num_evals=1, num_logs=2)
+    assert jaxrl.results(unsaved).table() == jaxrl.results(tmp_path).table()
     metrics = {n: x for n, x in loaded.metrics.items() if n != "estimated_return"}
     assert "no estimate" in jaxrl.results(dataclasses.replace(loaded, metrics=metrics)).table()
     metrics["estimated_return"] = np.float32([[[np.nan, 7]]])

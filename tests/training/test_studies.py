@@ -156,9 +156,10 @@ def test_a_stored_run_with_no_env_has_its_estimate(tmp_path, monkeypatch):
         signal.raise_signal(signal.SIGINT)
         return fit(*args, **options)
 
-    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="interrupted"):
-        patch.setattr(fitted_q, "_fit_each", interrupted)
+    monkeypatch.setattr(fitted_q, "_fit_each", interrupted)
+    with pytest.warns(UserWarning, match="interrupted"):
         assert not jaxrl.sweep(small("bc"), **options, out=tmp_path).finished
+    monkeypatch.undo()
     found = jaxrl.resume(tmp_path, data=data, devices=1)
     estimates = found.metrics["estimated_return"][0]
     assert np.isnan(estimates[:, 0]).all()

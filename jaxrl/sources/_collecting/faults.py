@@ -28,7 +28,7 @@ def mended(rollout: Rollout, env: Env) -> tuple[Rollout, dict[str, Mean]]:
     sums = {}
     if summing.value:
         arrays = jax.tree.leaves((rollout.obs, rollout.next_obs))
-        sums[SUM] = Mean(sum(x.sum(dtype=jnp.float32) for x in arrays), jnp.float32(1))
+        sums[SUM] = Mean.of(sum(x.sum(dtype=jnp.float32) for x in arrays))
     rollout = rollout.replace(
         next_obs=where_rows(blown, rollout.obs, rollout.next_obs),
         reward=last_reward(rollout.reward, rollout.next_obs, done),

@@ -26,8 +26,6 @@ _SAC = agents.SAC(buffer_size=10**6, warmup_steps=100), "Pendulum-v1", 6000
 @row("debug", "`train(debug=True)`, PPO, 400k healthy steps", _WITHOUT, {"debug": True}, *_PPO)
 def _option(option: dict[str, Any], agent: jaxrl.Agent, task: str, steps: int) -> Sides:
     train = functools.partial(jaxrl.train, agent, envs.make(task), steps=steps, **BRIEF)
-    train(**option)
-    train()
     return timed(lambda: train(**option)), timed(train)
 
 
@@ -56,7 +54,6 @@ _SWEEP = functools.partial(jaxrl.sweep, agents.PPO(), steps=20_480, **BRIEF)
 def _shard(count: int) -> Sides:
     sweep = functools.partial(_SWEEP, envs.make("CartPole-v1"), seeds=8)
     grid = {"learning_rate": [1e-3 + i * 1e-7 for i in range(count)]}
-    sweep()
     return timed(lambda: sweep(grid=grid, shard=(1, count))), timed(sweep)
 
 
@@ -65,12 +62,13 @@ def _shard(count: int) -> Sides:
 def _grow(seeds: int) -> Sides:
     sweep = functools.partial(_SWEEP, envs.make("CartPole-v1"))
     sweep(seeds=seeds, out="old")
-    sweep(seeds=2)
     folders = (f"copy-{i}" for i in itertools.count())
 
     def grow() -> float:
         folder = shutil.copytree("old", next(folders))
-        return timed(lambda: jaxrl.resume(folder, seeds=seeds + 2, progress=False))()
+        return timed(
+            lambda: jaxrl.resume(folder, seeds=seeds + 2, progress=False), warms_up=False
+        )()
 
     return grow, timed(lambda: sweep(seeds=2, out=next(folders)))
 
@@ -79,9 +77,8 @@ def _grow(seeds: int) -> Sides:
 def _estimate() -> Sides:
     given = columns(100_000)
     names = "obs", "action", "reward", "terminated", "truncated"
-    data = jaxrl.data.from_arrays(**dict(zip(names, given.values(), strict=True)))
+    data = jaxrl.data.Dataset.from_arrays(**dict(zip(names, given.values(), strict=True)))
     train = functools.partial(jaxrl.train, agents.BC(), data=data, steps=2000, **BRIEF)
     folders = (f"run-{i}" for i in itertools.count())
-    train(out=next(folders))
     plain = timed(lambda: jaxrl.estimate_return(train().policy, data))
     return timed(lambda: train(out=next(folders))), plain
