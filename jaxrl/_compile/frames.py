@@ -4,6 +4,7 @@ import itertools
 import linecache
 import math
 import os
+import re
 import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
@@ -69,11 +70,13 @@ def traced(function: Any, *arguments: Any) -> tuple[Any, Any]:
 
 
 def _traceback(stack: Sequence[Any]) -> str:
-    """The user's frames, and the innermost one whoever's it is."""
+    """The user's frames. If there are none, jaxrl's own, outside its private packages."""
     ours = f"{Path(__file__).parents[1]}{os.sep}"
     frames = _frames(stack)
     theirs = [frame for frame in frames if not frame.file_name.startswith(ours)]
-    places = dict.fromkeys((x.file_name, x.line_num, x.function_name) for x in theirs or frames[:2])
+    public = [x for x in frames if not re.search(r"jaxrl[/\\](parts[/\\])?_", x.file_name)]
+    shown = theirs or (public or frames)[:_SHOWN]
+    places = dict.fromkeys((x.file_name, x.line_num, x.function_name) for x in shown)
     chosen = list(places)
     chosen[_SHOWN // 2 : -_SHOWN // 2] = []
     lines = [

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
-from jax.interpreters.partial_eval import dce_jaxpr
+from jax.interpreters import partial_eval
 
 from jaxrl._compile import jaxprs
 
@@ -40,7 +40,7 @@ def _sown(eqn: Any) -> str | None:
 
 def _used(jaxpr: Any) -> Any:
     """Without what no result needs. It does not reach into a `while`."""
-    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
 def _names(jaxpr: Any) -> set[str]:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.extend as jex
 import numpy as np
-from jax.extend import core, source_info_util
+from jax.extend import core
 
 from jaxrl._utils import leaves
 
@@ -33,10 +34,10 @@ def key(jaxpr: Any) -> Key:
 @contextlib.contextmanager
 def context_of(eqn: Any) -> Iterator[None]:
     """What is traced inside it has this operation's settings, named scopes and line of code."""
-    scopes = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    scopes = jex.source_info_util.current_name_stack() + eqn.source_info.name_stack
     with (
         eqn.ctx.manager,
-        source_info_util.user_context(eqn.source_info.traceback, name_stack=scopes),
+        jex.source_info_util.user_context(eqn.source_info.traceback, name_stack=scopes),
     ):
         yield
 

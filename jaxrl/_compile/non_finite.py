@@ -4,7 +4,7 @@
 at a value that did harm, and enters only the loops and calls that it came out of.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jax.extend import core
 
 from jaxrl._compile import jaxprs
 
+Answers = Iterator[list[Any]] | None
 _ALL = slice(None)
 #: Operations that only move values, and which of their inputs those come from.
 _MOVES: dict[str, Any] = {
@@ -45,20 +46,21 @@ class Step(NamedTuple):
 
 
 class Run:
-    """A jaxpr with all its values. `answer(eqn)` gives the results of a callback."""
+    """A jaxpr with all its values. If there are `answers`, they stand for its callbacks."""
 
-    def __init__(self, closed: Any, inputs: Sequence[Any], answer: Callable[[Any], Any]) -> None:
+    def __init__(self, closed: Any, inputs: Sequence[Any], answers: Answers = None) -> None:
+        self.inputs = inputs
         self._jaxpr = closed.jaxpr
-        self._answer = answer
+        self._answers = answers
         self._inner: dict[Any, _Inside] = {}
         self.results, self._read = jaxprs.evaluate(closed, inputs, self._apply)
 
     def _apply(self, eqn: Any, inputs: list[Any]) -> list[Any]:
-        if eqn.primitive.name == "io_callback":
-            return list(self._answer(eqn))
+        if eqn.primitive.name == "io_callback" and self._answers is not None:
+            return next(self._answers)
         is_whole = len(self._jaxpr.eqns) == 1 and jaxprs.callee(eqn) is not None
         if is_whole or (eqn.effects and _has_inside(eqn)):  # An effect must not happen twice.
-            self._inner[eqn] = _Inside(eqn, inputs, self._answer)
+            self._inner[eqn] = _Inside(eqn, inputs, self._answers)
             return self._inner[eqn].results
         return jaxprs.bind(eqn, inputs)
 
@@ -71,14 +73,13 @@ class Run:
             eqn = makers[var]
             inputs = list(map(self._read, eqn.invars))
             place = Place(eqn.outvars.index(var), entry)
+            if np.isfinite(value := entry_of(self._read(var), entry)):
+                raise NotRepeated
             if _has_inside(eqn):
-                inside = self._inner.get(eqn) or _Inside(eqn, inputs, self._answer)
-                source = inside.follow(place, trail, (*stack, eqn))
+                inside = self._inner.get(eqn) or _Inside(eqn, inputs, self._answers)
+                source = inside.follow(place, value, trail, (*stack, eqn))
             else:
-                output = self._read(var)
-                if np.isfinite(value := entry_of(output, entry)):
-                    raise NotRepeated
-                operands = _operands(eqn, inputs, output, entry)
+                operands = _operands(eqn, inputs, self._read(var), entry)
                 trail.append(Step((*stack, eqn), value, operands, place.array))
                 source = _source(eqn, inputs, operands, place, value)
             if source is None:
@@ -98,8 +99,8 @@ class NotRepeated(Exception):
 class _Inside:
     """The turns of a loop, or the one turn of a call or a branch."""
 
-    def __init__(self, eqn: Any, inputs: list[Any], answer: Callable[[Any], Any]) -> None:
-        self._answer = answer
+    def __init__(self, eqn: Any, inputs: list[Any], answers: Answers) -> None:
+        self._answers = answers
         self._turns: list[Run | list[Any]] = []  # each, or else its inputs
         self._rows: list[int] = []  # of a scan's inputs and results, at each turn
         self._skipped = 0  # inputs that the body does not get
@@ -115,7 +116,7 @@ class _Inside:
         elif eqn.primitive is jax.lax.while_p:
             self._while(eqn, inputs)
         else:
-            run = Run(self._body, inputs[self._skipped :], answer)
+            run = Run(self._body, inputs[self._skipped :], answers)
             self._turns = [run]
             self.results: list[Any] = run.results
 
@@ -123,7 +124,7 @@ class _Inside:
         if not self._body.effects:
             self._turns.append(inputs)
             return list(self._compiled(*inputs))
-        self._turns.append(run := Run(self._body, inputs, self._answer))
+        self._turns.append(run := Run(self._body, inputs, self._answers))
         return run.results
 
     def _scan(self, eqn: Any, inputs: list[Any]) -> None:
@@ -149,7 +150,9 @@ class _Inside:
             carry = after if np.all(goes_on) else _where(goes_on, after, carry)
         self.results = carry
 
-    def follow(self, place: Place, trail: list[Step], stack: tuple[Any, ...]) -> Place | None:
+    def follow(
+        self, place: Place, value: float, trail: list[Step], stack: tuple[Any, ...]
+    ) -> Place | None:
         carry = self._carry
         turn = len(self._turns) - 1
         if self._rows and place.array >= len(carry):
@@ -158,10 +161,10 @@ class _Inside:
             place = Place(place.array, entry)
         while turn >= 0:
             run = self._turns[turn]
-            if isinstance(run, list) and turn and self._has_it(run, place):
+            if isinstance(run, list) and turn and self._has_it(run, place, value):
                 turn -= 1  # Of a value that stays, it is the first appearance that matters.
                 continue
-            run = Run(self._body, run, self._answer) if isinstance(run, list) else run
+            run = Run(self._body, run, self._answers) if isinstance(run, list) else run
             if (source := run.follow(place, trail, stack)) is None:
                 return None
             if source.array not in carry:
@@ -169,14 +172,15 @@ class _Inside:
                 before = self._rows[turn] * self._body.in_avals[source.array].size if is_row else 0
                 return Place(self._skipped + source.array, before + source.entry)
             place = Place(source.array - carry.start, source.entry)
+            value = entry_of(run.inputs[source.array], source.entry)
             turn -= 1
         return Place(self._skipped + carry[place.array], place.entry)
 
-    def _has_it(self, inputs: list[Any], place: Place) -> bool:
-        """Whether a turn was given that entry of its carry as it was to return it: not finite."""
+    def _has_it(self, inputs: list[Any], place: Place, value: float) -> bool:
+        """Whether a turn was given that entry of its carry as it was to return it."""
         if place.array >= len(self._carry):
             return False
-        return not np.isfinite(entry_of(inputs[self._carry[place.array]], place.entry))
+        return is_alike(entry_of(inputs[self._carry[place.array]], place.entry), value)
 
 
 def _where(flags: Any, new: list[Any], old: list[Any]) -> list[Any]:
@@ -200,9 +204,13 @@ def entry_of(array: Any, entry: int) -> float:
     return float(np.asarray(array).flat[entry])
 
 
+def is_alike(first: float, second: float) -> bool:
+    return first == second or bool(np.isnan(first) and np.isnan(second))
+
+
 def first_entry(array: Any, test: Callable[[Any], Any]) -> int | None:
     """Of those in an array of floats that pass the test."""
-    found = np.flatnonzero(test(np.asarray(array))) if is_float(array) else []
+    found: Any = np.flatnonzero(test(np.asarray(array))) if is_float(array) else []
     return int(found[0]) if len(found) else None
 
 
@@ -232,9 +240,29 @@ def _source(
                 entries = np.arange(np.size(array)).reshape(np.shape(array))
                 shape = eqn.outvars[0].aval.shape
                 return Place(i, int(np.broadcast_to(entries, shape).flat[place.entry]))
-            if not operands and (entry := first_entry(array, test)) is not None:
-                return Place(i, entry)
+            if not operands and is_float(array):
+                suspects = np.flatnonzero(test(np.asarray(array)))
+                if (entry := _feeding(eqn, inputs, i, suspects, place)) is not None:
+                    return Place(i, entry)
     return None
+
+
+def _feeding(eqn: Any, inputs: list[Any], i: int, suspects: Any, place: Place) -> int | None:
+    """Of these entries of one input, the first that a sum, a product or the like reads there."""
+
+    def is_read(entries: Any) -> bool:
+        probes = [
+            np.where(np.isfinite(x), x, np.ones_like(x)) if is_float(x) else x for x in inputs
+        ]
+        probes[i].flat[entries] = np.nan
+        return not np.isfinite(entry_of(jaxprs.bind(eqn, probes)[place.array], place.entry))
+
+    if not (len(suspects) and is_read(suspects)):
+        return None
+    while len(suspects) > 1:
+        first, rest = np.array_split(suspects, 2)
+        suspects = first if is_read(first) else rest
+    return int(suspects[0])
 
 
 def _moved(eqn: Any, inputs: list[Any], place: Place) -> Place | None:

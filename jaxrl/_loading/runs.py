@@ -173,6 +173,7 @@ def resume(
                 experiment = dataclasses.replace(experiment, later_steps=later_steps)
             if stop_at is not None:
                 experiment = dataclasses.replace(experiment, stop_at=stop_at)
+            growing.check_init(experiment)
             keep = cadence.checked_keep(keep)
             hosts = Hosts.of(chosen)
             writer = RunWriter(opened, experiment, hosts, every, record, keep, tensorboard)

@@ -10,14 +10,14 @@ from typing import Any
 from jaxrl._loop.problem import place
 from jaxrl._storage import provenance
 
+EDITED = "+"
 _PLAIN = bool, int, float, str, types.NoneType
 
 
 def of(experiment: Any, earlier: Mapping[str, Any] | None) -> dict[str, Any]:
     """Keys of an `Experiment`'s `run.json`. `earlier` is the record that it was opened from."""
     firsts = experiment.members[:: len(experiment.seeds)]
-    objects = [experiment.agent, experiment.env, experiment.eval_env, experiment.configs]
-    code = _code(objects) | dict((earlier or {}).get("code", ()))
+    code = _code(experiment) | dict((earlier or {}).get("code", ()))
     return {
         "env_names": [place(member.problem.simulator) for member in firsts],
         "code": sorted(code.items()),
@@ -26,12 +26,22 @@ def of(experiment: Any, earlier: Mapping[str, Any] | None) -> dict[str, Any]:
     }
 
 
+def with_edits(experiment: Any, earlier: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The key `code` of a resume, in which a class that has been edited has both its digests."""
+    code = dict(earlier.get("code", ()))
+    for name, digest in _code(experiment).items():
+        if not code.setdefault(name, digest).endswith(digest):
+            code[name] += EDITED + digest
+    return sorted(code.items())
+
+
 def _init(experiment: Any) -> str | bool:
     return experiment.weights is not None and provenance.fingerprint(experiment.weights)
 
 
-def _code(objects: list[Any]) -> dict[str, str]:
+def _code(experiment: Any) -> dict[str, str]:
     """By name, a digest of each of the user's classes. Comments are no part of it."""
+    objects = [experiment.agent, experiment.env, experiment.eval_env, experiment.configs]
     found: dict[str, set[str]] = {}
     for kind in _own_classes(objects):
         described = {spec.name for spec in dataclasses.fields(kind)}

@@ -100,6 +100,7 @@ def record_of(
         "ends": experiment.ends,
         "checkpoint_every": every,
         **identity.of(experiment, earlier),
+        "code": identity.with_edits(experiment, earlier or {}),
         "starts": [*earlier["starts"], start] if earlier else [start],
     }
 

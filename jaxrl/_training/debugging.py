@@ -3,7 +3,6 @@
 Training runs the same program as without it, and only keeps a copy of an earlier state.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -57,15 +56,18 @@ class Debugger:
         self._experiment = experiment
         self._has_warned = False
         self._recording = recording
-        self._harmless: set[str] | None = None  # arrays that have not been finite from the start
+        self._harmless: set[Any] | None = None  # what has not been finite from the start
         self._copies: list[_Copy] = []  # the last with no other such array, and the last of all
 
     def keep(self, state: TrainState) -> None:
         """Before each chunk."""
         copy = self._copy(state)
-        arrays = copy.arrays.items()
-        found = {n for n, x in arrays if non_finite.first_entry(x, _is_bad) is not None}
-        found -= leaves.under(copy.arrays, ["totals"]).keys()
+        found = {
+            (name, test)
+            for name, x in leaves.under(copy.arrays, ["agent", "source"]).items()
+            for test in (np.isnan, np.isinf)
+            if non_finite.is_float(x) and test(x).any()
+        }
         self._harmless = found if self._harmless is None else self._harmless
         self._copies = [copy] if found <= self._harmless else [self._copies[0], copy]
         self._recording.forget_before(self._copies[0].steps)
@@ -84,7 +86,7 @@ class Debugger:
             names += leaves.under(dict.fromkeys(parts), [f"0.{field}" for field in weights])
             return [(name, _is_bad) for name in names] + [(name, np.isnan) for name in parts]
 
-        return self._explained(index, now, has_failed, culprits)
+        return _attempt(lambda: self._explained(index, now, has_failed, culprits))
 
     def check_observations(self, live: list[int], now: TrainState, sums: jax.Array) -> None:
         """Warn of the first that is not finite. One that ends its episode does not stop a run."""
@@ -111,7 +113,7 @@ class Debugger:
         if not self._has_warned:
             self._has_warned = True
             name = self._experiment.name_of(self._members[index])
-            warn(f"The env of {name} {fault}.\n{origin()}")
+            warn(f"The env of {name} {fault}.\n{_attempt(origin)}")
 
     def _of_evaluation(self, index: int, state: TrainState, column: int) -> str:
         problem = self._members[index].problem
@@ -119,14 +121,12 @@ class Debugger:
         episodes = -(-self._compiled.episodes // problem.replicas)
         run, _ = self._run(functools.partial(loop.evaluate, episodes=episodes), arguments)
         trail: list[Step] = []
-        with contextlib.suppress(non_finite.NotRepeated):
-            source = run.follow(Place(0, column), trail)
-            return self._text(trail, source and self._input(arguments, source))
-        return _NOT_REPEATED
+        source = run.follow(Place(0, column), trail)
+        return f"In it, {self._text(trail, source and self._input(arguments, source))}"
 
     def _explained(self, index: int, now: TrainState, test: Test, culprits: Any) -> str:
         end = int(np.asarray(jax.block_until_ready(now).clock.iteration))
-        with self._recording.replaying(), contextlib.suppress(non_finite.NotRepeated):
+        with self._recording.replaying():
             before = self._last_before(self._copies[-1], end, test)
             run, shapes, arguments = self._iteration(index, before)
             results = dict(zip(leaves.named(shapes), run.results, strict=True))
@@ -146,7 +146,8 @@ class Debugger:
             if source.array < of_problem:
                 return self._text(trail, self._input(arguments, source))
             place = Place(source.array - of_problem, source.entry)
-            has_it = functools.partial(self._holds, index, place)
+            value = non_finite.entry_of(run.inputs[source.array], source.entry)
+            has_it = functools.partial(self._holds, index, place, value)
             earlier = [each for each in self._copies if each.iteration < before.iteration]
             earlier = [x for x in earlier if not has_it(self._compiled.restore(x.arrays))]
             if not earlier:
@@ -190,9 +191,9 @@ class Debugger:
         arrays = leaves.plain(jax.block_until_ready(state), np.array)
         return _Copy(int(arrays["clock/iteration"]), arrays, self._recording.position())
 
-    def _holds(self, index: int, place: Place, state: TrainState, *_: Any) -> bool:
+    def _holds(self, index: int, place: Place, value: float, state: TrainState, *_: Any) -> bool:
         array = jax.tree.leaves(self._of_member(index, state))[place.array]
-        return not np.isfinite(non_finite.entry_of(array, place.entry))
+        return non_finite.is_alike(non_finite.entry_of(array, place.entry), value)
 
     def _of_member(self, index: int, state: TrainState) -> tuple[Any, ...]:
         """The arguments of its iteration. Replicas keep their axis."""
@@ -213,9 +214,11 @@ class Debugger:
             iterate = on_device  # type: ignore[assignment]
         share = len(self._members) if problem.replicas > 1 else self._compiled.members_per_device
         steps = self._recording.of_member(before.steps, *divmod(index, share))
-        return *self._run(iterate, arguments, steps), arguments
+        return *self._run(iterate, arguments, steps if problem.acts_on_host else None), arguments
 
-    def _run(self, function: Any, arguments: Any, steps: Any = None) -> tuple[non_finite.Run, Any]:
+    def _run(
+        self, function: Any, arguments: Any, steps: non_finite.Answers = None
+    ) -> tuple[non_finite.Run, Any]:
         with (
             tracing.current(),
             platforms.tracing_for(platforms.default()),
@@ -223,7 +226,7 @@ class Debugger:
             faults.summing(True),
         ):
             closed, shapes = frames.traced(function, *arguments)
-        return non_finite.Run(closed, jax.tree.leaves(arguments), lambda _: next(steps)), shapes
+        return non_finite.Run(closed, jax.tree.leaves(arguments), steps), shapes
 
     def _input(self, arguments: Any, source: Place) -> str:
         name = list(leaves.named(arguments))[source.array].partition("/")[2]
@@ -235,10 +238,20 @@ class Debugger:
         if source is not None:
             used = f". {frames.explanation(trail, is_made=False)}" if trail else ""
             return f"it came from {source}{used}"
-        if trail and trail[-1].stack[-1].primitive.name == "io_callback":
-            env = self._members[index].problem.env
-            return f"{python_env.culprit(env, trail[-1].result)} was {trail[-1].value}."
+        problem = self._members[index].problem
+        if trail and problem.acts_on_host and trail[-1].stack[-1].primitive.name == "io_callback":
+            return f"{python_env.culprit(problem.env, trail[-1].result)} was {trail[-1].value}."
         return frames.explanation(trail) if trail else "it was a constant in the state."
+
+
+def _attempt(explain: Callable[[], str]) -> str:
+    """Whatever goes wrong in a replay is not to hide the failure, or to end a sweep."""
+    try:
+        return explain()
+    except non_finite.NotRepeated:
+        return _NOT_REPEATED
+    except Exception as error:
+        return f"debug=True could not replay those steps ({type(error).__name__}: {error})."
 
 
 def have_bad_observations(compiled: CompiledLoop, sums: jax.Array) -> np.ndarray:

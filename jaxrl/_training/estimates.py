@@ -1,8 +1,8 @@
 """The score of a stored run that has no env. `results` could not compute it without the agent."""
 
-import contextlib
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrl._evaluation.fitted_q import estimate_returns
@@ -11,7 +11,7 @@ from jaxrl._loop.loop import TrainState
 from jaxrl._parallel.population import member_state
 from jaxrl._training.experiment import Member
 from jaxrl._training.signals import Signals
-from jaxrl._utils.errors import ConfigError
+from jaxrl._utils.errors import ConfigError, warn
 
 
 def of_members(
@@ -21,9 +21,13 @@ def of_members(
     estimates = np.full(len(members), np.nan, np.float32)
     state = state.replace(source=())
     policies = (loop.policy(members[i].problem, member_state(state, i)) for i in chosen)
-    with contextlib.suppress(ConfigError):
+    try:
         for i, estimate in zip(chosen, estimate_returns(policies, data), strict=True):
             estimates[i] = estimate
             if signals.received:
                 break
+    except ConfigError:
+        pass
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        warn(f"The run is stored without its estimated_return ({error}).")
     return estimates

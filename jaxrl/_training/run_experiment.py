@@ -47,6 +47,8 @@ def run_experiment(
     try:
         if writer is not None and writer.resumes:
             snapshots |= read_snapshots(writer.folder, experiment, hosts=hosts)
+        if inspection.debug:
+            _warn_of_earlier_failures(experiment, snapshots)
         done = {m.number for each in snapshots.values() if each.finished for m in each.members}
         reporter.progress.skip(sum(experiment.members[n].schedule.steps for n in done))
         groups = [group for group in experiment.own_groups if {m.number for m in group} - done]
@@ -116,6 +118,17 @@ def run_experiment(
     if not (result.finished or experiment.stage):
         warn_of_interruption(experiment.label, writer.folder if writer else None)
     return result
+
+
+def _warn_of_earlier_failures(experiment: Experiment, snapshots: dict[int, Snapshot]) -> None:
+    failed = [
+        (x.members[i], text) for x in snapshots.values() for i, text in x.history.failures.items()
+    ]
+    for member, text in failed[:1]:
+        warn(
+            f"{experiment.name_of(member)} failed before this call ({text}), and a sweep keeps no "
+            "earlier state of it. To trace that, start the sweep again with debug=True."
+        )
 
 
 def warn_of_interruption(label: str, folder: Folder | None) -> None:

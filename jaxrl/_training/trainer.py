@@ -206,17 +206,20 @@ class Trainer:
             compiled.evaluate(self._state).block_until_ready()
 
     def _estimate_returns(self) -> None:
+        """Until they are stored the run lacks its last evaluation, so a resume comes here again."""
         history = self._history
-        self._count_time()
+        last = history.returns.pop(self._steps), history.by_env.pop(self._steps)
+        self._is_saved = False
+        self._save()
         data = self._experiment.data
         found = estimates.of_members(self._members, self._live, self._state, data, self._signals)
+        self._count_time("eval_s")
         if self._hosts.all_max(self._signals.received)[0]:
-            del history.returns[self._steps]  # so that a resume comes here again
-            del history.by_env[self._steps]
-        elif np.isfinite(found := np.fmax.reduce(self._hosts.gather(found))).any():
+            return
+        history.returns[self._steps], history.by_env[self._steps] = last
+        if np.isfinite(found := np.fmax.reduce(self._hosts.gather(found))).any():
             history.log_more(self._steps, ESTIMATE, found)
         self._is_saved = False
-        self._count_time("eval_s")
 
     def _may_go_on(self) -> bool:
         """Between chunks: agree with the other hosts, and save if it is time."""

@@ -195,7 +195,7 @@ def test_a_sweep_resumes(tmp_path):
         ({"env": probes.Constant()}, "env was Match and is now Constant"),
         ({"eval_env": probes.Match()}, "eval_env was None"),
         ({"data": np.ones(3)}, "without data"),
-        ({"grid": {"gamma": [0.5]}}, "not the configs"),
+        ({"grid": {"gamma": [0.5]}}, "only a sweep can grow"),
         ({"steps": 300}, "has taken 320 steps"),
         ({"steps": "1M"}, "whole number"),
         ({"checkpoint_every": "soon"}, "a time such as"),
@@ -431,7 +431,8 @@ def test_an_offline_run_knows_its_data(tmp_path):
     assert contents(out) == before
     jaxrl.resume(out, data=first, callback=stop_at(10))
     (tmp_path / "moved.h5").rename(tmp_path / "data.h5")
-    assert same_result(jaxrl.resume(out), jaxrl.train(agent, data=data, steps=20))
+    whole = jaxrl.train(agent, data=data, steps=20, out=tmp_path / "whole")
+    assert same_result(jaxrl.resume(out), whole)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from pathlib import Path
 import flax.linen as nn
 import gymnasium
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -150,6 +151,26 @@ def test_a_failed_run_is_traced_from_its_folder(tmp_path):
     assert names_line(caught.value, "reward")
 
 
+class Logged(Walk):
+    def step(self, key, time, action):
+        jax.experimental.io_callback(lambda _: None, None, time)
+        return super().step(key, time, action)
+
+
+@full
+def test_neither_a_callback_nor_a_failed_replay_hides_the_failure(monkeypatch):
+    assert names_line(failure(ppo(), Logged(fault="reward")), "reward")
+    monkeypatch.setattr(non_finite, "Run", None)
+    assert "could not replay" in failure(ppo(), Logged(fault="reward"))
+
+
+@full
+def test_divergence_is_traced_to_the_agent_s_line():
+    message = failure(sac(learning_rate=1e20), Walk())
+    assert "sac.py" in message
+    assert "_xla_cpu" not in message
+
+
 @full
 def test_a_parameter_that_is_not_finite_is_named():
     assert "it came from env.when" in failure(ppo(), Walk(fault="reward", when=np.inf))
@@ -188,7 +209,7 @@ def test_the_steps_of_an_env_in_python_are_replayed():
 
 def followed(function, *arguments):
     closed, _ = frames.traced(function, *arguments)
-    run = non_finite.Run(closed, arguments, None)
+    run = non_finite.Run(closed, arguments)
     trail = []
     entry = non_finite.first_entry(run.results[0], np.isnan)
     return run.follow(non_finite.Place(0, entry), trail), trail
@@ -209,6 +230,27 @@ def test_the_value_that_came_out_is_followed_and_not_the_first():
     assert source is None
     assert names_line(frames.explanation(trail), "kept")
     assert "`acos` gave nan from 3" in frames.explanation(trail)
+
+
+def test_a_sum_is_followed_only_into_what_it_adds():
+    def function(x):
+        dropped = jnp.log(x[:1])
+        summed = jnp.sqrt(x[1:])  # summed
+        return (jnp.concatenate([dropped, summed]) @ jnp.ones((2, 3))).sum(axis=1)[1:]
+
+    _, trail = followed(function, jnp.array([[-1.0, 1], [1, 1], [1, -4]]))
+    assert names_line(frames.explanation(trail), "summed")
+
+
+def test_an_infinity_that_was_meant_is_not_blamed_for_a_later_nan():
+    def function(x):
+        def step(i, least):
+            distance = jnp.sqrt(x - i)  # distance
+            return jnp.where(i > 2, jnp.minimum(least, distance), least)
+
+        return jax.lax.fori_loop(0, 6, step, jnp.inf)
+
+    assert names_line(frames.explanation(followed(function, jnp.float32(1))[1]), "distance")
 
 
 def test_an_index_out_of_bounds_is_the_origin_and_an_input_is_located():

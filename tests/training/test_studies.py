@@ -59,7 +59,8 @@ def test_added_seeds_train_alone_and_leave_the_old_as_they_were(tmp_path):
         assert same_result(grown.run(config, 5), first.run(config, 5))
         assert same_result(grown.run(config, 7), fresh.run(config, 7))
     assert same_result(jaxrl.load(tmp_path), grown)
-    assert same_result(jaxrl.resume(tmp_path, seeds=[5, 7], grid=RATES), grown)
+    with pytest.warns(UserWarning, match="none is added"):
+        assert same_result(jaxrl.resume(tmp_path, seeds=[5, 7], grid=RATES), grown)
     assert len(record(tmp_path)["grown_from"]) == 1
 
 
@@ -79,6 +80,8 @@ def test_added_values_are_crossed_with_the_other_axes(tmp_path):
     longer = jaxrl.resume(tmp_path, steps=256, devices=1)
     assert longer.finished
     assert (longer.steps[:, -1] == 256).all()
+    with pytest.raises(ConfigError, match="steps is no axis"):
+        jaxrl.resume(tmp_path, grid={"steps": [512]})
 
 
 @pytest.mark.full
@@ -92,6 +95,59 @@ def test_a_function_on_an_axis_is_passed_back_beside_a_new_one(tmp_path):
     grown = jaxrl.resume(tmp_path, grid={"optimizer": ["sgd", adam]}, devices=1)
     assert grown.configs == [{"optimizer": adam}, {"optimizer": "sgd"}]
     assert same_result(jaxrl.load(tmp_path, grid={"optimizer": [adam]}), grown)
+    jaxrl.resume(tmp_path, configs=[{"optimizer": adam}, {"gamma": 0.5}], devices=1)
+    assert len(jaxrl.load(tmp_path, grid={"optimizer": [adam, "sgd"]}).configs) == 3
+
+
+def paying(reward):
+    class Line(envs.Wrapper):
+        def step(self, key, state, action):
+            obs, state, _, *ends = self.env.step(key, state, action)
+            return obs, state, reward, *ends
+
+    return Line(env=ENV)
+
+
+@pytest.mark.full
+def test_a_sweep_that_has_been_changed_does_not_grow_or_pool(tmp_path):
+    for name in "edited", "same":
+        jaxrl.sweep(AGENT, paying(1.0), **BRIEF, seeds=[len(name)], out=tmp_path / name)
+    with pytest.raises(ConfigError, match="the code of Line has changed"):
+        jaxrl.resume(tmp_path / "edited", env=paying(9.0), seeds=2)
+    with pytest.raises(ConfigError, match=r"agent\.gamma has"), pytest.warns(match="changes"):
+        jaxrl.resume(tmp_path / "edited", agent=AGENT.replace(gamma=0.5), env=paying(1.0), seeds=2)
+    jaxrl.resume(tmp_path / "edited", env=paying(9.0), steps=256, devices=1)
+    jaxrl.resume(tmp_path / "same", env=paying(1.0), steps=256, devices=1)
+    assert len(jaxrl.results(tmp_path).configs) == 2
+
+
+@pytest.mark.full
+def test_added_configs_must_suit_the_weights_that_the_sweep_began_with(tmp_path):
+    policy = jaxrl.train(AGENT, ENV, **BRIEF).policy
+    jaxrl.sweep(AGENT, ENV, **BRIEF, init=policy, out=tmp_path)
+    for grid in {"activation": ["relu"]}, {"hidden_sizes": [(16, 16)]}, {"hidden_sizes": [(8,)]}:
+        with pytest.raises(ConfigError, match=r"activation|the policy"):
+            jaxrl.resume(tmp_path, grid=grid)
+    assert jaxrl.resume(tmp_path, seeds=2, devices=1).finished
+
+
+@pytest.mark.full
+def test_a_sweep_that_is_killed_as_it_grows_loses_nothing(tmp_path, python):
+    options = "--steps 4096 --num-evals 2 --seeds 2 --checkpoint-every 1024 --out".split()  # noqa: SIM905
+    for name in "killed", "whole":
+        python("-m", "jaxrl", "sweep", "ppo", "CartPole-v1", *options, name)
+    before = rows(tmp_path / "killed"), checkpoints(tmp_path / "killed")
+    code = """
+import os, jaxrl
+jaxrl.setup()
+jaxrl.resume("killed", seeds=4, callback=lambda x: x.step > 2048 and os.kill(os.getpid(), 9))
+"""
+    assert python("-c", code, check=False).returncode == -signal.SIGKILL
+    assert "2 of 4 seeds: 2 unfinished" in jaxrl.results(tmp_path / "killed").table()
+    python("-m", "jaxrl", "resume", "killed")
+    python("-m", "jaxrl", "resume", "whole", "--seeds", 4)
+    assert before[0] < rows(tmp_path / "killed") == rows(tmp_path / "whole")
+    assert before[1].items() < checkpoints(tmp_path / "killed").items()
 
 
 def test_a_bad_addition_changes_nothing(tmp_path, no_compiling):
@@ -127,6 +183,25 @@ def test_shards_train_each_member_once_as_the_whole_sweep_does(tmp_path):
     assert [trained(each) for each in grown] == [[[i, seed] for seed in range(4)] for i in range(2)]
 
 
+@pytest.mark.full
+def test_shards_with_as_many_members_on_a_device_are_the_whole_sweep_to_the_bit(tmp_path, python):
+    command = "-m jaxrl sweep ppo Pendulum-v1 --steps 20k --seeds 4 --grid gamma=0.9,0.99".split()  # noqa: SIM905
+    python(*command, "--out", "whole", XLA_FLAGS="", JAX_NUM_CPU_DEVICES="8")
+    for i in range(4):
+        python(
+            *command,
+            "--shard",
+            f"{i}/4",
+            "--out",
+            f"parts/{i}",
+            XLA_FLAGS="",
+            JAX_NUM_CPU_DEVICES="2",
+        )
+    assert set().union(*map(rows, (tmp_path / "parts").iterdir())) == rows(tmp_path / "whole")
+    tables = (python("-m", "jaxrl", "table", x, "--digits", 6).stdout for x in ("whole", "parts"))
+    assert len(set(tables)) == 1
+
+
 def test_a_shard_takes_members_that_share_a_program(no_compiling):
     from jaxrl._training.experiment import Experiment
 
@@ -160,6 +235,7 @@ def test_a_stored_run_with_no_env_has_its_estimate(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="interrupted"):
         assert not jaxrl.sweep(small("bc"), **options, out=tmp_path).finished
     monkeypatch.undo()
+    assert jaxrl.load(tmp_path).run(0, 0).state.steps == 20
     found = jaxrl.resume(tmp_path, data=data, devices=1)
     estimates = found.metrics["estimated_return"][0]
     assert np.isnan(estimates[:, 0]).all()
