@@ -4,7 +4,6 @@ import itertools
 import linecache
 import math
 import os
-import re
 import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
@@ -59,7 +58,7 @@ def _frames(stack: Sequence[Any]) -> list[Any]:
             if frame.file_name == __file__:
                 break
             is_standard = os.path.dirname(frame.file_name) == library
-            if not (frame.file_name.startswith((*hidden, "<string>", "<frozen")) or is_standard):
+            if not (frame.file_name.startswith((*hidden, "<frozen")) or is_standard):
                 found.append(frame)
     return found
 
@@ -74,7 +73,7 @@ def _traceback(stack: Sequence[Any]) -> str:
     ours = f"{Path(__file__).parents[1]}{os.sep}"
     frames = _frames(stack)
     theirs = [frame for frame in frames if not frame.file_name.startswith(ours)]
-    public = [x for x in frames if not re.search(r"jaxrl[/\\](parts[/\\])?_", x.file_name)]
+    public = [x for x in frames if f"{os.sep}_" not in x.file_name[len(ours) - 1 :]]
     shown = theirs or (public or frames)[:_SHOWN]
     places = dict.fromkeys((x.file_name, x.line_num, x.function_name) for x in shown)
     chosen = list(places)

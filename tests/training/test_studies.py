@@ -184,22 +184,14 @@ def test_shards_train_each_member_once_as_the_whole_sweep_does(tmp_path):
 
 
 @pytest.mark.full
-def test_shards_with_as_many_members_on_a_device_are_the_whole_sweep_to_the_bit(tmp_path, python):
-    command = "-m jaxrl sweep ppo Pendulum-v1 --steps 20k --seeds 4 --grid gamma=0.9,0.99".split()  # noqa: SIM905
-    python(*command, "--out", "whole", XLA_FLAGS="", JAX_NUM_CPU_DEVICES="8")
+def test_shards_of_whole_programs_are_the_unsharded_sweep_to_the_bit(tmp_path):
+    grid = RATES | {"hidden_sizes": [(8,), (16,)], "normalize_obs": [True, False]}
+    options = BRIEF | {"steps": 4096, "grid": grid, "seeds": 2}
+    jaxrl.sweep(AGENT, ENV, **options, out=tmp_path / "whole")
     for i in range(4):
-        python(
-            *command,
-            "--shard",
-            f"{i}/4",
-            "--out",
-            f"parts/{i}",
-            XLA_FLAGS="",
-            JAX_NUM_CPU_DEVICES="2",
-        )
+        jaxrl.sweep(AGENT, ENV, **options, shard=(i, 4), out=tmp_path / "parts" / str(i))
     assert set().union(*map(rows, (tmp_path / "parts").iterdir())) == rows(tmp_path / "whole")
-    tables = (python("-m", "jaxrl", "table", x, "--digits", 6).stdout for x in ("whole", "parts"))
-    assert len(set(tables)) == 1
+    assert len({jaxrl.results(tmp_path / x).table(digits=6) for x in ("whole", "parts")}) == 1
 
 
 def test_a_shard_takes_members_that_share_a_program(no_compiling):
