@@ -172,7 +172,7 @@ class Debugger:
             source = self._run(init, given)[0].follow(place, trail)
             text = self._text(trail, source and self._input(given, source))
             return f"At initialisation, {text}"
-        return self._text(trail, f"the state's {name}, which held it when this call began")
+        return self._text(trail, f"the state's {name}, which had held it for some time")
 
     def _last_before(self, start: _Copy, end: int, test: Test) -> _Copy:
         """The state before the iteration at which `test` turns true, by bisection."""
