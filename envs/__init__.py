@@ -54,6 +54,11 @@ def make(name: str, /, **params: Any) -> Env:
     >>> hopper = envs.make("brax/hopper", backend="spring", randomize={"gravity": (8, 12)})
     >>> in_python = envs.make("gymnasium/Hopper-v5")
     """
+    if str(name).lower().endswith((".xml", ".mjcf")):
+        raise ConfigError(
+            f"{name} is a robot's file, which needs a reward to be an env. Use envs.from_mjcf("
+            f"{str(name)!r}, reward=...), and on the command line name that as file.py:Name."
+        )
     for key, value in params.items():
         params[key] = containers.native(shallow(key, value))
     family = str(name).partition("/")[0] if "/" in str(name) else None

@@ -21,6 +21,7 @@ from jaxrl._utils.errors import ConfigError, unknown
 
 _FILE = re.compile(r"(.+\.py)(?::([\w.]*))?", re.DOTALL)
 _MODULE = re.compile(r"([^\W\d][\w.]*):([\w.]*)")
+_NO_SUFFIX = re.compile(r"(?!gymnasium/)(.*/[^:]*):([^\W\d][\w.]*)")
 #: The modules that came from beside a user's file, and that folder.
 _homes: dict[str, Path] = {}
 _added: set[str] = set()  # to the end of `sys.path`, the latest first
@@ -28,7 +29,8 @@ _added: set[str] = set()  # to the end of `sys.path`, the latest first
 
 def is_reference(name: str) -> bool:
     """A built-in name with a colon, such as gymnasium/ale_py:ALE/Pong-v5, has neither form."""
-    return bool(_FILE.fullmatch(name) or _MODULE.fullmatch(name))
+    is_mistyped = _NO_SUFFIX.fullmatch(name) and not os.path.exists(name)  # `find` says how
+    return bool(_FILE.fullmatch(name) or _MODULE.fullmatch(name) or is_mistyped)
 
 
 def beside(file: Path, name: str) -> str:
@@ -39,6 +41,9 @@ def beside(file: Path, name: str) -> str:
 def find(reference: str) -> Any:
     """The object of this name. A file runs once, and not as `__main__`."""
     match: Any = _FILE.fullmatch(reference) or _MODULE.fullmatch(reference)
+    if match is None:
+        place, _, name = reference.rpartition(":")
+        raise ConfigError(f"{place} is no module, and a file needs its .py: {place}.py:{name}")
     place, name = match.groups()
     module = _from_file(place) if match.re is _FILE else _from_package(place)
     known = [each for each, value in vars(module).items() if _is_offered(each, value, module)]
@@ -85,6 +90,8 @@ def _from_file(text: str) -> ModuleType:
     path = Path(os.path.realpath(os.path.expanduser(text)))
     if not os.path.isfile(path):
         others = [os.path.join(os.path.dirname(text), x.name) for x in path.parent.glob("*.py")]
+        if not others:
+            raise ConfigError(f"Unknown file {text!r}: there is no .py file in {path.parent}.")
         raise unknown("file", text, sorted(others))
     with naming_the_line(f"Importing {text}"):
         return _imported(path)

@@ -64,7 +64,7 @@ def add_table_flags(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=markup.FORMATS, default="markdown", help="(default: markdown)")
     add("--metric", metavar="NAME", help="What to show, if not the return.")
     add("--statistic", choices=tables.STATISTICS, default="mean", help="(default: mean)")
-    add("--digits", type=int, metavar="N", help="After the point. (default: four significant)")
+    add("--digits", type=int, metavar="N", help="After the point. (default: by column)")
 
 
 def table(options: argparse.Namespace) -> None:

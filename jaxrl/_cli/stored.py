@@ -12,6 +12,7 @@ from jaxrl._data import scores
 from jaxrl._describe import labels
 from jaxrl._describe.description import KEYWORDS, changes, describe
 from jaxrl._evaluation import render
+from jaxrl._training import ragged
 from jaxrl._utils.errors import ConfigError, warn
 from jaxrl.tuning import Search
 
@@ -119,6 +120,8 @@ def _runs(found: jaxrl.Run | jaxrl.Sweep | Search, metric: str | None) -> list[j
     if len(sweep.configs) > 1:
         row = sweep._best(metric)[0]
         print(f"The best config is {row}: {labels.text(sweep._experiment.plain_configs[row])}")
+    else:
+        ragged.warn_of_shard(sweep._experiment.shard)
     seeds = [seed for seed in sweep.seeds if sweep._number(row, seed) in sweep._places]
     runs = [sweep.run(row, seed) for seed in seeds]
     return [run for run in runs if run.failure is None] or runs

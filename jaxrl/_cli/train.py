@@ -140,15 +140,11 @@ def sweep(options: argparse.Namespace) -> None:
     _start(options)
     make = functools.cache(functools.partial(_env, options))
     find = functools.cache(names.agent)
-
-    @functools.cache
-    def say_once(agent: str, env: str | None) -> None:
-        report.general_preset(find(agent), options.preset or make(env), options.hardware)
-
+    say_once = functools.cache(report.note)
     for config in configs:
         env = config.get("env", next(iter(chosen["env"]), None))
         name = config.get("agent", chosen["agent"][0])
-        say_once(name, env)
+        report.general_preset(find(name), options.preset or make(env), options.hardware, say_once)
         agent, steps = _preset(options, find(name), make(env), options.hardware, [config])
         config |= {"agent": agent} | ({"env": make(env)} if "env" in named else {})
         config |= {"steps": config.get("steps", steps)} if options.steps is None else {}

@@ -72,8 +72,13 @@ def describe(node: Any) -> Any:
     if isinstance(node, Discrete | MultiDiscrete):
         return {"type": type(node).__name__, **_fields({}, arguments(node))}
     if isinstance(node, Env) and (recipe := node._recipe()) is not None:
-        return {"env": node.name, **_fields(*recipe)}
+        return {"env": node.name, **_keywords(node), **_fields(*recipe)}
     return _object(node)
+
+
+def _keywords(node: Any) -> dict[str, Any]:
+    has_some = isinstance(node, Env) and KEYWORDS in vars(node)
+    return {"keywords": describe(vars(node)[KEYWORDS])} if has_some else {}
 
 
 def _object(node: Any) -> dict[str, Any]:
@@ -101,8 +106,7 @@ def _object(node: Any) -> dict[str, Any]:
         name = str(getattr(node, "__name__", kind.__name__))
         return {"type": name, "own": True, **_fields({}, _arguments(node)), **_fingerprint(node)}
     mark: dict[str, Any] = {} if kind.__module__.startswith("jaxrl.") else {"own": True}
-    if isinstance(node, Env) and KEYWORDS in vars(node):
-        mark["keywords"] = describe(vars(node)[KEYWORDS])
+    mark |= _keywords(node)
     return {"type": kind.__name__, **mark, **_fields(traced, static), **_fingerprint(node)}
 
 

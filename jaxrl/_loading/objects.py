@@ -5,6 +5,7 @@ Names are looked up in a fixed table, so nothing that a file names is ever impor
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import numpy as np
 
 from jaxrl._core import Box, Discrete, MultiDiscrete
 from jaxrl._core.struct import with_attributes
-from jaxrl._describe.description import KEYWORDS, brief, changes, describe, edits, is_alike
+from jaxrl._describe.description import KEYWORDS, brief, changes, describe, edits, has_own, is_alike
 from jaxrl._loading import lent
 from jaxrl._utils import leaves
 from jaxrl._utils.errors import ConfigError, warn
@@ -169,10 +170,13 @@ def _best_offer(node: dict[str, Any]) -> Any:
 
 def _onto(node: dict[str, Any], like: Any) -> Any:
     """`like`, which is of the same kind as `node`, with the stored values."""
-    stored = node["traced"] | node["static"]
-    if "env" in node:  # The user has named it, so it may import what it needs.
-        from jaxrl import envs
+    from jaxrl import envs
+    from jaxrl.envs._mjcf.env import MjcfEnv
 
+    stored = node["traced"] | node["static"]
+    if isinstance(like, MjcfEnv):  # No name makes it, so it keeps its file and its functions.
+        stored = {name: x for name, x in stored.items() if not has_own(x)}
+    elif "env" in node:  # The user has named it, so it may import what it needs.
         likes = (
             {} if isinstance(like, str) else {n: x for p in like._recipe() for n, x in p.items()}
         )
@@ -242,6 +246,15 @@ def _env(name: str, params: dict[str, Any]) -> Any:
         return envs.make(name, **params)
     except ConfigError as error:  # as when the user's own code registers it
         raise Foreign(f"{name} ({error})") from error
+
+
+@functools.cache
+def defaults(kind: str) -> dict[str, Any]:
+    """Described, what `build` gives the fields of jaxrl's class that a description lacks."""
+    found: Any = _types().get(kind)
+    specs = dataclasses.fields(found) if dataclasses.is_dataclass(found) else ()
+    given = (spec for spec in specs if spec.default is not dataclasses.MISSING)
+    return {x.name: describe(x.default) for x in given if x.name not in ("parent", "name")}
 
 
 def _types() -> dict[str, Any]:

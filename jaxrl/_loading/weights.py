@@ -9,9 +9,12 @@ import numpy as np
 
 from jaxrl._core import Struct
 from jaxrl._describe.description import changes
+from jaxrl._describe.labels import RETURN
 from jaxrl._loading import legacy, lent, objects, runs
 from jaxrl._loading.legacy.arrays import migrated
-from jaxrl._loop.warm_start import MEANINGS, Earlier
+from jaxrl._loading.stops import has_stopped
+from jaxrl._loop.warm_start import MEANINGS, Earlier, warn_if_spoilt
+from jaxrl._plots.traces import last
 from jaxrl._policy import policy_file
 from jaxrl._storage import numbering
 from jaxrl._storage.checkpoints import Checkpoint
@@ -30,7 +33,6 @@ class _Member(NamedTuple):
     checkpoint: Checkpoint
     history: History
     place: int  # in its batch
-    step: int
 
 
 def _read_weights(path: PathLike, agent: Any, env: Any) -> Any:
@@ -66,16 +68,24 @@ def _of_folder(folder: Folder) -> Any:
         folder = folder.below(rounds.name(known, len(known) - 1))
         record = folder.read()
     configs = [each["dict"] for each in (record["configs"] or {"list": [{"dict": {}}]})["list"]]
-    if record["kind"] != "run" and scores is None and not _returns_compare(record, configs):
-        return _best_in_one_env(folder)
     if not (members := _members(folder, record, len(configs))):
         raise ConfigError(f"{folder.name} has no checkpoint yet, so no weights to start from.")
+    if all(member.history.curves(member.place).failure for member in members.values()):
+        raise ConfigError(
+            f"Every member of {folder.name} has failed, so it has no weights to give."
+        )
     row = column = 0
-    if record["kind"] != "run":
-        scores = _final_returns(record, members) if scores is None else scores
-        row = int(ragged.ranked(scores)[0])
-        column = ragged.median(scores[row])
-    return _earlier(record, configs[row], _arrays(members[row, column]))
+    if scores is not None:
+        column = ragged.median(scores[0])
+    elif record["kind"] != "run":
+        if not _returns_compare(record, configs):
+            return _best_in_one_env(folder)
+        row, column = _best(record, members)
+        ragged.warn_of_shard(record.get("shard"))
+    member = members[row, column]
+    is_trained = np.any(member.checkpoint.arrays["state/clock/iteration"])
+    warn_if_spoilt(record["starts"][-1].get("failure"), bool(is_trained))
+    return _earlier(record, configs[row], _arrays(member))
 
 
 def _best_in_one_env(folder: Folder) -> Any:
@@ -102,30 +112,24 @@ def _members(folder: Folder, record: dict[str, Any], configs: int) -> dict[Any, 
     for first in [None] if record["kind"] == "run" else folder.first_members():
         if (checkpoint := folder.series(first).latest()) is not None:
             history = History.from_stored(_under("history/", checkpoint.arrays), checkpoint.notes)
-            step = max(history.returns, default=0)
             for i, number in enumerate(checkpoint.notes["numbers"]):
-                found[places[number]] = _Member(checkpoint, history, i, step)
+                found[places[number]] = _Member(checkpoint, history, i)
     return found
 
 
-def _final_returns(record: dict[str, Any], members: dict[Any, _Member]) -> np.ma.MaskedArray:
-    """As for `Sweep.best`, a config that has ended is not compared with one half-way."""
-    finals = np.full((len(record["ends"]), len(record["seeds"])), np.nan)
-    has_ended = np.zeros(len(finals), bool)
-    furthest = dict.fromkeys(range(len(finals)), 0)
-    for (row, _), member in members.items():
-        furthest[row] = max(furthest[row], member.step)
+def _best(record: dict[str, Any], members: dict[Any, _Member]) -> tuple[int, int]:
+    """The config and the seed that `Sweep.best` would pick, as indices."""
+    shape = len(record["ends"]), len(record["seeds"])
+    failed, ended = np.zeros((2, *shape), bool)
+    curves = dict.fromkeys(np.ndindex(shape), History(1, []).curves(0))
     for (row, column), member in members.items():
-        curves = member.history.curves(member.place)
-        has_stopped = (
-            record.get("stop_at") is not None and (curves.returns >= record["stop_at"]).any()
-        )
-        has_ended[row] |= has_stopped or member.step == record["ends"][row]
-        if curves.failure is None and len(curves.returns):
-            is_level = has_stopped or member.step == furthest[row]
-            finals[row, column] = curves.returns[-1] if is_level else np.nan
-    finals[~has_ended & has_ended.any()] = np.nan
-    return np.ma.masked_invalid(finals)
+        own = curves[row, column] = member.history.curves(member.place)
+        failed[row, column] = own.failure is not None
+        is_early = has_stopped(record, row, own.steps, own.returns, own.log_steps)
+        ended[row, column] = is_early or record["ends"][row] in own.steps
+    returns = [(each.steps, {RETURN: each.returns}) for each in curves.values()]
+    table = ragged.table(returns, shape[1], ended.ravel().tolist())[1]
+    return ragged.best(last(table[RETURN]), failed, ended)
 
 
 def _arrays(member: _Member) -> Arrays:

@@ -15,7 +15,7 @@ from jaxrl._loop.problem import Problem
 from jaxrl._policy import policy_file
 from jaxrl._policy.policy import Policy
 from jaxrl._utils import leaves
-from jaxrl._utils.errors import ConfigError
+from jaxrl._utils.errors import ConfigError, warn
 
 Weights = dict[str, Any]  # leaves of an agent's state, by name
 MEANINGS = "activation", "distribution", "v_min", "v_max"  # change what weights mean, but no shape
@@ -47,6 +47,15 @@ def opened(init: Any, agent: Any = None, env: Any = None) -> Any:
         kept = {n: arrays[n] for n in [*sorted(used), *_counts(used, arrays).values()]}
         return Earlier(kept, _meanings(init.agent), (), Conventions.of(init.spec), is_policy=True)
     return init.best() if callable(getattr(init, "best", None)) else init
+
+
+def warn_if_spoilt(failure: str | None, is_trained: bool) -> None:
+    """Of a run that is given as `init`."""
+    if not is_trained:
+        cause = f"failed ({failure})" if failure else "stopped"
+        warn(f"init's weights are untrained: its run {cause} with only the checkpoint of step 0.")
+    elif failure:
+        warn(f"init's run has failed ({failure}), so its weights may be of no use.")
 
 
 def conventions_of(earlier: Any) -> Conventions:
@@ -120,6 +129,7 @@ def _of_a_run(run: Any, agents: Sequence[Agent]) -> Earlier:
     arrays = _of(state, [field for agent in agents for field in _fields(agent, state)])
     if not hasattr(run, "agent"):
         return Earlier(arrays, {}, (), conventions_of(run))
+    warn_if_spoilt(run.failure, run.state.steps > 0)
     return Earlier(arrays, _meanings(run.agent), _kinds(run.agent), conventions_of(run))
 
 

@@ -1,6 +1,7 @@
 """Learning curves."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -30,25 +31,40 @@ def draw_all(each: list[Traces], path: Any, ax: Any, smooth: int, statistic: Any
     smooth = whole("smooth", smooth)
     if statistic not in (known := ("mean", "iqm")):
         raise unknown("statistic", statistic, known)
-    envs = len(each[0].by_env())
-    axes = canvas.panels(len(each) * envs, path, ax)
-    for i, traces in enumerate(each):
-        _draw(traces, axes[i * envs : (i + 1) * envs], ax is not None, smooth, statistic)
+    drawn = list(map(_without_blanks, each))
+    axes = canvas.panels(sum(len(traces.by_env()) for traces in drawn), path, ax)
+    panels = iter(axes)
+    for full, traces in zip(each, drawn, strict=True):
+        names = dict(zip(map(id, full.items), full.names(), strict=True))
+        _draw(traces, names, panels, ax is not None, smooth, statistic)
+    _add_legends(axes)
     return canvas.finish(axes, path)
 
 
-def _draw(traces: Traces, axes: list[Any], is_given: bool, smooth: int, statistic: str) -> None:
+def _without_blanks(traces: Traces) -> Traces:
+    return traces._replace(items=[x for x in traces.items if not x.is_blank] or traces.items)
+
+
+def _draw(
+    traces: Traces,
+    names: dict[int, str],
+    panels: Iterator[Any],
+    is_given: bool,
+    smooth: int,
+    statistic: str,
+) -> None:
+    """`names` are by the id of each trace, also of those that only other panels have."""
     from matplotlib import ticker
 
     summary = mean_and_band if statistic == "mean" else _iqm_and_band
-    traces = traces._replace(
-        items=[t._replace(values=_smoothed(t.values, smooth)) for t in traces.items]
-    )
-    envs = traces.by_env()
-    names = dict(zip(map(id, traces.items), traces.names(), strict=True))
     colours = list(dict.fromkeys(names.values()))
+    smoothed = [t._replace(values=_smoothed(t.values, smooth)) for t in traces.items]
+    names = {id(new): names[id(old)] for old, new in zip(traces.items, smoothed, strict=True)}
+    traces = traces._replace(items=smoothed)
+    envs = traces.by_env()
     crowded = len(colours) > _MOST_COLOURS
-    for panel, (env, items) in zip(axes, envs.items(), strict=True):
+    for env, items in envs.items():
+        panel = next(panels)
         shown = traces.ranked(items)[:_HIGHLIGHTED] if crowded else items
         for trace in shown:
             # One colour for a config in every panel. On the user's own axes, their next colour.
@@ -74,12 +90,24 @@ def _draw(traces: Traces, axes: list[Any], is_given: bool, smooth: int, statisti
         panel.set_xlim(left=0)
         panel.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
         panel.grid(alpha=0.3)
-        is_news = crowded or panel is axes[0] or len(items) != len(colours)
-        if is_news and (entries := len(panel.get_legend_handles_labels()[0])):
+
+
+def _add_legends(axes: list[Any]) -> None:
+    """On the panel with the most curves, and on any other that this legend does not explain."""
+
+    def entries(panel: Any) -> set[tuple[str, str]]:
+        handles = panel.get_legend_handles_labels()[0]
+        return {
+            (line.get_label(), str(line.get_color())) for line in panel.lines if line in handles
+        }
+
+    fullest = max(axes, key=lambda panel: len(entries(panel)))
+    for panel in axes:
+        if entries(panel) - (set() if panel is fullest else entries(fullest)):
             # A long legend would hide curves.
             below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "frameon": False}
-            columns = 2 if len(axes) == 1 else 1
-            panel.legend(fontsize="small", **(below | {"ncols": columns} if entries > 4 else {}))
+            below["ncols"] = 2 if len(axes) == 1 else 1
+            panel.legend(fontsize="small", **(below if len(entries(panel)) > 4 else {}))
 
 
 def _curve(panel: Any, trace: Trace, name: str, colour: str | None, summary: Any) -> None:

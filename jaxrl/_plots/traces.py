@@ -1,12 +1,12 @@
 """Learning curves in the form that figures are drawn from."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxrl._describe import labels
-from jaxrl._describe.labels import RETURN
+from jaxrl._describe.labels import ESTIMATE, RETURN
 from jaxrl._utils.errors import ConfigError, unknown
 
 FEWEST_SEEDS = 5  # for an interval
@@ -21,6 +21,7 @@ class Trace(NamedTuple):
     steps: np.ndarray
     values: np.ndarray  # (seed, point)
     complete: bool  # False if it was dropped or interrupted before the end of its budget
+    is_blank: bool = False  # has no values, and not by failing: it does not log the quantity, say
 
     @property
     def finals(self) -> np.ndarray:
@@ -66,14 +67,27 @@ class Traces(NamedTuple):
         return sorted(items, key=rank)
 
 
-def choose(metric: str | None, names: Iterable[str], has_returns: bool) -> str:
-    """`metric`, if it is among `names`. By default the return, or with no env a held-out loss."""
+def choose(
+    metric: str | None,
+    names: Iterable[str],
+    has_returns: bool,
+    runs: Mapping[str, int] | None = None,
+) -> str:
+    """`metric`, if it is among `names`. By default the return, or with no env a held-out loss.
+
+    `runs` says how many log each, so that the default is one that all have.
+    """
     known = [RETURN, *names] if has_returns else list(names)
     if metric is not None and metric not in known:
         raise unknown("metric", metric, known)
     if metric is not None or has_returns or not known:
         return metric or RETURN
-    return max(known, key=lambda n: (n.startswith("held_out_"), n.endswith("loss"), "critic" in n))
+
+    def rank(name: str) -> tuple[int, ...]:
+        count = runs[name] if runs and name != ESTIMATE else 0  # An estimate has no curve.
+        return count, name.startswith("held_out_"), name.endswith("loss"), "critic" in name
+
+    return max(known, key=rank)
 
 
 def split(table: Any, configs: list[dict[str, Any]], by: str) -> dict[Any, Any]:

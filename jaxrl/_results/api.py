@@ -138,7 +138,7 @@ class Results:
             format: "markdown" or "latex".
             metric: What to show, if not the return or, with no env, `estimated_return`.
             statistic: "mean", with Student's 95% interval, or "iqm", with `stats.interval`.
-            digits: After the decimal point. By default, each cell has four significant ones.
+            digits: After the decimal point. By default, a column's largest score has four digits.
         """
         statistic = getattr(statistic, "__name__", statistic)
         if format not in list(markup.FORMATS):

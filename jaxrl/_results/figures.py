@@ -45,7 +45,9 @@ class Figure:
             axes = {name: x for name, x in config.items() if name not in hidden}
             members = list(row.members.values())
             complete = all(member.status in _OVER for member in members)
-            items.append(Trace(source, config["env"], axes, *_aligned(members, quantity), complete))
+            steps, values = _aligned(members, quantity)
+            is_blank = any(x.status == FINISHED for x in members) and np.isnan(values).all()
+            items.append(Trace(source, config["env"], axes, steps, values, complete, is_blank))
         return Traces(quantity, items)
 
 
@@ -79,7 +81,11 @@ def quantities(rows: list[Row]) -> list[str]:
 def quantity_of(rows: list[Row], metric: str | None) -> str:
     has_returns = any(row.has_env for row in rows)
     known = [name for name in quantities(rows) if name != RETURN]
-    return choose(metric and labels.metric_column(metric), known, has_returns)
+    runs = None
+    if metric is None and not has_returns:
+        logs = [member.logs for row in rows for member in row.members.values()]
+        runs = {name: sum(np.isfinite(x.get(name)).any() for x in logs) for name in known}
+    return choose(metric and labels.metric_column(metric), known, has_returns, runs)
 
 
 def _aligned(members: list[Member], name: str) -> tuple[np.ndarray, np.ndarray]:

@@ -4,7 +4,6 @@ import contextlib
 import glob
 import os
 import re
-import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 
 from jaxrl._describe import labels
 from jaxrl._describe.labels import ESTIMATE, RETURN
-from jaxrl._loop.eval_schedule import EvalSchedule
+from jaxrl._loading.stops import has_stopped
 from jaxrl._results import settings
 from jaxrl._results.members import FAILED, FINISHED, UNFINISHED, Curves, Member, Part
 from jaxrl._results.settings import Config
@@ -99,7 +98,7 @@ def read(folder: Folder, record: dict[str, Any], known: dict[str, list[Config]])
     for number, (row, column) in places.items():
         member = table.member(row, record["seeds"][column], configs[row], number in failed)
         members[row, column] = _with_last_log(member, *last_logs.get(number, (None, {})))
-    return parts(folder.name, record, configs, members)
+    return [x._replace(is_stored=True) for x in parts(folder.name, record, configs, members)]
 
 
 class _Table:
@@ -133,25 +132,14 @@ class _Table:
         evaluations, logs = (Curves.of(steps, names, x[rows]) for names, x in self._kinds)
         end = int(steps.max(initial=0))
         is_blank = end not in evaluations.steps[-1:] and end not in logs.steps[-1:]
-        if not is_blank and self._has_stopped(evaluations, steps, config):
+        returns = evaluations.get(RETURN)
+        if not is_blank and has_stopped(self._record, row, evaluations.steps, returns, steps):
             status = FINISHED
         elif has_failed or (end == config.end and is_blank):
             status = FAILED
         else:
             status = FINISHED if end == config.end else UNFINISHED
         return Member(status, end if status == FINISHED else config.end, evaluations, logs)
-
-    def _has_stopped(self, evaluations: Curves, steps: np.ndarray, config: Config) -> bool:
-        """At `stop_at`. The evaluation that an interruption adds does not stop a run."""
-        if (goal := config.settings["stop_at"]) is None:
-            return False
-        reached = evaluations.steps[evaluations.get(RETURN) >= np.float32(goal)]
-        budgets = [*config.settings["earlier_steps"], config.settings["steps"]]
-        size = int(np.gcd.reduce([config.end, *steps]))  # an iteration, or a multiple of it
-        source: Any = types.SimpleNamespace(steps_per_iteration=size, idle_iterations=0)
-        budgets = [max(budget, size) for budget in budgets]
-        schedule = EvalSchedule.make(source, budgets, self._record["num_evals"], 1, True)
-        return bool(np.isin(reached, schedule.eval_steps).any())
 
 
 def _numbers(folder: Folder) -> tuple[list[str], np.ndarray]:

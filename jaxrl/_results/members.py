@@ -63,3 +63,4 @@ class Part(NamedTuple):
     eval_episodes: int
     metric: str | None = None  # that a search has ranked by
     name: str = ""  # that the user has given it
+    is_stored: bool = False  # whether `source` is a folder

@@ -24,6 +24,8 @@ class Row(NamedTuple):
     axes: tuple[str, ...]
     members: dict[int, Member]  # by seed
     conflicts: dict[int, list[str]]  # by seed, the sources that disagree. The first counts.
+    end: int  # the step to which its budget is rounded
+    folder: str  # one that holds it, if any does
 
     @property
     def has_env(self) -> bool:
@@ -149,7 +151,8 @@ def _row(group: list[Part]) -> Row:
     names = [config.env_name for config in configs if config.env_name]
     env_name = min(names, default=settings.default_env_name(values))
     axes = max((config.axes for config in configs), key=lambda x: (len(x), x))
-    return Row(group[0].name, values, env_name, axes, members, conflicts)
+    folder = min((part.source for part in group if part.is_stored and part.members), default="")
+    return Row(group[0].name, values, env_name, axes, members, conflicts, configs[0].end, folder)
 
 
 def _seeds(group: list[Part]) -> Iterable[int]:

@@ -43,6 +43,24 @@ class Names:
         pairs = zip(found, self.configs, strict=True)
         return sorted({name for names, config in pairs for name in names if name not in config})
 
+    @property
+    def numbered(self) -> dict[str, str]:
+        """For each label that only a number tells from others, a folder that holds it.
+
+        The values of an axis have none, as they lie in one folder.
+        """
+        found: dict[str, str] = {}
+        for i, (row, config) in enumerate(zip(self._rows, self.configs, strict=True)):
+            texts = [labels.text(config)] if "variant" in config else []
+            for name, x in self._values[i].items():
+                if x != row.settings[name] and "#" in str(x) and name not in row.axes:
+                    is_in_task = self._is_of_task(i, name) and labels.value(x) in self.tasks[i]
+                    is_shown = is_in_task or config.get(name) == x
+                    texts += [labels.text({name.removeprefix("env."): x})] if is_shown else []
+            for text in texts if row.folder else ():
+                found.setdefault(text, row.folder)
+        return found
+
     def _is_of_task(self, i: int, name: str) -> bool:
         if self._by_env_name and ("env" not in self._axes or name in self._axes - {"env"}):
             return False

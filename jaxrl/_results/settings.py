@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl._describe.description import changes, has_own
 from jaxrl._describe.privacy import is_withheld, without_secrets
-from jaxrl._loading import legacy
+from jaxrl._loading import legacy, objects
 from jaxrl._loop.problem import place
 
 Settings = dict[str, Any]  # hashable values, by the names that a sweep's axes have
@@ -193,6 +193,8 @@ def _flattened(node: Any, name: str) -> Settings:
     # The keywords with which a user's function has made an env need not be its fields.
     fields = node.get("keywords", {}).get("dict", {}) | node["traced"] | node["static"]
     kind = str(node.get("type") or node["env"])
+    if "type" in node and not node.get("own"):  # A later release may have added fields.
+        fields = objects.defaults(kind) | fields
     if kind == "Partial" and not (fields["args"] or fields["keywords"]["dict"]):
         # A traced field holds a function in this.
         return _flattened(fields["function"] | {"jaxpr": node.get("jaxpr")}, name)

@@ -193,13 +193,23 @@ class Folder:
         try:
             record = files.parsed(self.record_file.read_text("utf-8"))
         except (FileNotFoundError, NotADirectoryError):
-            hint = " Open a policy's file with jaxrl.load_policy." if self.path.is_file() else ""
-            raise ConfigError(f"{self.name} holds no run: it has no run.json.{hint}") from None
+            raise ConfigError(f"{self.name} holds no run{self._instead()}") from None
         except (OSError, ValueError) as error:
             raise ConfigError(f"{self.record_file} cannot be read ({error}).") from error
         files.check_version(self.record_file, record, "run", VERSION)
         self._record = privacy.restored(record, self.path)
         return dict(self._record)
+
+    def _instead(self) -> str:
+        """What is there in place of a run."""
+        if below := sorted(file.parent.name for file in self.path.glob("*/run.json")):
+            some = ", ".join(os.path.join(self.name, name) for name in below[:4])
+            return (
+                f" itself, but folders in it do: {some}{', ...' * (len(below) > 4)}. Name one. "
+                f"`jaxrl table {shlex.quote(self.name)}` or jaxrl.results compares them all."
+            )
+        hint = " Open a policy's file with jaxrl.load_policy." if self.path.is_file() else ""
+        return f": it has no run.json.{hint}"
 
     def write(self, record: dict[str, Any]) -> None:
         for leftover in self.path.glob(".?*.partial"):  # of a process that was killed

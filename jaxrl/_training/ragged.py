@@ -1,8 +1,10 @@
 """Lays the curves of a sweep's members side by side, though some are shorter or missing."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from jaxrl._utils.errors import ConfigError
+from jaxrl._utils.errors import ConfigError, warn
 from jaxrl._utils.leaves import Arrays
 
 
@@ -43,6 +45,27 @@ def ranked(scores: np.ma.MaskedArray, ties: np.ndarray | None = None) -> np.ndar
     """Rows of (config, seed), best first: by how many seeds have a value, then by their mean."""
     keys = [-np.ma.filled(scores.mean(axis=1), -np.inf), -scores.count(axis=1)]
     return np.lexsort(keys if ties is None else [-ties, *keys])
+
+
+def competing(ended: np.ndarray) -> np.ndarray:
+    """Shaped (config, 1). A config of which a seed has ended is not compared with one half-way."""
+    return np.asarray(ended.any(axis=1, keepdims=True) | ~ended.any())
+
+
+def best(finals: np.ndarray, failed: np.ndarray, ended: np.ndarray) -> tuple[int, int]:
+    """The index of the best config, and of its median seed. All are shaped (config, seed)."""
+    valid = np.ma.masked_array(finals, failed | ~competing(ended) | ~np.isfinite(finals))
+    row = int(ranked(valid)[0])
+    return row, median(valid[row])
+
+
+def warn_of_shard(shard: Sequence[int] | None) -> None:
+    """Where the best of a shard might be taken for that of its sweep."""
+    if shard and shard[1] > 1:
+        warn(
+            f"This is the best of shard {shard[0]}/{shard[1]} only. `jaxrl table` or jaxrl.results "
+            "compares all the shards."
+        )
 
 
 def median(scores: np.ma.MaskedArray) -> int:

@@ -179,6 +179,8 @@ def reported(result: Any, logs: bool) -> tuple[np.ndarray, dict[str, np.ndarray]
 def curve(result: Any, metric: str | None, has_returns: bool) -> tuple[str, np.ndarray, np.ndarray]:
     """The name, steps and values of one quantity."""
     evaluated = reported(result, False)[1]
-    name = traces.choose(metric, [*result.metrics, *list(evaluated)[1:]], has_returns)
+    metrics = {} if has_returns or metric else result.metrics
+    runs = {name: np.isfinite(x).any(axis=-1).sum() for name, x in metrics.items()}
+    name = traces.choose(metric, [*result.metrics, *list(evaluated)[1:]], has_returns, runs)
     steps, columns = reported(result, name not in evaluated)
     return name, steps, columns[name]

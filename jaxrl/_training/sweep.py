@@ -16,7 +16,7 @@ from jaxrl._describe import labels
 from jaxrl._describe.description import describe
 from jaxrl._describe.labels import ESTIMATE, RETURN
 from jaxrl._evaluation.evaluate import scored
-from jaxrl._evaluation.fitted_q import estimate_return
+from jaxrl._evaluation.fitted_q import estimate_returns
 from jaxrl._loop.problem import place
 from jaxrl._plots import curves, traces
 from jaxrl._plots.traces import Trace, Traces, last
@@ -127,22 +127,35 @@ class Sweep:
     def __repr__(self) -> str:
         name, rows = self._summary()
         lines = [f"  {mean:10.4g}  {config}  {note}".rstrip() for mean, _, config, note in rows]
-        more = [f"  and {len(self.configs) - _SHOWN} more"] if len(self.configs) > _SHOWN else []
-        return "\n".join([f"Sweep({self._title}). Mean final {name}:", *lines, *more])
+        more = [f"  and {len(rows) - _SHOWN} more"] if len(rows) > _SHOWN else []
+        return "\n".join([f"Sweep({self._title}). Mean final {name}:", *lines[:_SHOWN], *more])
 
     def _repr_html_(self) -> str:
         name, rows = self._summary()
         title = f"Sweep: {self._title}"
         some = "best" if self._returns_compare else "first"
-        title += f". The {some} {_SHOWN}:" if len(self.configs) > _SHOWN else ""
-        return labels.table(title, rows, [f"mean final {name}", "range over seeds", "config", ""])
+        title += f". The {some} {_SHOWN}:" if len(rows) > _SHOWN else ""
+        header = [f"mean final {name}", "range over seeds", "config", ""]
+        return labels.table(title, rows[:_SHOWN], header)
 
     @property
     def _title(self) -> str:
         return (
             f"{self._experiment.label}, {len(self.configs)} configs x {len(self.seeds)} seeds, "
             f"{self.steps.max(initial=0):,} steps{'' if self.finished else ', unfinished'}"
+            f"{self._shard}"
         )
+
+    @property
+    def _shard(self) -> str:
+        """The end of a title."""
+        return ", shard {}/{}".format(*self._experiment.shard) if self._experiment.shard else ""
+
+    @functools.cached_property
+    def _own(self) -> np.ndarray:
+        """(config, seed): False for the members of other shards."""
+        numbers = [member.number for member in self._experiment.own_members.values()]
+        return np.isin(np.arange(self.failed.size), numbers).reshape(self.failed.shape)
 
     @property
     def _has_returns(self) -> bool:
@@ -171,24 +184,23 @@ class Sweep:
         return {n: history.stops.get(i, max(history.returns)) for n, history, i in histories}
 
     @property
-    def _complete(self) -> Any:
-        """For each config, whether a seed of it has come to its end."""
-        ended = _ended(self._places, self.failed.size)
-        return np.reshape(ended, self.failed.shape).any(axis=1)
+    def _has_ended(self) -> np.ndarray:
+        """(config, seed)"""
+        return np.reshape(_ended(self._places, self.failed.size), self.failed.shape)
 
     def _summary(self) -> tuple[str, list[tuple[float, str, str, str]]]:
-        """For the best configs: the mean, the range, the name and the failures.
+        """For its own configs, best first: the mean, the range, the name and the failures.
 
-        Unless one return ranks them, they are the first: a low loss is no high return.
+        Unless one return ranks them, they keep their order: a low loss is no high return.
         """
         name, _, values = curve(self, None, self._has_returns)
         finals = np.ma.masked_invalid(last(values))
         rows = []
         order = ragged.ranked(finals) if self._returns_compare else np.arange(len(finals))
-        for row in order[:_SHOWN]:
+        for row in order[self._own.any(axis=1)[order]]:
             sound = finals[row].compressed()
             failures = self.failed[row].sum()
-            absent = len(self.seeds) - len(sound) - failures
+            absent = self._own[row].sum() - len(sound) - failures
             counts = {"failed": failures, "without a result": absent}
             note = ", ".join(f"{count} {what}" for what, count in counts.items() if count > 0)
             rows.append(
@@ -204,14 +216,16 @@ class Sweep:
     def _traces(self, metric: str | None) -> Traces:
         name, steps, values = curve(self, metric, self._has_returns)
         items = []
-        complete = self._complete
+        ended = self._has_ended
         for row, config in enumerate(self._experiment.plain_configs):
             problem = self._experiment.members[row * len(self.seeds)].problem
             end = ragged.length(steps[row], values[row])
             source = "" if "agent" in config else type(problem.agent).__name__
             env = config.get("env") or place(problem.simulator)
             points = steps[row, :end], values[row, :, :end]
-            items.append(Trace(source, env, config, *points, complete[row]))
+            is_sound = (ended[row] & ~self.failed[row]).any()
+            is_blank = (is_sound or not self._own[row].any()) and np.isnan(values[row]).all()
+            items.append(Trace(source, env, config, *points, ended[row].any(), is_blank))
         return Traces(name, items)
 
     def _run(self, number: int) -> Run:
@@ -247,12 +261,20 @@ class Sweep:
 
     @functools.cached_property
     def _estimates(self) -> np.ndarray:
-        stored = self.metrics.get(ESTIMATE, np.zeros((*self.failed.shape, 0)))[..., -1:]
-        if np.isfinite(stored).any():
-            return stored
-        if not isinstance(data := self._experiment.data, Dataset):
-            raise ConfigError(f"{ESTIMATE!r} needs a data set. Pass data= to sweep or to load.")
-        return self._objective(lambda run: estimate_return(run.policy, data))
+        """Those that are stored, and for the other members that compete, new ones."""
+        stored = self.metrics.get(ESTIMATE, np.zeros((*self.failed.shape, 0)))
+        estimates = np.array(last(stored))
+        is_missing = np.isnan(estimates) & ~self.failed & ragged.competing(self._has_ended)
+        if missing := [number for number in self._places if is_missing.flat[number]]:
+            if not isinstance(data := self._experiment.data, Dataset):
+                raise ConfigError(
+                    f"{ESTIMATE!r} needs a data set, as {len(missing):,} of the runs have stored "
+                    "none. Pass data= to sweep or to load."
+                )
+            tracing.afresh()
+            policies = (self._run(number).policy for number in missing)
+            estimates.flat[missing] = list(estimate_returns(policies, data))
+        return estimates[..., None]
 
     @functools.cached_property
     def _returns_in_one_env(self) -> np.ndarray:
@@ -277,11 +299,9 @@ class Sweep:
             )
         is_mixed = metric in (None, RETURN) and not self._returns_compare and self._has_returns
         objective = last(self._returns_in_one_env if is_mixed else self._objective(metric))
-        # Of an interrupted sweep, a config that has ended is not compared with one half-way.
-        behind = (~self._complete & self._complete.any())[:, None]
-        valid = np.ma.masked_array(objective, self.failed | behind | ~np.isfinite(objective))
-        row = int(ragged.ranked(valid)[0])
-        return row, self.seeds[ragged.median(valid[row])]
+        row, column = ragged.best(objective, self.failed, self._has_ended)
+        ragged.warn_of_shard(self._experiment.shard)
+        return row, self.seeds[column]
 
 
 def result_of(experiment: Experiment, snapshots: list[Snapshot]) -> Run | Sweep:

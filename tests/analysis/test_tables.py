@@ -18,9 +18,13 @@ from stored_files import STORED
 import jaxrl
 from jaxrl import ConfigError, envs, plots, stats
 from jaxrl._cli import main
+from jaxrl._describe.description import describe
+from jaxrl._loading import objects
 from jaxrl._results import settings
 from jaxrl._training import checkpointing, experiment
+from jaxrl._training import sweep as sweeps
 from jaxrl._training.grid import expand
+from jaxrl._training.run import curve
 from jaxrl.envs import probes
 
 BRIEF = {"steps": 16, "num_evals": 2, "num_logs": 4, "eval_episodes": 4}
@@ -144,7 +148,11 @@ def test_the_members_of_absent_shards_are_missing(sweep, tmp_path, seeds, held):
     part = jaxrl.resume(tmp_path / "part", agent=Fixed(), env=Noisy(), seeds=3)
     results = jaxrl.results(tmp_path)
     assert results.table() == jaxrl.results(part).table()
-    assert "(3 without a result)" in repr(part)
+    assert "shard 0/3" in repr(part)
+    assert len(repr(part).splitlines()) == 1 + len({number // 3 for number in held})
+    assert not re.search("nan|without", repr(part))
+    with pytest.warns(UserWarning, match="best of shard 0/3 only"):
+        part.best()
     wanted = np.where(np.isin(np.arange(12), held).reshape(4, 3).T, sweep.scores(), np.nan)
     np.testing.assert_array_equal(results.scores(), wanted)
     cell = cells(results)["Fixed, action=0.3"]["Noisy(best=3)"]
@@ -371,7 +379,7 @@ def test_an_estimate_is_the_score_with_no_env_and_is_never_a_return(sweep, folde
     offline["configs"] = {"list": [{"dict": {"action": x}} for x in range(4)]}
     stored = jaxrl.results(copy(folder, tmp_path / "new", rows, **offline))
     assert stored.scores().tolist() == sweep.scores().tolist()
-    assert list(cells(stored)["Fixed, action=0"]) == ["data alone: estimated_return"]
+    assert list(cells(stored)["Fixed, action=0"]) == ["Estimated return"]
     assert stored.to_frame().estimated_return.tolist() == sweep.scores().T.ravel().tolist()
     both = jaxrl.results(stored, sweep)
     assert "does not compare with returns" in both.table()
@@ -403,6 +411,63 @@ def test_a_sweep_with_no_env_estimates_unless_it_has_stored_estimates(tmp_path):
     assert jaxrl.results(stored).scores().tolist() == [[7]]
     run = dataclasses.replace(loaded.run(0, 0), metrics={n: x[0, 0] for n, x in metrics.items()})
     assert jaxrl.results(run).scores().tolist() == [[7]]
+
+
+def test_members_with_no_stored_estimate_get_one(sweep, monkeypatch):
+    stored = np.full((4, 3, 1), 1, np.float32)
+    stored[2] = np.nan
+    some = dataclasses.replace(sweep, metrics={"estimated_return": stored})
+    with pytest.raises(ConfigError, match="3 of the runs have stored none"):
+        some.best("estimated_return")
+    data = jaxrl.data.collect("random", probes.Bandit(), steps=8)
+    monkeypatch.setitem(vars(sweep._experiment), "data", data)
+    monkeypatch.setattr(sweeps, "estimate_returns", lambda policies, _: (2 for _ in policies))
+    assert some._best("estimated_return")[0] == 2
+    assert some._estimates.sum() == 9 + 3 * 2
+
+
+def test_a_caption_has_the_steps_trained_and_a_column_one_precision(folder, tmp_path):
+    def rows(table):
+        return table.assign(**{"return": table["return"] / 10 ** (table.config // 2)})
+
+    results = jaxrl.results(copy(folder, tmp_path / "a", rows, steps=17))
+    assert "after 16 steps" in results.table()
+    column = " ".join(row["Noisy(best=3)"] for row in cells(results).values())
+    assert len({len(x) for x in re.findall(r"\.(\d+)", column)}) == 1
+
+
+def test_a_note_names_a_folder_for_each_numbered_label(folder, tmp_path):
+    for name in "12":
+        copy(folder, tmp_path / f"from-{name}", init=f"sha256:{name}")
+    results = jaxrl.results(tmp_path)
+    note = repr(results).splitlines()[-1]
+    assert re.fullmatch(r"By folder: init=#1 is in from-\d; init=#2 is in from-\d\.", note)
+    (tmp_path / "from-2" / "metrics.csv").write_text("config,seed,step,return\n")
+    number = re.search(r"#(\d) is in from-2", note)[1]
+    row = cells(jaxrl.results(tmp_path))[f"Fixed, action=0.3, init=#{number}"]
+    assert row["Noisy(best=3)"] == "3 unfinished"
+
+
+@pytest.mark.parametrize("name", ["sweep-1", "sweep-2"])
+def test_a_field_that_was_added_since_counts_as_its_default(name, tmp_path):
+    agent = json.loads((STORED / name / "run.json").read_text())["agent"]
+    today = describe(objects.build(agent))
+    assert today != agent
+    both = jaxrl.results(STORED / name, copy(STORED / name, tmp_path / "a", agent=today))
+    assert both.table() == jaxrl.results(STORED / name).table()
+
+
+def test_a_panel_has_the_runs_that_log_its_metric_and_a_figure_one_legend(tmp_path):
+    configs = [{"agent": Fixed()}, {"agent": Fragile()}]
+    sweep = jaxrl.sweep(env=Noisy(), configs=configs, out=tmp_path / "a", **BRIEF)
+    for source in sweep, jaxrl.results(tmp_path):
+        panels = source.plot(tmp_path / "a.png", metric=["loss", "progress", "return"])
+        assert [line.get_label() for line in panels[0].lines] == ["Fragile"]
+        assert panels[0].lines[0].get_color() == panels[1].lines[1].get_color()
+        assert [panel.get_legend() is not None for panel in panels] == [False, True, False]
+    assert curve(sweep, None, has_returns=False)[0] != "loss"  # which only one logs
+    offline = copy(tmp_path / "a", tmp_path / "b", env=None, env_names=None)
+    assert plots.curves(offline, path=tmp_path / "a.png").get_ylabel() != "Loss"
 
 
 def test_a_search_gives_its_winners_test(tmp_path):

@@ -13,6 +13,7 @@ from jaxrl import ConfigError, agents, envs
 from jaxrl._cli import importing, main, names
 from jaxrl._describe.description import describe
 from jaxrl._loading import lent, objects
+from jaxrl._loop import warm_start
 
 CODE = """from __future__ import annotations
 
@@ -157,6 +158,11 @@ def test_a_subclass_has_the_preset_and_an_instance_stays(called):
     assert (found["agent"], found["steps"]) == (agents.PPO(learning_rate=0.123, epochs=1), steps)
 
 
+def test_a_missing_preset_is_told_once(called, capsys):
+    called("sweep ppo,mine.py:Wide mine.py:Walk")
+    assert capsys.readouterr().err.count("has no preset") == 1
+
+
 def test_parameters_reach_a_function_its_env_and_wrappers():
     env = names.env("mine.py:costly", {"weight": 3.0, "speed": 0.7, "frame_stack": 2})
     assert (env.env.cost(-1.0), env.env.speed, env.observation_space.shape) == (3, 0.7, (2,))
@@ -185,7 +191,7 @@ def test_files_of_one_name_get_their_own_siblings():
 
 @pytest.mark.parametrize("stem", ["optax", "colorsys", "jaxrl", "__main__"])
 def test_a_file_named_like_a_module_does_not_hide_it(stem):
-    write(f"own/{stem}.py", f"{CODE}\nimport {stem}\nhome = {stem}.__file__")
+    write(f"own/{stem}.py", f"{CODE}\nimport {stem}\nhome = str(vars({stem}).get('__file__'))")
     assert names.agent(f"own/{stem}.py:Drift").__name__ == "Drift"
     assert str(Path.cwd()) not in importing.find(f"own/{stem}.py:home")
 
@@ -208,6 +214,10 @@ def test_a_file_in_a_package_is_that_module():
     ("command", "message"),
     [
         ("train mien.py:Drift", "Unknown file 'mien.py'. Did you mean 'mine.py'"),
+        ("train no/mine.py:Drift", "there is no .py file in"),
+        ("train ./mine:Drift", "needs its .py: ./mine.py:Drift"),
+        ("train ppo own/mine:Walk", "needs its .py: own/mine.py:Walk"),
+        ("train ppo arm.xml", "envs.from_mjcf('arm.xml', reward=...)"),
         ("train mine.py:Drfit", "Did you mean 'Drift'"),
         ("train mine.py", "Write mine.py:Name, with one of: Shape, Walk, Drift"),
         ("train mine.py:Walk", "is the class Walk, which is no Agent"),
@@ -340,6 +350,81 @@ def test_two_functions_that_a_folder_cannot_tell_apart_are_not_guessed():
     both = {name: names.env(f"robots.py:{name}", {}) for name in "ab"}
     with lent.lending(both), pytest.raises(ConfigError, match="cannot tell apart"):
         objects.rebuilt(describe(both["b"]))
+
+
+ROBOT = """from pathlib import Path
+from jaxrl import envs
+
+Path("puck.xml").write_text(
+    '<mujoco><worldbody><body><joint name="x" type="slide" axis="1 0 0"/><geom size=".1"/></body>'
+    '</worldbody><actuator><motor joint="x" ctrlrange="-1 1"/></actuator></mujoco>'
+)
+
+def puck(weight=1.0):
+    return envs.from_mjcf("puck.xml", reward=lambda data, _: weight, max_episode_steps=2)
+"""
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("wrappers", [{}, {"randomize": {"gravity": (1, 2)}, "frame_stack": 2}])
+def test_a_robot_gets_its_stored_values_and_keywords(wrappers):
+    write("robot.py", ROBOT)
+    params = {"weight": 3.0, "mass_scale": 2.0, "substeps": 2}
+    stored = describe(names.env("robot.py:puck", params | wrappers))
+    axis = {"list": [{"dict": {"env": stored}}]}
+    with lent.lending({"puck": names.maker("robot.py:puck", jaxrl.Env)}):
+        assert describe(objects.reopen("configs", axis, None, "a")) == axis
+
+
+@pytest.mark.full
+def test_every_command_opens_a_robots_sweep(capsys):
+    write("robot.py", ROBOT)
+    train = f"ppo robot.py:puck --num-envs 2 --rollout-length 4 --num-minibatches 1 {BRIEF}"
+    grid = "--env-params weight=3 --grid env.mass_scale=1,2"
+    assert run(f"sweep {train} --steps 8 {grid} --out s") == 0
+    capsys.readouterr()
+    assert run("eval s") == 2
+    assert "--env FILE.py:NAME" in capsys.readouterr().err
+    assert run("eval s --env robot.py:puck --episodes 2") == 0
+    assert capsys.readouterr().out.split()[-1] == "6.00"
+    assert run("export s p.npz --env robot.py:puck") == 0
+    assert run("resume s --steps 16 --env robot.py:puck") == 0
+    assert "jaxrl:" not in capsys.readouterr().err
+    assert run(f"train {train} --steps 8 --env-params weight=3 --init s") == 0
+
+
+@pytest.mark.filterwarnings("always:This is the best")
+def test_a_shard_is_not_taken_for_its_sweep(capsys):
+    both = "mine.py:Drift mine.py:Walk --steps 8"
+    own = "--agent mine.py:Drift --env mine.py:Walk"
+    assert run(f"train {both} --seeds 4 --shard 1/2 --out study/1 {BRIEF}") == 0
+    printed = capsys.readouterr().out
+    assert "shard 1/2" in printed
+    assert [f"seed {seed}" in printed for seed in range(4)] == [False, False, True, True]
+    for command in f"eval study/1 {own} --episodes 2", f"export study/1 p.npz {own}":
+        assert run(command) == 0
+        assert "best of shard 1/2 only" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="best of shard 1/2 only"):
+        warm_start.opened("study/1")
+    for command in "eval", "resume", f"train {both} --init":
+        assert run(f"{command} study") == 2
+        assert "study/1. Name one. `jaxrl table study`" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:.*has failed")
+def test_a_failure_reaches_the_exit_status_and_init():
+    write("bad.py", "import mine\nwalk = mine.Walk(cost=lambda x: 1e9 * x)")
+    both = f"mine.py:Drift bad.py:walk --steps 16 {BRIEF}"
+    assert run(f"sweep {both} --grid rate=0,1e38") == 0
+    assert run(f"sweep {both} --rate 1e38 --grid env.speed=0,0.1 --out all") == 1
+    with pytest.raises(ConfigError, match="Every member of all has failed"):
+        warm_start.opened("all")
+    assert run(f"train {both} --rate 1e38 --out one") == 1
+    agent = names.agent("mine.py:Drift")()
+    loaded = jaxrl.load("one", agent=agent, env=names.env("bad.py:walk", {}))
+    for init in "one", loaded:
+        with pytest.warns(UserWarning, match="weights are untrained: its run failed"):
+            warm_start.weights_of(warm_start.opened(init), agent)
 
 
 REGISTERS = """from pathlib import Path
