@@ -197,7 +197,7 @@ class Sweep:
         finals = np.ma.masked_invalid(last(values))
         rows = []
         order = ragged.ranked(finals) if self._returns_compare else np.arange(len(finals))
-        for row in order[self._own.any(axis=1)[order]]:
+        for row in order[self._own[order].any(axis=1)]:
             sound = finals[row].compressed()
             failures = self.failed[row].sum()
             absent = self._own[row].sum() - len(sound) - failures
