@@ -6,7 +6,6 @@ import itertools
 import shutil
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 import jaxrl
@@ -35,10 +34,11 @@ class _Faulty(envs.Wrapper):
         return obs, state, reward + jnp.log(1.5 - abs(obs[0])), *ends
 
 
-@row("debug-nan", "The same, until it has traced a NaN, with compiling", "Until it stops without")
+@row(
+    "debug-nan", "`debug=True`, until it has traced a NaN, a second time", "Until it stops without"
+)
 def _nan() -> Sides:
     def fail(debug: bool) -> None:
-        jax.clear_caches()
         with contextlib.suppress(jaxrl.NonFiniteError):
             env = _Faulty(env=envs.make("CartPole-v1"))
             jaxrl.train(agents.PPO(), env, steps=400_000, debug=debug, **BRIEF)
