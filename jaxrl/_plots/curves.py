@@ -11,6 +11,7 @@ from jaxrl._plots import canvas
 from jaxrl._plots.traces import FEWEST_SEEDS, Trace, Traces, band_name, mean_and_band
 from jaxrl._utils.errors import ConfigError, unknown, whole
 
+_WIDEST = 20  # characters of a legend that fits within one of several panels
 _MOST_COLOURS = 10
 _HIGHLIGHTED = 3  # where there are more curves than colours
 
@@ -85,8 +86,9 @@ def _draw(
         band = band_name(t.values for t in shown)
         if statistic == "iqm":
             band = band.replace("mean", "IQM").replace("Student's", "bootstrap")
+        band = band.replace(" or ", "\nor ")
         window = f", smoothed over {smooth} points" * (smooth > 1)
-        panel.set_ylabel(canvas.title(traces.quantity) + window + band)
+        panel.set_ylabel(canvas.title(traces.quantity) + window + band, fontsize="small")
         panel.set_xlim(left=0)
         panel.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
         panel.grid(alpha=0.3)
@@ -107,7 +109,8 @@ def _add_legends(axes: list[Any]) -> None:
             # A long legend would hide curves.
             below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "frameon": False}
             below["ncols"] = 2 if len(axes) == 1 else 1
-            panel.legend(fontsize="small", **(below if len(entries(panel)) > 4 else {}))
+            is_wide = len(axes) > 1 and max(len(name) for name, _ in entries(panel)) > _WIDEST
+            panel.legend(fontsize="small", **(below if is_wide or len(entries(panel)) > 4 else {}))
 
 
 def _curve(panel: Any, trace: Trace, name: str, colour: str | None, summary: Any) -> None:
