@@ -334,7 +334,7 @@ def test_an_env_is_known_by_its_family(env, family):
 
 
 def test_weights_that_another_activation_would_misread_are_refused():
-    state = types.SimpleNamespace(agent=scrambled(DQN(), DISCRETE))
-    earlier = types.SimpleNamespace(agent=DQN(activation="tanh"), state=state)
+    state = types.SimpleNamespace(agent=scrambled(DQN(), DISCRETE), steps=1)
+    earlier = types.SimpleNamespace(agent=DQN(activation="tanh"), state=state, failure=None)
     with pytest.raises(jaxrl.ConfigError, match=r"trained with activation='tanh'.*'relu'"):
         warm_start.weights_of(earlier, DQN())
