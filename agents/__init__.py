@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from jaxrl.agents.dqn import DQN
     from jaxrl.agents.iql import IQL
     from jaxrl.agents.off_policy.crossq import CrossQ
+    from jaxrl.agents.off_policy.flashsac import FlashSAC
     from jaxrl.agents.off_policy.gail import GAIL
     from jaxrl.agents.off_policy.maxinfo import MaxInfo
     from jaxrl.agents.off_policy.mrq import MRQ
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from jaxrl.agents.on_policy.ppo_lagrangian import PPOLagrangian
     from jaxrl.agents.on_policy.pqn import PQN
     from jaxrl.agents.on_policy.recurrent_ppo import RecurrentPPO
+    from jaxrl.agents.on_policy.reppo import REPPO
     from jaxrl.agents.on_policy.rnd import RND
     from jaxrl.agents.on_policy.token_grpo import TokenGRPO
     from jaxrl.agents.ppo import PPO
@@ -57,6 +59,7 @@ __all__ = [
     "PPO",
     "PQN",
     "RAVL",
+    "REPPO",
     "RLPD",
     "RND",
     "SAC",
@@ -66,6 +69,7 @@ __all__ = [
     "TQC",
     "CaT",
     "CrossQ",
+    "FlashSAC",
     "Gumbel",
     "MaxInfo",
     "PPOLagrangian",

@@ -39,7 +39,7 @@ _SHARED: dict[str, tuple[dict[str, Any], str]] = {
     "epsilon_end": (_FRACTION, "Final epsilon."),
     "epsilon_fraction": ({"min": 1e-9}, "Fraction of the run over which epsilon is annealed."),
     "exploration_noise": ({"min": 0}, "Action noise's standard deviation."),
-    "noise": (_STATIC, "Colour of the exploration noise: white, or pink, which is correlated."),
+    "noise": (_STATIC, "Exploration noise: white, or pink or repeated, which are correlated."),
     "target_period": (_COUNT, "Updates per target update."),
     "target_noise": ({"min": 0}, "Standard deviation of the target policy smoothing noise."),
     "target_noise_clip": ({"min": 0}, "Clip of the target policy smoothing noise."),
@@ -47,6 +47,7 @@ _SHARED: dict[str, tuple[dict[str, Any], str]] = {
     "reward_shift": ({}, "Added to rewards, after scaling."),
     "inverse_temperature": ({"min": 0}, "Beta, on advantages. 0 clones."),
     "max_weight": ({"min": 1e-9}, "Clip of the advantage weights."),
+    "memory": (_STATIC, "Recurrent layer: gru, mingru, s5 or a module."),
     # Rollouts
     "num_envs": (_COUNT, "Parallel envs."),
     "rollout_length": (_COUNT, "Steps of each env in a rollout."),
@@ -73,5 +74,7 @@ _SHARED: dict[str, tuple[dict[str, Any], str]] = {
     "critic_network": (_STATIC, "The critic's torso, if unlike the actor's."),
     "critic_sizes": (_COUNT, "The critic's hidden_sizes, if unlike the actor's."),
     "num_atoms": (_COUNT, "Quantiles or bins of a distributional head."),
+    "v_min": ({}, "Lowest value that a categorical head represents."),
+    "v_max": ({}, "Highest value that a categorical head represents."),
     "layer_norm": (_STATIC, "LayerNorm in the default torsos of the value networks."),
 }

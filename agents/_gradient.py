@@ -59,7 +59,7 @@ class GradientAgent(Agent):
     weights: ClassVar[tuple[str, ...]] = ("params", "obs_normalizer")
     #: The hooks of an `Extension` that it can run. An extension that needs another is refused.
     extension_hooks: ClassVar[tuple[str, ...]] = ("observe", "rewards", "loss", "update")
-    #: The scalars in `params` whose gradients, if clipped, would be little more than a sign.
+    #: The parts of `params` that `max_grad_norm` spares. A clipped scalar is little but a sign.
     unclipped: ClassVar[tuple[str, ...]] = ("temperature",)
     _step: ClassVar[_stack.Step | None] = None  # while `learn` runs, if there are extensions
 

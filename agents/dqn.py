@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl import Clock, ConfigError, Discrete, Spec, field
+from jaxrl import Clock, Discrete, Spec, field
 from jaxrl.agents.base import ActOutput, AgentState, ReplayAgent, check_choice, shared
 from jaxrl.parts import actors, critics, losses, networks, schedules, targets
 from jaxrl.parts.distributional import HLGaussHead, QuantileHead, chosen_atoms
@@ -43,8 +43,8 @@ class DQN(ReplayAgent):
         default=None, static=True, help="Distributional head: hl_gauss, or quantile for QR-DQN."
     )
     num_atoms: int = shared("num_atoms", 50)
-    v_min: float = field(default=-100.0, help="Lowest value that HL-Gauss can represent.")
-    v_max: float = field(default=100.0, help="Highest value that HL-Gauss can represent.")
+    v_min: float = shared("v_min", -100.0)
+    v_max: float = shared("v_max", 100.0)
 
     tau: float = 1.0
     num_envs: int = 8
@@ -58,8 +58,7 @@ class DQN(ReplayAgent):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice(self, "distribution", None, "hl_gauss", "quantile")
-        if isinstance(width := self.v_max - self.v_min, float) and width <= 0:
-            raise ConfigError(f"v_min={self.v_min} must be below v_max={self.v_max}.")
+        HLGaussHead(self.v_min, self.v_max, self.num_atoms).check()
 
     def model(self, spec: Spec) -> critics.QNetwork:
         torso = self.make_torso(spec, layer_norm=self.layer_norm)

@@ -62,7 +62,13 @@ class PPO(GradientAgent):
     entropy_coef: float | Scheduled = shared("entropy_coef", 0.01)
     value_coef: float = field(default=0.5, min=0, help="Weight of the value loss.")
     normalize_reward: bool = field(default=True, static=True, help="Divide by the return's std.")
+    reward_scale: float = shared("reward_scale", 1.0, "Factor on rewards, once normalised.")
     normalize_advantage: bool = field(default=True, static=True, help="Standardise advantages.")
+    normalize_minibatch: bool = field(default=False, static=True, help="And in each minibatch.")
+    unroll_length: int | None = field(
+        default=None, static=True, min=1, help="Steps after which GAE bootstraps, as in Brax."
+    )
+    squash: bool = field(default=False, static=True, help="Box actions from a tanh Gaussian.")
 
     num_envs: int = shared("num_envs", 16)
     rollout_length: int = shared("rollout_length", 64)
@@ -88,12 +94,16 @@ class PPO(GradientAgent):
         if self.share_network and self.critic_network is not None:
             raise ConfigError("share_network=True leaves no critic_network. Set only one of them.")
 
+    @property
+    def needs_bounds(self) -> bool:  # type: ignore[override]
+        return self.squash
+
     def source(self) -> Rollouts:
         return self.extension_source(Rollouts.of(self))
 
     def model(self, spec: Spec) -> actors.ActorCritic:
         critic = None if self.share_network else self.make_torso(spec, self.critic_network)
-        return actors.ActorCritic(spec.action, self.make_torso(spec), critic)
+        return actors.ActorCritic(spec.action, self.make_torso(spec), critic, squash=self.squash)
 
     def predict(
         self, params: Params, spec: Spec, obs: Obs
@@ -139,6 +149,7 @@ class PPO(GradientAgent):
             scaler = state.reward_scaler.update(batch.reward, batch.done, self.gamma)
             state = state.replace(reward_scaler=scaler)
             batch = batch.replace(reward=scaler(batch.reward))
+        batch = batch.replace(reward=self.reward_scale * batch.reward)
         samples, explained = self.samples(state, batch)
         rows = samples, jnp.arange(len(jax.tree.leaves(samples)[0]))
         state, metrics = batches.epochs(key, step, state, rows, self.num_minibatches, self.epochs)
@@ -168,9 +179,16 @@ class PPO(GradientAgent):
         self, rollout: Rollout, value: jax.Array, next_value: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """The advantages, and what the critic is to learn."""
-        ends = rollout.terminated, rollout.truncated
+        ends = self.trace_ends(rollout)
         gae = losses.gae(rollout.reward, value, next_value, *ends, self.gamma, self.gae_lambda)
         return self.extended_advantages(gae), value + gae
+
+    def trace_ends(self, rollout: Rollout) -> tuple[jax.Array, jax.Array]:
+        """Where GAE's trace ends with no value, and where with the critic's."""
+        if self.unroll_length is None:
+            return rollout.terminated, rollout.truncated
+        is_last = jnp.arange(1, len(rollout.reward) + 1) % self.unroll_length == 0
+        return rollout.terminated, rollout.truncated | is_last[:, None]
 
     def extended_advantages(self, gae: jax.Array) -> jax.Array:
         """After the extensions' hooks, and standardised.
@@ -191,7 +209,8 @@ class PPO(GradientAgent):
         self, policy: "distrax.Distribution", value: jax.Array, sample: Sample, now: Now
     ) -> tuple[jax.Array, Metrics]:
         log_ratio = policy.log_prob(sample.action) - sample.log_prob
-        actor_loss, metrics = self.actor_loss(jnp.exp(log_ratio), sample.advantage, now)
+        advantage = standardize(sample.advantage) if self.normalize_minibatch else sample.advantage
+        actor_loss, metrics = self.actor_loss(jnp.exp(log_ratio), advantage, now)
         value_loss = optax.l2_loss(value, sample.target).mean()
         entropy = policy.entropy().mean()
         bonus = schedules.value(self.entropy_coef, *now) * entropy

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 
 from jaxrl import Box, Clock, ConfigError, Discrete, MultiDiscrete, Spec, field
@@ -17,7 +18,7 @@ from jaxrl.agents.base import (
     q_ensemble,
     shared,
 )
-from jaxrl.parts import actors, critics, losses, networks, targets
+from jaxrl.parts import actors, critics, losses, networks, optimizers, targets
 from jaxrl.parts.updates import Metrics, Obs, Params, apply_gradients, every, gradient
 from jaxrl.sources import Transitions
 
@@ -39,7 +40,12 @@ class SAC(ReplayAgent):
 
     temperature: float = shared("temperature", 0.2)
     learn_temperature: bool = field(default=True, static=True, help="Automatic entropy tuning.")
-    target_entropy: float | None = field(default=None, help="If None: -dim(A), or 0.5 log|A|.")
+    temperature_rate_factor: float = field(default=1.0, min=0, help="Factor on its learning rate.")
+    target_entropy: float | None = field(
+        default=None, help="If None: -dim(A) x target_entropy_scale, or 0.5 log|A|."
+    )
+    target_entropy_scale: float = field(default=1.0, help="For Box actions. Brax's is 0.5.")
+    weight_decay: float | None = field(default=None, min=0, help="AdamW's, if not optax's 1e-4.")
     reward_scale: float = shared("reward_scale", 1.0)
     reward_shift: float = shared("reward_shift", 0.0)
     policy_delay: int = shared("policy_delay", 1)
@@ -59,22 +65,37 @@ class SAC(ReplayAgent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice(self, "noise", "white", "pink")
+        check_choice(self, "noise", "white", "pink", "repeated")
+        if self.weight_decay is not None and self.optimizer != "adamw":
+            raise ConfigError("weight_decay is AdamW's. Set optimizer='adamw' too.")
 
     @property
     def pink_noise(self) -> bool:  # which `Replay.of` reads
         return self.noise == "pink"
 
+    @property
+    def repeated_noise(self) -> bool:
+        return self.noise == "repeated"
+
     def check(self, action_space: Box | Discrete | MultiDiscrete) -> None:
         super().check(action_space)
-        if self.pink_noise and not isinstance(action_space, Box):
-            raise ConfigError(f"noise='pink' needs Box actions, but these are {action_space}.")
+        if self.noise != "white" and not isinstance(action_space, Box):
+            raise ConfigError(
+                f"noise={self.noise!r} needs Box actions, but these are {action_space}."
+            )
 
     def actor(self, spec: Spec) -> actors.SoftActor:
         return actors.SoftActor(spec.action, self.make_torso(spec))
 
     def critic(self, spec: Spec) -> critics.Ensemble:
         return q_ensemble(self, spec)
+
+    def optimizer_of(self, part: str, rate: ArrayLike) -> optax.GradientTransformation:
+        if part == "temperature":
+            return super().optimizer_of(part, rate * self.temperature_rate_factor)
+        if self.weight_decay is None or part in self.unclipped:
+            return super().optimizer_of(part, rate)
+        return optimizers.build("adamw", rate, self.max_grad_norm, weight_decay=self.weight_decay)
 
     def init(self, key: jax.Array, spec: Spec) -> SACState:
         actor_key, critic_key = jax.random.split(key)
@@ -203,4 +224,4 @@ class SAC(ReplayAgent):
             return self.target_entropy
         if isinstance(spec.action, Discrete):
             return 0.5 * math.log(spec.action.n)
-        return -math.prod(spec.action.shape)
+        return -math.prod(spec.action.shape) * self.target_entropy_scale

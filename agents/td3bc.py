@@ -34,6 +34,7 @@ class TD3BC(OfflineAgent):
     target_noise: float = shared("target_noise", 0.2)
     target_noise_clip: float = shared("target_noise_clip", 0.5)
     policy_delay: int = shared("policy_delay", 2)
+    actor_rate_factor: float = field(default=1.0, min=0, help="Factor on the actor's rate.")
 
     action_spaces = (Box,)
 
@@ -63,6 +64,7 @@ class TD3BC(OfflineAgent):
         self, state: TD3BCState, batch: Transitions, key: jax.Array, clock: Clock
     ) -> tuple[TD3BCState, Metrics]:
         def update_actor(state: TD3BCState) -> tuple[TD3BCState, Metrics]:
+            optimizer = self.make_optimizer(rate * self.actor_rate_factor)
             state, metrics = minimize(
                 optimizer, self.actor_loss, state, batch, part="actor", key=key
             )
@@ -70,9 +72,9 @@ class TD3BC(OfflineAgent):
             least = jnp.minimum(state.least_error, replicas.mean(metrics["action_error"]))
             return state.replace(target_params=target, least_error=least), metrics
 
-        optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
+        rate = self.learning_rate_at(state, clock)
         state, metrics = minimize(
-            optimizer, self.critic_loss, state, batch, key, part="critic", key=key
+            self.make_optimizer(rate), self.critic_loss, state, batch, key, part="critic", key=key
         )
         state, actor_metrics = every(clock, self.policy_delay, update_actor, state)
         return state, metrics | actor_metrics

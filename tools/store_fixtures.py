@@ -55,6 +55,7 @@ TASKS: dict[str, tuple[str, dict[str, Any]]] = {
 VARIANTS: dict[str, dict[str, Any]] = {
     "dqn-prioritized": {"prioritized": True, "dueling": True, "normalize_obs": True},
     "recurrent_ppo-s5": {"memory": "s5", "share_network": True},
+    "recurrent_ppo-mingru": {"memory": "mingru", "optimizer": "muon", "squash": True},
     "iql-online": {"online": True},
     "ppo-wide": {"hidden_sizes": (48, 48)},  # the optimiser keeps large arrays apart
     "ppo_lagrangian-reload": {"optimistic": True},

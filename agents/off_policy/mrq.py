@@ -74,6 +74,9 @@ class MRQ(GradientAgent):
     encoder_rate_factor: float = field(default=1 / 3, min=0, help="Factor on the encoder's rate.")
     embedding_size: int = field(default=64, static=True, min=1, help="Width of both embeddings.")
     horizon: int = field(default=5, static=True, min=1, help="Steps that the model is unrolled.")
+    actor_activation: networks.Activation | None = field(
+        default=None, static=True, help="If unlike `activation`. The paper's is relu."
+    )
 
     num_envs: int = shared("num_envs", 1)
     buffer_size: int = shared("buffer_size", 100_000)
@@ -91,7 +94,12 @@ class MRQ(GradientAgent):
 
     action_spaces = (Box, Discrete)
     needs_bounds = True
+    unclipped = ("actor", "encoder")
     weights = ("params", "fixed", "target_params", "reward_size", "obs_normalizer")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        networks.check("mlp", self.actor_activation or self.activation)
 
     def source(self) -> Replay:
         return Replay.of(self, sequence_length=max(self.horizon, self.n_step))
@@ -104,7 +112,8 @@ class MRQ(GradientAgent):
 
     def actor(self, spec: Spec) -> nn.Sequential:
         size = _vector(spec, critics.dummy_action(spec)).shape[1]
-        return nn.Sequential([self.layers(), networks.dense(size, 0.1)])
+        layers = self.layers().clone(activation=self.actor_activation or self.activation)
+        return nn.Sequential([layers, networks.dense(size, 0.1)])
 
     def critic(self) -> critics.Ensemble:
         return critics.Ensemble(Discrete(1), 2, self.layers(*self.hidden_sizes[-1:]))
@@ -180,9 +189,9 @@ class MRQ(GradientAgent):
         rows = self.embed(state.fixed["encoder"], state, steps.obs), steps
         state, metrics = minimize(optimizer, self.critic_loss, state, *rows, keys[0], part="critic")
         state, actor_metrics = minimize(
-            optimizer, self.actor_loss, state, *rows, keys[1], part="actor"
+            self.optimizer_of("actor", rate), self.actor_loss, state, *rows, keys[1], part="actor"
         )
-        encoder_optimizer = self.make_optimizer(rate * self.encoder_rate_factor)
+        encoder_optimizer = self.optimizer_of("encoder", rate * self.encoder_rate_factor)
         state, model_metrics = minimize(
             encoder_optimizer, self.model_loss, state, batch, part="encoder", key=keys[2]
         )

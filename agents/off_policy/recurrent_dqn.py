@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl import ConfigError, Spec, field
-from jaxrl.agents.base import ActOutput
+from jaxrl.agents.base import ActOutput, shared
 from jaxrl.agents.dqn import DQN, DQNState
 from jaxrl.parts import actors, batches, critics, losses, networks, recurrent
 from jaxrl.parts.recurrent import Memory
@@ -22,7 +22,7 @@ class RecurrentDQN(DQN):
     >>> run = jaxrl.train(agents.RecurrentDQN(), envs.make("Recall"), steps=10_000)
     """
 
-    memory: Memory = field(default="gru", static=True, help="Recurrent layer: gru, s5 or a module.")
+    memory: Memory = shared("memory", "gru")
     memory_size: int = field(default=64, static=True, min=1, help="Size of the hidden state.")
     sequence_length: int = field(default=16, static=True, min=1, help="Steps, with the burn-in.")
     burn_in: int = field(default=4, static=True, min=0, help="Burn-in steps of the hidden state.")

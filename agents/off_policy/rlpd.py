@@ -1,10 +1,8 @@
 """Reinforcement Learning with Prior Data (Ball et al., 2023, arXiv:2302.02948)."""
 
-import math
-
 from jax.typing import ArrayLike
 
-from jaxrl import Box, Spec, field
+from jaxrl import field
 from jaxrl.agents.base import shared
 from jaxrl.agents.sac import SAC, SACState
 from jaxrl.sources import Mixed
@@ -19,9 +17,9 @@ class RLPD(SAC):
     """
 
     offline_share: float = shared("offline_share", 0.5)
-    target_entropy: float | None = field(default=None, help="If None: -dim(A) / 2, or 0.5 log|A|.")
     backup_entropy: bool = field(default=True, static=True, help="Entropy in the TD target.")
 
+    target_entropy_scale: float = 0.5
     num_critics: int = 10
     layer_norm: bool = True
     updates_per_step: float = 4.0
@@ -33,8 +31,3 @@ class RLPD(SAC):
 
     def backup_temperature(self, state: SACState) -> ArrayLike:
         return super().backup_temperature(state) if self.backup_entropy else 0.0
-
-    def wanted_entropy(self, spec: Spec) -> float:
-        if self.target_entropy is None and isinstance(spec.action, Box):
-            return -math.prod(spec.action.shape) / 2
-        return super().wanted_entropy(spec)

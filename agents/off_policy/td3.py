@@ -43,11 +43,15 @@ class TD3(ReplayAgent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice(self, "noise", "white", "pink")
+        check_choice(self, "noise", "white", "pink", "repeated")
 
     @property
     def pink_noise(self) -> bool:  # which `Replay.of` reads
         return self.noise == "pink"
+
+    @property
+    def repeated_noise(self) -> bool:
+        return self.noise == "repeated"
 
     def actor(self, spec: Spec) -> actors.DeterministicActor:
         return actors.DeterministicActor(spec.action, self.make_torso(spec))

@@ -30,13 +30,15 @@ class CRR(FineTuningAgent):
     num_actions: int = field(
         default=4, static=True, min=1, help="Sampled for a baseline. Box only."
     )
+    bounded_mean: bool = field(default=True, static=True, help="tanh on the mean. Box only.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice(self, "weighting", "exp", "binary")
 
-    def actor(self, spec: Spec) -> actors.BoundedActor:
-        return actors.BoundedActor(spec.action, self.make_torso(spec))
+    def actor(self, spec: Spec) -> actors.BoundedActor | actors.Actor:
+        kind = actors.BoundedActor if self.bounded_mean else actors.Actor
+        return kind(spec.action, self.make_torso(spec))
 
     def init(self, key: jax.Array, spec: Spec) -> ActorCriticState:
         actor_key, critic_key = jax.random.split(key)

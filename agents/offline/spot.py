@@ -6,10 +6,10 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl import Clock, Spec, field
+from jaxrl import Clock, ConfigError, Spec, field
 from jaxrl.agents.base import FineTuningAgent
 from jaxrl.agents.td3bc import TD3BC, TD3BCState
-from jaxrl.parts import critics, losses, networks
+from jaxrl.parts import actors, critics, losses, networks
 from jaxrl.parts.updates import Metrics, Obs, Params, minimize
 from jaxrl.sources import Transitions
 
@@ -27,15 +27,43 @@ class SPOT(TD3BC, FineTuningAgent):
         default=0.0, min=0, max=1, help="Linear annealing: the fraction of lambda lost by the end."
     )
     kl_weight: float = field(default=0.5, min=0, help="Weight of the KL in the VAE's loss.")
+    vae_sizes: tuple[int, ...] | None = field(
+        default=None, static=True, min=1, help="The VAE's hidden_sizes, if unlike the actor's."
+    )
+    vae_rate_factor: float = field(default=1.0, min=0, help="Factor on the VAE's rate.")
+    vae_steps: int | None = field(
+        default=None, static=True, min=0, help="If set, the VAE learns first, alone, for so long."
+    )
+    actor_dropout: float = field(
+        default=0.0, static=True, min=0, max=0.99, help="After each layer of an MLP."
+    )
 
     alpha: ClassVar[float] = 1.0  # type: ignore[misc]
     adaptive_alpha: ClassVar[bool] = False  # type: ignore[misc]
 
+    def actor(self, spec: Spec) -> actors.DeterministicActor:
+        actor = super().actor(spec)
+        if not self.actor_dropout:
+            return actor
+        if not isinstance(actor.torso, networks.MLP):
+            raise ConfigError(
+                f"actor_dropout={self.actor_dropout} is for an MLP, but the torso is a "
+                f"{type(actor.torso).__name__}. Set actor_dropout=0."
+            )
+        return actor.clone(torso=actor.torso.clone(dropout=self.actor_dropout))
+
+    def learning_rate_at(self, state: TD3BCState, clock: Clock) -> jax.Array:
+        """Actor and critics wait for the VAE at a rate of zero, since a branch would be slower."""
+        return super().learning_rate_at(state, clock) * (state.updates >= (self.vae_steps or 0))
+
     def vae(self, spec: Spec) -> tuple[critics.Ensemble, critics.Ensemble]:
         """The encoder of `(obs, action)`, and the decoder of `(obs, latent)`, twice as long."""
         size = math.prod(spec.action.shape)
-        joint = networks.MLP(self.hidden_sizes, self.activation, dtype=self.dtype)
-        encoder = critics.Ensemble(spec.action, 1, self.make_torso(spec), joint, atoms=4 * size)
+        sizes = self.vae_sizes or self.hidden_sizes
+        joint = networks.MLP(sizes, self.activation, dtype=self.dtype)
+        torso = self.make_torso(spec)
+        torso = torso.clone(hidden_sizes=sizes) if isinstance(self.network, str) else torso
+        encoder = critics.Ensemble(spec.action, 1, torso, joint, atoms=4 * size)
         return encoder, encoder.clone(atoms=size)
 
     def init(self, key: jax.Array, spec: Spec) -> TD3BCState:
@@ -72,7 +100,8 @@ class SPOT(TD3BC, FineTuningAgent):
             return loss, {"vae_loss": loss}
 
         keys = jax.random.split(key, 3)
-        rate = self.learning_rate_at(state, clock)
+        rate = self.vae_rate_factor * super().learning_rate_at(state, clock)
+        rate *= self.vae_steps is None or state.updates < self.vae_steps
         state, metrics = minimize(self.make_optimizer(rate), vae_loss, state, part="vae", key=key)
         weight = self.density_weight * (1 - self.density_decay * clock.progress)
         batch = batch.replace(extras=(weight, keys[1]))  # for `actor_loss`

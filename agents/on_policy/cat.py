@@ -57,7 +57,7 @@ class CaT(PPO):
         # the lowest of them for ever, or the agent would seek violations to escape them.
         lowest = state.lowest_reward
         lowest = state.reward_scaler(lowest) if self.normalize_reward else lowest
-        worst = lowest / jnp.maximum(1 - self.gamma, 1e-3)
+        worst = self.reward_scale * lowest / jnp.maximum(1 - self.gamma, 1e-3)
         ending = rollout.info["ending"]
         reward = (1 - ending) * rollout.reward + ending * worst
         return super().samples(state, rollout.replace(reward=reward))
@@ -65,7 +65,7 @@ class CaT(PPO):
     def targets(
         self, rollout: Rollout, value: jax.Array, next_value: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        ends = rollout.terminated, rollout.truncated
+        ends = self.trace_ends(rollout)
         gamma = self.gamma * (1 - rollout.info["ending"])
         gae = losses.gae(rollout.reward, value, next_value, *ends, gamma, self.gae_lambda)
         return self.extended_advantages(gae), value + gae

@@ -44,7 +44,7 @@ class MAPPO(PPO):
     share_network: ClassVar[bool] = False  # type: ignore[misc]
 
     def model(self, spec: Spec) -> CentralActorCritic:  # type: ignore[override]
-        actor = actors.Actor(spec.action, self.make_torso(spec))
+        actor = actors.Actor(spec.action, self.make_torso(spec), squash=self.squash)
         return CentralActorCritic(actor, self.make_torso(spec, self.critic_network))
 
     def init_params(self, key: jax.Array, spec: Spec) -> Params:

@@ -1,4 +1,4 @@
-"""Recurrent PPO: a GRU, or a resettable S5 layer (Lu et al., 2023, arXiv:2303.03982)."""
+"""Recurrent PPO: a GRU, a MinGRU, or a resettable S5 (Lu et al., 2023, arXiv:2303.03982)."""
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl import ConfigError, Spec, field
-from jaxrl.agents.base import ActOutput
+from jaxrl.agents.base import ActOutput, shared
 from jaxrl.agents.ppo import PPO, PPOState, Sample
 from jaxrl.parts import batches, losses, networks, recurrent
 from jaxrl.parts.recurrent import Memory
@@ -34,7 +34,7 @@ class RecurrentPPO(PPO):
     >>> run = jaxrl.train(agents.RecurrentPPO(memory="s5"), envs.make("Recall"), steps=50_000)
     """
 
-    memory: Memory = field(default="gru", static=True, help="Recurrent layer: gru, s5 or a module.")
+    memory: Memory = shared("memory", "gru")
     memory_size: int = field(default=64, static=True, min=1, help="Size of the hidden state.")
 
     learning_rate: float | Scheduled = 3e-3
@@ -60,7 +60,7 @@ class RecurrentPPO(PPO):
             else (feedforward.actor, feedforward.critic)
         )
         layers = tuple(recurrent.layer(self.memory) for _ in torsos)
-        return recurrent.RecurrentActorCritic(spec.action, torsos, layers)
+        return recurrent.RecurrentActorCritic(spec.action, torsos, layers, squash=self.squash)
 
     def init_memory(self, state: Any, batch_size: int) -> jax.Array:
         return jnp.zeros((batch_size, 2 - self.share_network, self.memory_size), jnp.float32)

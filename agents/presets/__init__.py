@@ -5,11 +5,11 @@ matches applies, so exact names come first and "*" last. "mujoco" stands for tho
 or EnvPool, and "atari" for games with four 84x84 frames.
 "d4rl/<task>" and "d4rl/locomotion" stand for the names of D4RL's and
 Minari's data sets, and for their envs in Gymnasium. A table holds `steps` and the fields that
-differ from the defaults. If it is `like` another, it holds only what differs from that. DPO, MDPO
-and MAPPO have no file, and take PPO's, less the fields that they lack.
+differ from the defaults. If it is `like` another, it holds only what differs from that. "none"
+stands for None. DPO, MDPO and MAPPO have no file, and take PPO's, less the fields that they lack.
 
-`<agent>.accelerator.toml` has the sizes that others have published for GPUs and TPUs. There,
-PPO's `critic_sizes` stands for an MLP.
+`<agent>.accelerator.toml` has the settings that others have published, for GPUs and TPUs. There,
+PPO's `critic_sizes` stands for an MLP. A CPU's table may be like "accelerator:<title>".
 """
 
 import fnmatch
@@ -63,9 +63,9 @@ def preset(
 ) -> Preset:
     """Tuned settings for an env or its name; with no entry for it, the defaults for its kind.
 
-    Brax, Playground and MuJoCo have two. `hardware="cpu"` is sized for a few cores, and
-    "accelerator" has the published sizes and budgets, whose scores are unmeasured here. "auto"
-    chooses between such a pair by JAX's backend, which it then starts.
+    Brax, Playground, MuJoCo, Atari and D4RL have two. `hardware="cpu"` is sized for an hour at most
+    on two cores, and "accelerator" has the published settings, whose scores are unmeasured here.
+    "auto" chooses between such a pair by JAX's backend, which it then starts.
 
     `agent` may also be your subclass of a built-in agent. It gets that agent's preset, but for the
     fields to which it gives a default of its own.
@@ -108,7 +108,8 @@ def _settings(
     if (kind := _kind(learner)) is None:
         return {}, None
     name = _name_of(env)
-    values = _entry(_tables_for(kind, name, hardware), name)
+    tables = _tables_for(kind, name, hardware)
+    values = tables.get(_title(tables, name) or "", {})
     steps = values.pop("steps")
     values.pop({"dpo": "clip", "mdpo": "clip", "mappo": "share_network"}.get(kind, ""), None)
     if "critic_sizes" in values and not hasattr(agent_class(kind), "critic_sizes"):
@@ -153,19 +154,20 @@ def _title(tables: dict[str, dict[str, Any]], name: str) -> str | None:
     return None
 
 
-def _entry(tables: dict[str, dict[str, Any]], name: str) -> dict[str, Any]:
-    table = tables.get(_title(tables, name) or "", {})
-    while "like" in table:
-        like = tables[table.pop("like")]
-        table = like | table
-    return table
-
-
 def _letters(name: Any) -> str:
     return re.sub(r"[-+_]", "", str(name).lower())  # as in TD3+BC
 
 
 def _tables(agent: str, suffix: str = "") -> dict[str, dict[str, Any]]:
+    """By title, each with what it takes from others."""
+
+    def whole(title: str) -> dict[str, Any]:
+        if title.startswith("accelerator:"):
+            return _tables(agent, ".accelerator")[title.removeprefix("accelerator:")]
+        own = {name: None if x == "none" else x for name, x in tables[title].items()}
+        return (whole(like) if (like := own.pop("like", None)) else {}) | own
+
     agent = "ppo" if agent in ("dpo", "mdpo", "mappo") else agent
     file = resources.files(__name__) / f"{agent}{suffix}.toml"
-    return tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
+    tables = tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
+    return {title: whole(title) for title in tables}

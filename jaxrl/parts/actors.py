@@ -4,7 +4,9 @@ Their torsos get no privileged entry of an observation. A critic's does. Their d
 no probability to an action that the observation's "action_mask" forbids.
 """
 
+import dataclasses
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
@@ -58,18 +60,23 @@ def masked(values: jax.Array, allowed: jax.Array | None) -> jax.Array:
 class PolicyHead(nn.Module):
     """Features to a distribution over actions: categorical, or Gaussian with a learned log std.
 
+    With `squash`, box actions have a `SquashedNormal`, whose std depends on the state as in Brax.
+
     >>> head, features = actors.PolicyHead(spec.action), jnp.ones((8, 16))
     >>> entropy = head.apply(head.init(key, features), features).entropy()
     """
 
     action_space: Space
+    squash: bool = dataclasses.field(default=False, kw_only=True)
 
     @nn.compact
     def __call__(
         self, features: jax.Array, mask: jax.Array | None = None
     ) -> "distrax.Distribution":
         space = self.action_space
-
+        if isinstance(space, Box) and self.squash:
+            mean, raw_std = jnp.unstack(_outputs(features, 2, *space.shape), axis=1)
+            return SquashedNormal(mean, jnp.log(nn.softplus(raw_std) + 1e-3))
         if isinstance(space, Box):
             mean = _outputs(features, *space.shape)
             log_std = self.param(
@@ -92,12 +99,13 @@ class Actor(Network):
 
     action_space: Space
     torso: nn.Module
+    squash: bool = dataclasses.field(default=False, kw_only=True)
 
     @nn.compact
     def __call__(self, obs: Any) -> "distrax.Distribution":
-        space = self.action_space
+        head = PolicyHead(self.action_space, squash=self.squash, name="policy")
         features = features_of(self.torso, unprivileged(obs))
-        return PolicyHead(space, name="policy")(features, masks.of_inputs(space, obs))
+        return head(features, masks.of_inputs(self.action_space, obs))
 
 
 class ActorCritic(Network):
@@ -112,6 +120,7 @@ class ActorCritic(Network):
     action_space: Space
     actor: nn.Module
     critic: nn.Module | None = None
+    squash: bool = dataclasses.field(default=False, kw_only=True)
 
     @nn.compact
     def __call__(self, obs: Any) -> tuple["distrax.Distribution", jax.Array]:
@@ -121,16 +130,19 @@ class ActorCritic(Network):
     @nn.nowrap
     def policy_and_features(self, obs: Any) -> tuple["distrax.Distribution", jax.Array]:
         """The distribution and the critic's features, for a subclass with other value heads."""
-        space = self.action_space
+        head = PolicyHead(self.action_space, squash=self.squash, name="policy")
         features = features_of(self.actor, unprivileged(obs))
-        policy = PolicyHead(space, name="policy")(features, masks.of_inputs(space, obs))
+        policy = head(features, masks.of_inputs(self.action_space, obs))
         if self.critic is not None:
             features = features_of(self.critic, obs)
         return policy, flat(features)
 
 
+@jax.tree_util.register_pytree_node_class
 class SquashedNormal:
     """tanh of independent Gaussians, for a batch: `mean` and `log_std` are shaped (batch, ...).
+
+    It is a pytree of those two.
 
     >>> zeros = jnp.zeros((1, 1))
     >>> print(actors.SquashedNormal(zeros, zeros).log_prob(zeros))
@@ -140,6 +152,13 @@ class SquashedNormal:
     def __init__(self, mean: jax.Array, log_std: jax.Array) -> None:
         self._mean = mean
         self._log_std = log_std
+
+    def tree_flatten(self) -> tuple[tuple[jax.Array, jax.Array], None]:
+        return (self._mean, self._log_std), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, arrays: tuple[jax.Array, jax.Array]) -> "SquashedNormal":
+        return cls(*arrays)
 
     def mode(self) -> jax.Array:
         """The squashed mean, which serves as the greedy action."""
@@ -169,6 +188,12 @@ class SquashedNormal:
         log_probs = jax.vmap(lambda x: self._log_prob(jnp.full_like(std, x), self._mean + std * x))
         return -(weights / weights.sum()) @ log_probs(points)
 
+    def kl_divergence(self, other: "SquashedNormal") -> jax.Array:
+        """KL(self || other), exactly: tanh is invertible, so it is that of the Gaussians."""
+        log_ratio = self._log_std - other._log_std
+        gap = (self._mean - other._mean) * jnp.exp(-other._log_std)
+        return flat((jnp.expm1(2 * log_ratio) + jnp.square(gap)) / 2 - log_ratio).sum(axis=1)
+
     def log_prob_before_tanh(self, raw: jax.Array) -> jax.Array:
         """The log-probability of the action `tanh(raw)`."""
         return self._log_prob((raw - self._mean) * jnp.exp(-self._log_std), raw)
@@ -179,8 +204,15 @@ class SquashedNormal:
         return flat(log_prob - log_slope).sum(axis=1)
 
 
+def _bounded(raw: jax.Array) -> jax.Array:
+    """Smoothly to [-5, 2], since a clip would lose the gradient. It starts near -0.6."""
+    return -5 + 7 * nn.sigmoid(raw + 0.5)
+
+
 class SoftActor(Network):
     """Maps a batch to a `SquashedNormal` whose std depends on the state, or to a categorical.
+
+    `log_std` maps the head's outputs to the log of that std.
 
     >>> model = actors.SoftActor(jaxrl.Box(-1, 1, (2,)), networks.MLP())
     >>> action, log_prob = model.apply(model.init(key, obs), obs).sample_and_log_prob(seed=key)
@@ -188,6 +220,7 @@ class SoftActor(Network):
 
     action_space: Space
     torso: nn.Module
+    log_std: Callable[[jax.Array], jax.Array] = dataclasses.field(default=_bounded, kw_only=True)
 
     @nn.compact
     def __call__(self, obs: Any) -> "SquashedNormal | distrax.Distribution":
@@ -197,8 +230,7 @@ class SoftActor(Network):
             logits = masked(_outputs(features, space.n), masks.of_inputs(space, obs))
             return _distributions().categorical(logits)
         mean, raw_std = jnp.unstack(_outputs(features, 2, *space.shape), axis=1)
-        # A smooth bound to [-5, 2], since a clip would lose the gradient. It starts near -0.6.
-        return SquashedNormal(mean, -5 + 7 * nn.sigmoid(raw_std + 0.5))
+        return SquashedNormal(mean, self.log_std(raw_std))
 
 
 class BoundedActor(Network):

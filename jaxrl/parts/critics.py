@@ -126,7 +126,7 @@ def init(model: nn.Module, key: jax.Array, spec: Spec) -> Params:
 
 def joint_features(torso: nn.Module, joint: nn.Module, obs: Any, action: jax.Array) -> jax.Array:
     """A row of features for each observation and box action, as `Ensemble` describes."""
-    if isinstance(torso, networks.MLP | networks.CNN | networks.Simba):
+    if isinstance(torso, networks.MLP | networks.CNN | networks.Simba | networks.InvertedResidual):
         return networks.flat(features_of(torso, (obs, networks.flat(action))))
     if _takes_two(torso):
         return networks.flat(features_of(torso, obs, action))

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from jaxrl._utils.errors import ConfigError
 from jaxrl.parts import critics
 from jaxrl.parts.updates import Metrics
 
@@ -21,10 +22,13 @@ __all__ = [
     "chosen_atoms",
     "histogram_mean",
     "hl_gauss",
+    "projected",
     "quantile_loss",
     "truncated",
     "two_hot",
 ]
+
+_MARGIN = 3  # bins, which are four of HL-Gauss's standard deviations
 
 
 def quantile_loss(quantiles: jax.Array, target: jax.Array, delta: ArrayLike = 1.0) -> jax.Array:
@@ -116,6 +120,23 @@ def two_hot(target: jax.Array, atoms: jax.Array) -> jax.Array:
     return jnp.diff(1 - passed, prepend=0, append=1)
 
 
+def projected(probs: jax.Array, values: jax.Array, atoms: jax.Array) -> jax.Array:
+    """C51's projection (Bellemare et al., 2017) of masses at `values` onto evenly spaced `atoms`.
+
+    Each is shared between its two neighbours, or goes to the nearest end. `probs` and `values` are
+    shaped (batch, mass), and the result (batch, atom).
+
+    >>> probs, values = jnp.array([[0.5, 0.5]]), jnp.array([[0.5, 9.0]])
+    >>> print(distributional.projected(probs, values, atoms=jnp.arange(3.0)))
+    [[0.25 0.25 0.5 ]]
+    """
+    chex.assert_equal_shape([probs, values])
+    place = jnp.clip((values - atoms[0]) / (atoms[1] - atoms[0]), 0, len(atoms) - 1)
+    # All pairs, since an accelerator would add the masses of a scatter in no fixed order.
+    index = jnp.arange(len(atoms), dtype=place.dtype)[None, None]
+    return jnp.einsum("bm,bma->ba", probs, jnp.maximum(1 - jnp.abs(place[..., None] - index), 0))
+
+
 def chosen_atoms(atoms: jax.Array, action: jax.Array) -> jax.Array:
     """Of `atoms` shaped (batch, action, atom), those of a batch of discrete actions.
 
@@ -147,7 +168,10 @@ class QuantileHead(NamedTuple):
 
 
 class HLGaussHead(NamedTuple):
-    """HL-Gauss's atoms: logits over even bins from `v_min` to `v_max`.
+    """HL-Gauss's atoms: logits over even bins, for values from `v_min` to `v_max`.
+
+    Three of the bins lie beyond each end. A Gaussian that the support cut short would have its mean
+    drawn inwards, and bootstrapping would multiply that error by the horizon.
 
     >>> print(distributional.HLGaussHead(0.0, 2.0, num_bins=2).mean(jnp.zeros((1, 2))))
     [1.]
@@ -159,7 +183,15 @@ class HLGaussHead(NamedTuple):
 
     def edges(self) -> jax.Array:
         """Of the bins."""
-        return jnp.linspace(self.v_min, self.v_max, self.num_bins + 1, dtype=jnp.float32)
+        within = max(self.num_bins - 2 * _MARGIN, 1)
+        margin = (self.v_max - self.v_min) * (self.num_bins - within) / (2 * within)
+        ends = self.v_min - margin, self.v_max + margin
+        return jnp.linspace(*ends, self.num_bins + 1, dtype=jnp.float32)
+
+    def check(self) -> None:
+        """Raise a `ConfigError` if the range is empty."""
+        if isinstance(width := self.v_max - self.v_min, float) and width <= 0:
+            raise ConfigError(f"v_min={self.v_min} must be below v_max={self.v_max}.")
 
     def mean(self, atoms: jax.Array) -> jax.Array:
         """The value that the atoms stand for."""

@@ -29,6 +29,7 @@ __all__ = [
     "MLP",
     "Activation",
     "BatchRenorm",
+    "InvertedResidual",
     "Network",
     "Simba",
     "Torso",
@@ -174,7 +175,8 @@ class MLP(nn.Module):
     """Dense layers over the flattened observation. The entries of a dict are concatenated.
 
     `dtype` is that of the arithmetic. Weights, and the features that it returns, are float32.
-    `batch_renorm` normalises the input and each layer's output, as in CrossQ.
+    `batch_renorm` normalises the input and each layer's output, as in CrossQ. `rms_norm` puts
+    RMSNorm before each activation, as in REPPO. `dropout` follows each activation.
 
     >>> model = networks.MLP(hidden_sizes=(32, 16), activation="relu")
     >>> model.apply(model.init(key, obs), obs).shape
@@ -186,16 +188,20 @@ class MLP(nn.Module):
     layer_norm: bool = False
     dtype: str = "float32"
     batch_renorm: bool = dataclasses.field(default=False, kw_only=True)
+    rms_norm: bool = dataclasses.field(default=False, kw_only=True)
+    dropout: float = dataclasses.field(default=0.0, kw_only=True)
 
     @nn.compact
     def __call__(self, obs: Any, train: bool = False) -> jax.Array:
         x = BatchRenorm()(_joined(obs), train) if self.batch_renorm else _joined(obs)
         # With biases of zero, LayerNorm would hide an input's scale, and pass no gradient at zero.
-        bias = nn.initializers.normal(0.1) if self.layer_norm else nn.initializers.zeros
+        is_normed = self.layer_norm or self.rms_norm
+        bias = nn.initializers.normal(0.1) if is_normed else nn.initializers.zeros
         for size in self.hidden_sizes:
             x = dense(size, bias_init=bias, dtype=self.dtype)(x)
-            x = _activate(x, self.activation, self.layer_norm)
+            x = _activate(nn.RMSNorm()(x) if self.rms_norm else x, self.activation, self.layer_norm)
             x = BatchRenorm()(x, train) if self.batch_renorm else x
+            x = nn.Dropout(self.dropout)(x, not train) if self.dropout else x
         return x.astype(jnp.float32)
 
 
@@ -224,6 +230,38 @@ class Simba(nn.Module):
             wide = dense(4 * size, dtype=self.dtype)(nn.LayerNorm()(x))
             x += dense(size, 1.0, dtype=self.dtype)(_activate(wide, self.activation, False))
         return nn.LayerNorm()(x).astype(jnp.float32)
+
+
+class InvertedResidual(nn.Module):
+    """FlashSAC's torso: BatchNorm, a linear layer, residual blocks with BatchNorm, an RMSNorm.
+
+    Each of `hidden_sizes` is the width of a block, which is four times as wide within. No linear
+    layer has a bias.
+
+    >>> model = networks.InvertedResidual(hidden_sizes=(32, 32))
+    >>> model.apply(model.init(key, obs), obs).shape
+    (8, 32)
+    """
+
+    hidden_sizes: tuple[int, ...] = (128, 128)
+    activation: Activation = "relu"
+    dtype: str = "float32"
+
+    @nn.compact
+    def __call__(self, obs: Any, train: bool = False) -> jax.Array:
+        def linear(x: jax.Array, size: int) -> jax.Array:
+            return dense(size, 1.0, use_bias=False, dtype=self.dtype)(x)
+
+        def normed(x: jax.Array) -> jax.Array:
+            return nn.BatchNorm(not train, use_fast_variance=False)(x)
+
+        activate = _function_of(self.activation)
+        x = normed(_joined(obs))
+        for before, size in zip((None, *self.hidden_sizes), self.hidden_sizes, strict=False):
+            x = x if size == before else linear(x, size)
+            wide = activate(normed(linear(x, 4 * size)))
+            x += activate(normed(linear(wide, size)))
+        return nn.RMSNorm()(x).astype(jnp.float32)
 
 
 class Pointer(nn.Module):

@@ -12,7 +12,7 @@ from jaxrl._core.spec import holds_quantities
 from jaxrl._utils.errors import unknown
 from jaxrl.parts import replicas
 
-__all__ = ["Moments", "ObsNormalizer", "RewardScaler", "RewardUnit", "standardize"]
+__all__ = ["Moments", "ObsNormalizer", "ReturnScaler", "RewardScaler", "RewardUnit", "standardize"]
 
 _CLIP = 10.0  # standard deviations
 _UNITS = ("rms", "returns", "raw")
@@ -133,18 +133,55 @@ class RewardScaler(Struct):
 
     def update(self, reward: jax.Array, done: jax.Array, gamma: ArrayLike) -> "RewardScaler":
         """Take in a rollout's rewards, shaped (time, env)."""
-
-        def step(
-            before: jax.Array, now: tuple[jax.Array, jax.Array]
-        ) -> tuple[jax.Array, jax.Array]:
-            discounted = gamma * before + now[0]
-            return jnp.where(now[1], 0, discounted), discounted
-
-        discounted, history = scans.recurrence(step, self.discounted, (reward, done))
+        discounted, history = _returns_so_far(self.discounted, reward, done, gamma)
         return RewardScaler(moments=self.moments.update(history), discounted=discounted)
 
     def __call__(self, reward: jax.Array) -> jax.Array:
         return jnp.clip(reward / self.moments.std, -_CLIP, _CLIP)
+
+
+class ReturnScaler(Struct):
+    """Scales rewards so that discounted returns lie within ±1, for a critic with a fixed support.
+
+    As in FlashSAC, the divisor is the largest discounted return so far, or five of its standard
+    deviations if that is more. No reward is clipped.
+
+    >>> reward, done = jnp.ones((2, 1)), jnp.zeros((2, 1), bool)
+    >>> print(normalizers.ReturnScaler.init(num_envs=1).update(reward, done, gamma=0.25)(1.0))
+    0.8
+    """
+
+    moments: Moments
+    largest: jax.Array
+    discounted: jax.Array  # each env's discounted return so far
+
+    @classmethod
+    def init(cls, num_envs: int) -> "ReturnScaler":
+        zeros = jnp.zeros(num_envs, jnp.float32)
+        return cls(moments=Moments.init(), largest=jnp.float32(0), discounted=zeros)
+
+    def update(self, reward: jax.Array, done: jax.Array, gamma: ArrayLike) -> "ReturnScaler":
+        """Take in a rollout's rewards, shaped (time, env)."""
+        discounted, history = _returns_so_far(self.discounted, reward, done, gamma)
+        largest = jnp.maximum(self.largest, replicas.maximum(jnp.abs(history).max()))
+        moments = self.moments.update(history)
+        return ReturnScaler(moments=moments, largest=largest, discounted=discounted)
+
+    def __call__(self, reward: jax.Array) -> jax.Array:
+        return reward / jnp.maximum(self.largest, 5 * self.moments.std)
+
+
+def _returns_so_far(
+    first: jax.Array, reward: jax.Array, done: jax.Array, gamma: ArrayLike
+) -> tuple[jax.Array, jax.Array]:
+    """What the next step goes on from, and each step's discounted sum of its episode's rewards."""
+
+    def step(before: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        discounted = gamma * before + now[0]
+        return jnp.where(now[1], 0, discounted), discounted
+
+    last, history = scans.recurrence(step, first, (reward, done))
+    return last, history
 
 
 class RewardUnit(Struct):

@@ -15,8 +15,9 @@ from jaxrl._kernels import adam, choice
 from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.parts import _norms, replicas
 from jaxrl.parts._layers import stateful
+from jaxrl.parts._layers.matrices import muon, unit_norm
 
-__all__ = ["Optimizer", "build", "check", "step"]
+__all__ = ["Optimizer", "build", "check", "step", "unit_norm"]
 
 #: A name, a function from a learning rate to an optimiser, or an instantiated optimiser, as in
 #: `PPO(optimizer=optax.adamw)`.
@@ -30,6 +31,7 @@ _epsilon = jax.make_user_context(1e-8)  # Adam's, unless an agent gives its own
 _NAMED: dict[str, Callable[..., optax.GradientTransformation]] = {
     "adam": functools.partial(optax.adam, **_ADAM),
     "adamw": functools.partial(optax.adamw, **_ADAM),
+    "muon": muon,
     "radam": functools.partial(optax.radam, eps_root=_TINY),
     "rmsprop": optax.rmsprop,
     "sgd": optax.sgd,
@@ -82,7 +84,8 @@ def _chained(
 ) -> optax.GradientTransformationExtraArgs:
     clip = optax.identity() if max_norm is None else _clip(max_norm)
     if isinstance(optimizer, str):
-        return _packed(optax.chain(clip, _NAMED[optimizer](learning_rate, **options)))
+        named = optax.chain(clip, _NAMED[optimizer](learning_rate, **options))
+        return named if optimizer == "muon" else _packed(named)  # Muon is not elementwise.
     if isinstance(optimizer, optax.GradientTransformation):
         return optax.chain(clip, optimizer)
     return optax.chain(clip, optimizer(learning_rate, **options))

@@ -4,6 +4,7 @@ A layer maps `(memory, x, start)` to `(outputs, memory after the last step)`. `m
 (batch, size) and is zero when blank, `x` is (time, batch, features), and `start` (time, batch).
 """
 
+import dataclasses
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -26,13 +27,14 @@ __all__ = [
     "GRU",
     "S5",
     "Memory",
+    "MinGRU",
     "RecurrentActorCritic",
     "RecurrentQNetwork",
     "layer",
     "linear_scan",
 ]
 
-#: "gru", "s5", or a Flax module that is called as those are: `RecurrentPPO(memory="s5")`.
+#: "gru", "mingru", "s5", or a Flax module that is called as those are: `RecurrentPPO(memory="s5")`.
 Memory = str | nn.Module
 
 
@@ -60,6 +62,44 @@ class GRU(nn.Module):
 
         memory, outputs = jax.lax.scan(step, memory, (inputs, start))
         return outputs, memory
+
+
+class MinGRU(nn.Module):
+    """Minimal GRUs (Feng et al., 2024) with highway outputs, as in PufferLib.
+
+    The gates see only the input, so a sequence takes one matmul and a parallel scan:
+
+        u, f, p = W x;   h <- (1 - sigmoid(f)) h + sigmoid(f) g(u);   y = lerp(x, h, sigmoid(p))
+
+    where g(u) is u + 1/2 if u >= 0, else sigmoid(u). `num_layers` of them share out the memory. An
+    input of another width goes through a linear layer first.
+
+    >>> inputs = jnp.zeros((2, 16)), jnp.ones((5, 2, 8)), jnp.zeros((5, 2), bool)
+    >>> layer = recurrent.MinGRU(num_layers=2)
+    >>> outputs, memory = layer.apply(layer.init(key, *inputs), *inputs)
+    """
+
+    num_layers: int = 1
+
+    @nn.compact
+    def __call__(self, memory: jax.Array, x: jax.Array, start: jax.Array) -> tuple[Any, Any]:
+        if self.num_layers < 1 or memory.shape[1] % self.num_layers:
+            raise ConfigError(
+                f"MinGRU's num_layers={self.num_layers} must be a positive divisor of "
+                f"memory_size={memory.shape[1]}."
+            )
+        size = memory.shape[1] // self.num_layers
+        if x.shape[2] != size:
+            x = _each_step(dense(size, 1.0, name="inputs"), x)
+        after = []
+        for first in jnp.split(memory, self.num_layers, axis=1):
+            u, f, p = jnp.split(_each_step(dense(3 * size, 1.0, use_bias=False), x), 3, axis=2)
+            candidate = jnp.where(u >= 0, u + 0.5, nn.sigmoid(u))
+            update = nn.sigmoid(f)
+            states = linear_scan(first, 1 - update, update * candidate, start)
+            x += nn.sigmoid(p) * (states - x)
+            after.append(states[-1])
+        return x, jnp.concatenate(after, axis=1)
 
 
 class S5(nn.Module):
@@ -103,7 +143,8 @@ def linear_scan(
 ) -> jax.Array:
     """Every h[t] = decay * (0 if start[t] else h[t - 1]) + drive[t], by a parallel scan.
 
-    `first` is h[-1]. A start is a decay of zero, which the operator carries along in its product.
+    `first` is h[-1]. `decay` is one vector, or shaped as `drive`. A start is a decay of zero, which
+    the operator carries along in its product.
 
     >>> first, start = jnp.zeros((1, 1)), jnp.array([[False], [False], [True]])
     >>> print(recurrent.linear_scan(first, jnp.array([0.5]), jnp.ones((3, 1, 1)), start).ravel())
@@ -113,7 +154,7 @@ def linear_scan(
     def join(early: tuple[Any, Any], late: tuple[Any, Any]) -> tuple[Any, Any]:
         return late[0] * early[0], late[0] * early[1] + late[1]
 
-    decay = jnp.where(start[:, :, None], 0, decay[None, None])
+    decay = jnp.where(start[:, :, None], 0, jnp.broadcast_to(decay, drive.shape))
     drive = jnp.concatenate([(decay[0] * first + drive[0])[None], drive[1:]])
     return jax.lax.associative_scan(join, (decay, drive))[1]
 
@@ -126,7 +167,7 @@ def layer(memory: Memory) -> nn.Module:
     """
     if isinstance(memory, nn.Module):
         return memory.clone(name=None)
-    kinds = {"gru": GRU, "s5": S5}
+    kinds = {"gru": GRU, "mingru": MinGRU, "s5": S5}
     if not isinstance(memory, str) or memory not in kinds:
         raise unknown("memory", memory, kinds)
     return kinds[memory]()
@@ -147,6 +188,7 @@ class RecurrentActorCritic(Network):
     action_space: Space
     torsos: tuple[nn.Module, ...]
     layers: tuple[nn.Module, ...]
+    squash: bool = dataclasses.field(default=False, kw_only=True)
 
     @nn.compact
     def __call__(
@@ -161,7 +203,7 @@ class RecurrentActorCritic(Network):
             features.append(batches.flatten(outputs))
             memories.append(after)
         mask = masks.of_inputs(self.action_space, obs)
-        policy = PolicyHead(self.action_space, name="policy")(features[0], mask)
+        policy = PolicyHead(self.action_space, squash=self.squash, name="policy")(features[0], mask)
         return policy, dense(1, 1.0, name="value")(features[-1])[:, 0], jnp.stack(memories, axis=1)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.flatten_util import ravel_pytree
 
-__all__ = ["count", "mean"]
+__all__ = ["count", "maximum", "mean"]
 
 # Devices, and the replicas that share one where there are fewer devices than replicas.
 _AXES = "devices", "replicas"
@@ -35,3 +35,11 @@ def mean(tree: Any) -> Any:
         return tree
     flat, unravel = ravel_pytree(tree)  # one exchange between devices, not one per leaf
     return unravel(jax.lax.pmean(flat, _AXES))
+
+
+def maximum(x: jax.Array) -> jax.Array:
+    """The largest of the replicas' values. It passes no gradient between them.
+
+    >>> largest = replicas.maximum(jnp.abs(obs).max())
+    """
+    return x if count() == 1 else jax.lax.pmax(jax.lax.stop_gradient(x), _AXES)

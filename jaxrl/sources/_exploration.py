@@ -10,6 +10,7 @@ from jaxrl._core import Agent, Spec, field
 from jaxrl._core.spec import random_actions
 
 _TIME_CONSTANTS = 0.25 * 4.0 ** np.arange(6)  # in steps
+_HOLDS = np.arange(1, 17)  # likewise
 
 
 class PinkNoise(Agent):
@@ -35,6 +36,31 @@ class PinkNoise(Agent):
         noise = parts.sum(axis=1) / len(_TIME_CONSTANTS) ** 0.5
         action = self.agent.explore(state, obs, noise.reshape(-1, *self.spec.action.shape))
         return action, {"noise": parts, "has_begun": jnp.ones(len(noise), bool)}, ()
+
+
+class RepeatedNoise(Agent):
+    """Calls `agent.explore` with Gaussian noise that is held for k steps, as FlashSAC does.
+
+    k follows a zeta distribution, P(k) ∝ 1 / k², up to 16. Each env draws its own.
+    """
+
+    agent: Any
+    spec: Spec = field(static=True)
+
+    def init_memory(self, state: Any, batch_size: int) -> Any:
+        shape = batch_size, int(np.prod(self.spec.action.shape))
+        return {"noise": jnp.zeros(shape, jnp.float32), "left": jnp.zeros(batch_size, jnp.int32)}
+
+    def act(self, state: Any, memory: Any, obs: Any, key: Any) -> tuple[jax.Array, Any, Any]:
+        noise_key, hold_key = jax.random.split(key)
+        is_due = memory["left"] == 0
+        bounds = np.float32(np.cumsum(_HOLDS**-2.0) / np.sum(_HOLDS**-2.0))[None, :-1]
+        repeats = jax.random.uniform(hold_key, (len(is_due), 1), jnp.float32) >= bounds
+        left = jnp.where(is_due, repeats.sum(axis=1, dtype=jnp.int32), memory["left"] - 1)
+        fresh = jax.random.normal(noise_key, memory["noise"].shape, jnp.float32)
+        noise = jnp.where(is_due[:, None], fresh, memory["noise"])
+        action = self.agent.explore(state, obs, noise.reshape(-1, *self.spec.action.shape))
+        return action, {"noise": noise, "left": left}, ()
 
 
 class WarmUp(Agent):

@@ -22,7 +22,7 @@ from jaxrl.sources._buffers.buffer import LARGEST_SIZE, OPTIONAL, ReplayBuffer
 from jaxrl.sources._collecting import resets
 from jaxrl.sources._collecting.collector import Collector, check_online, first_memory
 from jaxrl.sources._collecting.python_env import HostCollector
-from jaxrl.sources._exploration import PinkNoise, WarmUp
+from jaxrl.sources._exploration import PinkNoise, RepeatedNoise, WarmUp
 
 
 class ReplayState(Struct):
@@ -45,7 +45,8 @@ class Replay(Source):
 
     With `sequence_length`, the batches are `Sequences`. `store` says which of "extras", "info" and
     "memory" they carry. Extras belong to the agent's own actions, so with them no action is random.
-    With `pink_noise`, actions are `agent.explore(state, obs, noise)`, for noise of unit variance.
+    With `pink_noise` or `repeated_noise`, actions are `agent.explore(state, obs, noise)`, for noise
+    of unit variance.
 
     >>> source = sources.Replay(num_envs=8, buffer_size=50_000, batch_size=64, warmup_steps=1000)
     """
@@ -65,6 +66,7 @@ class Replay(Source):
     store: tuple[str, ...] = field(default=("info",), static=True)
     hindsight: bool = field(default=False, static=True)
     pink_noise: bool = field(default=False, static=True)
+    repeated_noise: bool = field(default=False, static=True)
     #: Whether its sequences are the steps of n-step samples, which extensions sum once shaped.
     _is_unsummed: bool = field(default=False, static=True)
     _phase: _Phase | None = field(default=None, static=True)
@@ -75,9 +77,11 @@ class Replay(Source):
         object.__setattr__(self, "store", store)
         if others := [name for name in store if name not in OPTIONAL]:
             raise unknown("thing to store", others[0], OPTIONAL)
-        if self.pink_noise and (unavailable := [name for name in store if name != "info"]):
+        if self.pink_noise and self.repeated_noise:
+            raise ConfigError("Set only one of pink_noise and repeated_noise.")
+        if self._noise and (unavailable := [name for name in store if name != "info"]):
             raise ConfigError(
-                f"Pink noise acts by `explore`, which leaves no {unavailable[0]} to store."
+                f"{self._noise} acts by `explore`, which leaves no {unavailable[0]} to store."
             )
         self._check_sizes(self.num_envs)
 
@@ -147,9 +151,9 @@ class Replay(Source):
                 "Replay a sequence_length, or store=('memory',)."
             )
 
-        if self.pink_noise:
+        if self._noise:
             if jax.tree.leaves(memory) or not hasattr(agent, "explore"):
-                raise ConfigError("Pink noise needs an agent with `explore`, and with no memory.")
+                raise ConfigError(f"{self._noise} needs an agent with `explore`, and no memory.")
             memory = first_memory(self._explorer(agent, env), agent_state, env, self.num_envs)
 
         def first_step() -> dict[str, Any]:
@@ -220,8 +224,15 @@ class Replay(Source):
         is_whole = self.sequence_length is not None
         return window if is_whole else _sequences.as_transitions(window, self.gamma), slots
 
+    @property
+    def _noise(self) -> str | None:
+        return (
+            "Pink noise" if self.pink_noise else "Repeated noise" if self.repeated_noise else None
+        )
+
     def _explorer(self, agent: Agent, env: Env) -> Agent:
-        return PinkNoise(agent=agent, spec=Spec.of(env)) if self.pink_noise else agent
+        kind = PinkNoise if self.pink_noise else RepeatedNoise
+        return kind(agent=agent, spec=Spec.of(env)) if self._noise else agent
 
     def _empty(self, env: Env, size: int, example: dict[str, Any]) -> ReplayBuffer:
         spec = Spec.of(env)

@@ -108,6 +108,17 @@ def mean_atom(agent, state, obs):
     return agent.critic(state.spec).apply(state.params["critic"], obs, action).mean(axis=(0, 2))
 
 
+def categorical_q(agent, state, obs):
+    action = agent.act(state, (), obs, None)[0]
+    q = agent.q_of(agent.critic(state.spec).apply(state.params["critic"], obs, action))
+    return q.mean(axis=0) / state.return_scaler(agent.v_max)
+
+
+def histogram_q(agent, state, obs):
+    action = agent.act(state, (), obs, None)[0]
+    return agent.head().mean(agent.outputs(state.params["critic"], state, obs, action)[0])
+
+
 def embedded_q(agent, state, obs):
     action, z = agent.act(state, (), obs, None)[0], agent.embed(state.fixed["encoder"], state, obs)
     action = action if action.ndim == 2 else jax.nn.one_hot(action, state.spec.action.n)
@@ -181,12 +192,24 @@ CASES = {
         remembered_value,
         RAW_VALUES,
     ),
+    "recurrent_ppo-mingru": Case(
+        agents.RecurrentPPO(
+            **ON_POLICY, clip=0.1, memory="mingru", memory_size=8, squash=True
+        ).replace(optimizer="muon", unroll_length=2, normalize_minibatch=True),
+        remembered_value,
+        RAW_VALUES,
+    ),
     "mappo": Case(agents.MAPPO(**ON_POLICY, clip=0.1), central_value, RAW_VALUES),
     "rnd": Case(
         agents.RND(**ON_POLICY, clip=0.1, intrinsic_coef=0.1, entropy_coef=0.01),
         state_value,
         RAW_VALUES,
         space=Discrete(2),
+    ),
+    "reppo": Case(
+        agents.REPPO(**ON_POLICY, target_entropy=-2.0, num_atoms=31, v_min=-15, v_max=15),
+        histogram_q,
+        RAW_VALUES | {"temperature": 0},
     ),
     "dpo": Case(agents.DPO(**ON_POLICY), state_value, RAW_VALUES),
     "mdpo": Case(agents.MDPO(**ON_POLICY), state_value, RAW_VALUES, space=Discrete(2)),
@@ -214,6 +237,11 @@ CASES = {
         agents.CrossQ(**WITH_NO_TAU, reward_shift=0.1, target_entropy=-2.0),
         q_of_policy,
         TRUE_REWARDS | {"temperature": 0},
+    ),
+    "flashsac": Case(
+        agents.FlashSAC(**REPLAY | {"hidden_sizes": (8,)}, target_entropy=-2.0, num_atoms=21),
+        categorical_q,
+        {"temperature": 0},
     ),
     "tqc": Case(
         agents.TQC(**SOFT, target_entropy=-2.0, num_atoms=4, dropped_atoms=1),
@@ -512,7 +540,9 @@ def variations(case):
     """For each traced field, the agent with that field halved."""
     agent = case.agent
     traced = [f.name for f in dataclasses.fields(agent) if f.metadata.get("pytree_node", True)]
-    factors = {n: 0.5 for n in traced if n not in (*case.unused, "surrogate", "extensions")}
+    # `target_entropy` overrides its scale. test_presets.py checks that, and AdamW's decay.
+    unused = *case.unused, "surrogate", "extensions", "target_entropy_scale", "weight_decay"
+    factors = {n: 0.5 for n in traced if n not in unused}
     if "target_gap" in factors:  # Adam sees little but the side of it that the gap is on.
         factors["target_gap"] = 0.0
     return {n: agent.replace(**{n: getattr(agent, n) * factor}) for n, factor in factors.items()}

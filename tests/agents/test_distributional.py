@@ -77,6 +77,13 @@ def test_qr_dqns_loss_is_rlaxs(dueling):
     assert_close(*both(state))
 
 
+@pytest.mark.parametrize("bins", [8, 50])
+def test_hl_gauss_is_unbiased_up_to_the_ends_of_its_range(bins):
+    head, target = distributional.HLGaussHead(-100.0, 0.0, bins), jnp.array([-100.0, -97, -50, 0])
+    mass = distributional.hl_gauss(target, head.edges())
+    assert_close(head.mean(jnp.log(mass + 1e-30)), target, atol=1 / bins)
+
+
 def test_targets_beyond_the_support_are_reported():
     agent = DQN(hidden_sizes=(8,), distribution="hl_gauss", v_min=-5, v_max=5)
     state, b = scrambled(agent, DISCRETE), batch_for(DISCRETE)

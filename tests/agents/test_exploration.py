@@ -57,7 +57,7 @@ def test_pink_noise_is_correlated_within_an_episode_and_leaves_the_policy_plain(
 
 
 def test_pink_noise_is_refused_where_it_cannot_act(no_compiling):
-    with pytest.raises(ConfigError, match="must be 'white' or 'pink'"):
+    with pytest.raises(ConfigError, match="must be 'white' or 'pink' or 'repeated'"):
         TD3(noise="red")
     with pytest.raises(ConfigError, match="no extras to store"):
         Replay.of(SAC(noise="pink"), store=("extras",))

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_close, collect
+from scipy.special import expit
 
 import jaxrl
 from jaxrl import ConfigError, envs
@@ -18,7 +19,7 @@ START[0] = True, False, False
 SMALL = RecurrentPPO(
     num_envs=4, rollout_length=7, num_minibatches=2, hidden_sizes=(8,), memory_size=8
 )
-kinds = pytest.mark.parametrize("kind", ["gru", "s5"])
+kinds = pytest.mark.parametrize("kind", ["gru", "mingru", "s5"])
 
 
 def test_the_parallel_scan_is_its_recurrence_across_resets():
@@ -56,6 +57,21 @@ def test_the_gru_is_flaxs():
     theirs["hn"]["bias"] = np.zeros(8, "f")
     expected = jax.jit(nn.GRUCell(8).apply)({"params": theirs}, MEMORY, X[0])[0]
     assert_close(jax.jit(layer.apply)(ours, MEMORY, X[:1], never)[1], expected)
+
+
+def test_each_mingru_layer_follows_its_equations():
+    layer, never = recurrent.MinGRU(num_layers=2), np.zeros((1, 3), bool)
+    x = X[0, :, :4]
+    params = jax.jit(layer.init)(jax.random.key(0), MEMORY, x[None], never)
+    found, after = jax.jit(layer.apply)(params, MEMORY, x[None], never), []
+    for h, weights in zip(np.split(MEMORY, 2, 1), params["params"].values(), strict=True):
+        u, f, p = np.split(x @ weights["kernel"], 3, 1)
+        h = (1 - expit(f)) * h + expit(f) * np.where(u >= 0, u + 0.5, expit(u))
+        x = expit(p) * h + (1 - expit(p)) * x
+        after.append(h)
+    assert_close(found, (x[None], np.hstack(after)))
+    with pytest.raises(ConfigError, match="divisor of memory_size=8"):
+        recurrent.MinGRU(num_layers=3).init(jax.random.key(0), MEMORY, X, START)
 
 
 def test_s5_starts_from_the_poles_of_hippo():

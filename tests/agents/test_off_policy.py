@@ -304,12 +304,10 @@ def test_a_field_that_defaults_to_none_takes_one_value():
 @pytest.mark.parametrize("name", agents.names())
 def test_every_preset_builds_and_names_an_env(name):
     for pattern in agents.presets._tables(name):
-        families = "mujoco", "atari", "simba", "wsrl", "locomotion/small"
+        families = "mujoco", "atari", "simba", "wsrl"
         families += "jumanji/TSP-v1", "pgx/connect_four"
-        assert (
-            "*" in pattern or pattern.startswith("d4rl/") or pattern in (*envs.names(), *families)
-        )
-        agent, steps = agents.preset(name, pattern)
+        assert "*" in pattern or "d4rl/" in pattern or pattern in (*envs.names(), *families)
+        agent, steps = agents.preset(name, pattern.split("|")[0])
         limit = 1 if name == "token_grpo" else 1000  # A completion is one step.
         source = agent.source().for_env(probes.Constant(max_episode_steps=limit))
         assert steps // source.steps_per_iteration > source.idle_iterations

@@ -286,6 +286,10 @@ def test_a_backup_without_entropy():
     assert of_actor.all()
 
 
+def published(agent, name):
+    return agents.preset(agent, name, hardware="accelerator")
+
+
 @pytest.mark.parametrize(
     ("name", "table"),
     [
@@ -301,16 +305,17 @@ def test_a_backup_without_entropy():
 def test_a_data_sets_name_finds_its_preset(name, table):
     for agent in "iql", "cql", "td3bc", "rlpd", "bc":
         assert agents.preset(agent, name) == agents.preset(agent, table)
-        assert (agents.preset(agent, name).steps > 10**5) == table.startswith("d4rl")
+        assert published(agent, name) == published(agent, table)
+        assert (published(agent, name).steps > 10**5) == table.startswith("d4rl")
 
 
 def test_the_d4rl_presets_are_the_references():
-    walking, maze = (agents.preset("cql", f"d4rl/{x}").agent for x in ("locomotion", "antmaze"))
+    walking, maze = (published("cql", f"d4rl/{x}").agent for x in ("locomotion", "antmaze"))
     assert (walking.hidden_sizes, walking.cloning_steps) == ((256,) * 3, 40_000)
     assert (maze.critic_sizes, maze.min_gap) == ((256,) * 5, -200)
-    assert not agents.preset("rlpd", "antmaze-umaze-v2").agent.backup_entropy
-    assert agents.preset("ravl", "walker2d-medium-v2").agent.termination == "walker2d"
-    assert agents.preset("rebrac", "halfcheetah-medium-v2").agent.actor_penalty == 0.001
+    assert not published("rlpd", "antmaze-umaze-v2").agent.backup_entropy
+    assert published("ravl", "walker2d-medium-v2").agent.termination == "walker2d"
+    assert published("rebrac", "halfcheetah-medium-v2").agent.actor_penalty == 0.001
 
 
 @full

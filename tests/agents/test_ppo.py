@@ -143,7 +143,6 @@ def test_the_rate_reaches_zero_at_the_horizon_and_stays():
 def test_every_preset_is_reachable_and_valid():
     for key, table in presets._tables("ppo").items():
         assert "*" in key or key in (*envs.names(), *presets._FAMILIES, "pgx/connect_four")
-        table = dict(presets._tables("ppo")[table["like"]] if "like" in table else table)
         steps = table.pop("steps")
         assert agents.preset("ppo", key.split("|")[-1].replace("*", "other")) == (
             PPO(**table),

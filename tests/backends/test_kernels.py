@@ -360,7 +360,7 @@ def test_a_data_parallel_run_agrees_with_xla():
         assert_close(run.state, jaxrl.train(agent, env, devices=2, **options).state)
 
 
-WITHOUT_SUCH_AN_MLP = "recurrent_ppo", "crossq", "poppy", "token_grpo"
+WITHOUT_SUCH_AN_MLP = "recurrent_ppo", "crossq", "flashsac", "reppo", "poppy", "token_grpo"
 
 
 @pytest.mark.full

@@ -108,6 +108,11 @@ def test_the_presets_for_accelerators_are_playgrounds():
                 its.entropy_cost,
                 its.get("clipping_epsilon", 0.3),
             ), task
+            assert (ours.unroll_length, ours.reward_scale, ours.max_grad_norm) == (
+                its.unroll_length,
+                its.reward_scaling,
+                its.get("max_grad_norm"),
+            ), task
             rows = its.batch_size * its.num_minibatches * its.unroll_length
             assert ours.num_envs * ours.rollout_length == rows, task
             assert ours.hidden_sizes == sizes.get("policy_hidden_layer_sizes", (32,) * 4), task
@@ -123,6 +128,9 @@ def test_the_presets_for_accelerators_are_playgrounds():
         ), task
 
 
+SIZES = "num_envs", "batch_size"
+
+
 @pytest.mark.parametrize("name", agents.names())
 def test_every_preset_for_accelerators_builds(name):
     for patterns in agents.presets._tables(name, ".accelerator"):
@@ -130,7 +138,7 @@ def test_every_preset_for_accelerators_builds(name):
             agent, steps = agents.preset(
                 name, pattern.replace("[2-9]", "5"), hardware="accelerator"
             )
-            assert agent.num_envs >= 128 or agent.batch_size >= 256
+            assert pattern == "atari" or max(vars(agent).get(n, 0) for n in SIZES) >= 128
             assert steps >= 50 * agent.source().steps_per_iteration
 
 

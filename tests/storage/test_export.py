@@ -240,6 +240,7 @@ def test_a_cnn_is_exported_to_onnx_and_refused_by_c(network, shape, tmp_path):
 
 RECURRENT = {
     "gru": (agents.RecurrentPPO(), VECTOR, TORQUES),
+    "mingru": (agents.RecurrentPPO(memory="mingru", squash=True), VECTOR, TORQUES),
     "s5": (agents.RecurrentPPO(memory="s5"), VECTOR, TORQUES),
     "dqn": (agents.RecurrentDQN(), VECTOR, Discrete(4)),
 }

@@ -96,6 +96,13 @@ class Network(nn.Module):
         variables.update({name: Statistics(new[name]) for name in kept})
         return outputs
 
+    @nn.nowrap
+    def apply_in_train_mode(self, variables: Any, key: jax.Array, *args: Any) -> Any:
+        """For variables that get no gradient, such as a target's. New statistics are dropped."""
+        copy = dict(variables)
+        with _setting(_step, _Step(lambda: key, [copy])):
+            return self.apply(copy, *args)
+
 
 def _without_initializers(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
     """Flax traces a kernel's initialiser at each call, only to check its shape."""
