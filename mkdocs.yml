@@ -47,6 +47,7 @@ nav:
   - Agents:
       - agents.md
       - agents/ppo.md
+      - agents/reppo.md
       - agents/off-policy.md
       - agents/sample-efficiency.md
       - agents/memory.md

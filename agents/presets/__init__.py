@@ -2,7 +2,7 @@
 
 A table is named by an env, or by patterns for kinds of env with "|" between them. The first that
 matches applies, so exact names come first and "*" last. "mujoco" stands for those envs in Gymnasium
-or EnvPool, and "atari" for games with four 84x84 frames.
+or EnvPool, "dm_control" for Playground's control suite, and "atari" for games with four 84x84 frames.
 "d4rl/<task>" and "d4rl/locomotion" stand for the names of D4RL's and
 Minari's data sets, and for their envs in Gymnasium. A table holds `steps` and the fields that
 differ from the defaults. If it is `like` another, it holds only what differs from that. "none"
@@ -30,7 +30,12 @@ __all__ = ["Preset", "names", "preset"]
 
 _HARDWARE = "cpu", "accelerator", "auto"
 _MUJOCO = "Ant|HalfCheetah|Hopper|Humanoid(Standup)?|Inverted.+|Pusher|Reacher|Swimmer|Walker2d"
+_CONTROL = (
+    "Acrobot|Ball|Cartpole|Cheetah|Finger|Fish|Hopper|Humanoid|Pendulum|Point|Reacher|Swimmer|"
+    "Walker"
+)
 _FAMILIES = {
+    "dm_control": rf"playground/({_CONTROL})\w*",
     "mujoco": rf"(gymnasium|envpool)/({_MUJOCO})-v[2-9]",
     "atari": r"envpool/\w+-v5",
 }

@@ -67,6 +67,8 @@ def measure(row: Row, file: Path | None, scratch: Path) -> dict[str, Any]:
     else:
         results = trained(row, env, labelled(row, data))
         found = summary(results) | beside(row, env, results[-1][0])
+        if row.has_curve:
+            found["curve"] = np.vstack([np.reshape(x.returns, (-1, 5)) for x in results[-1]]).mean(0)
     if data is not None:
         found["baseline"] = data.episode_returns.mean()
         if (row.env, row.data) in LOCOMOTION:
@@ -124,8 +126,10 @@ def beside(row: Row, env: jaxrl.Env, sweep: Any) -> dict[str, Any]:
 def trained(row: Row, env: jaxrl.Env, data: Any) -> list[list[Any]]:
     """The runs or sweeps of each phase."""
     seeds = seeds_of(row)
-    agent, steps = agents.preset(row.agent, row.preset or env)
-    shared = {"num_evals": 1 if row.goal is None else 300, "eval_episodes": row.episodes}
+    hardware = "accelerator" if row.data in D4RL else "cpu"
+    agent, steps = agents.preset(row.agent, row.preset or env, hardware=hardware)
+    evals = 300 if row.goal is not None else 5 if row.has_curve else 1
+    shared = {"num_evals": evals, "eval_episodes": row.episodes}
     fields = dict(row.fields)
     if fields.get("extensions") == "Teacher":  # which is the preset, trained on another seed
         teacher = jaxrl.train(agent, env, steps=steps, seed=FIRST_SEED - 1).policy

@@ -83,6 +83,7 @@ def _cells(row: Row, found: Found) -> dict[str, str]:
             "Seeds",
             "Score",
             "95% interval",
+            "Curve",
             "Sampled",
             "Success",
             "Baseline",
@@ -110,6 +111,7 @@ def _cells(row: Row, found: Found) -> dict[str, str]:
             for name in found
             if name.replace("_", " ").capitalize() in cells and name != "steps"
         },
+        "Curve": ", ".join(map(_number, found.get("curve", [])[:-1])),
         "Cost": _with_interval(found["cost"]) if "cost" in found else "",
         "Steps to goal": _with_interval(found["to_goal"]) if "to_goal" in found else "",
         "After a fifth": _with_interval(found["early"]) if "early" in found else "",

@@ -22,6 +22,7 @@ class Row:
     peer: str | None = None  # a library whose agent of this name trains, with our preset's values
     comparisons: int | None = None  # between segments of the data
     goal: float | None = None  # a return, the steps to which are counted
+    has_curve: bool = False  # whether each fifth of the run is evaluated
 
     @property
     def name(self) -> str:
@@ -36,7 +37,8 @@ class Row:
         noisy = "Umbrella" in self.env or self.env == "Recall" or self.env == FOUR
         if self.agent == "token_grpo":
             return 256 if self.env == GPT2 else 1_000
-        is_costly = self.env.startswith("brax/") or (self.env in MUJOCO and self.data not in D4RL)
+        is_costly = self.env.startswith("brax/") or self.has_curve
+        is_costly |= (self.env in MUJOCO and self.data not in D4RL)
         return 4_000 if noisy else 32 if is_costly else 100
 
 
@@ -130,6 +132,7 @@ _CAR, _HEADS = "MountainCarContinuous-v0", ("quantile", "hl_gauss")
 _SIMBA = {"network": "simba", "hidden_sizes": (32,)}
 _FOR_WALKER = {"actor_penalty": 0.05, "critic_penalty": 0.1, "tau": 0.01}
 _BLIND = {"hide": "velocity"}
+_CONTROL = [f"playground/{task}" for task in ("CheetahRun", "FingerSpin", "CartpoleSwingup")]
 TABLES = {
     "online": [
         *(Row("ppo", env) for env in ("CartPole-v1", "Acrobot-v1", "Pendulum-v1")),
@@ -173,9 +176,14 @@ TABLES = {
         Row("ppo", "Acrobot-v1", 5, fields=x, goal=-100) for x in ({}, {"extensions": "Teacher"})
     ],
     "mujoco": [
-        *(Row("crossq", env, 3, steps=100_000) for env in MUJOCO),
-        *(Row(agent, MUJOCO[0], 3, steps=100_000) for agent in ("sac", "tqc", "mrq", "td3")),
-        Row("sac", MUJOCO[0], 3, steps=100_000, preset="simba"),
+        *(Row("flashsac", env, 3, has_curve=True) for env in MUJOCO),
+        *(Row("crossq", env, 3) for env in MUJOCO),
+        *(Row(agent, MUJOCO[0], 3) for agent in ("sac", "tqc", "mrq", "td3")),
+        Row("sac", MUJOCO[0], 3, preset="simba"),
+    ],
+    "playground": [
+        Row("flashsac", _CONTROL[0], 3, has_curve=True),
+        *(Row(agent, env, 3, has_curve=True) for env in _CONTROL for agent in ("reppo", "ppo")),
     ],
     "memory": [
         row
@@ -281,6 +289,9 @@ PUBLISHED = {
     **{f"pqn:{game}": f"{score} at 5.2M (Ajax)" for game, score in _PQN},
     **{
         f"crossq:{env}": f"{x} (SimbaV2)" for env, x in zip(MUJOCO, (8112, 2764, 3914), strict=True)
+    },
+    **{
+        f"flashsac:{env}": f"{x} (FlashSAC)" for env, x in zip(MUJOCO, (9815, 2121, 3299), strict=True)
     },
     f"mrq:{MUJOCO[0]}": "7872 (SimbaV2)",
     "dqn:MountainCar-v0:distribution=quantile": "-106 at 120k (Zoo)",

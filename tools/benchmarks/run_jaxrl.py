@@ -34,7 +34,7 @@ def agent_of(work: Workload) -> jaxrl.Agent:
     fields |= work.fields
     if "critic_sizes" in fields:
         fields["critic_network"] = MLP(fields.pop("critic_sizes"), fields["activation"])
-    return getattr(agents, work.agent.upper())(**fields)
+    return type(agents.preset(work.agent).agent)(**fields)
 
 
 def env_and_data(work: Workload) -> tuple[jaxrl.Env, Any]:

@@ -107,6 +107,20 @@ UNRACED = {
         ("td3-2x128-layer-norm", "Reacher-misc", 20_000, _WIDE, 100),
     ]
 }
+_MANY_ENVS = {"num_envs": 1024, "learning_rate": 3e-4}
+_FLASHSAC = _MANY_ENVS | {"hidden_sizes": (128, 128), "critic_sizes": (256, 256), "batch_size": 2048}
+_FLASHSAC |= {"buffer_size": 10**7, "warmup_steps": 100_000, "updates_per_step": 2}
+_REPPO = _MANY_ENVS | {"hidden_sizes": (512, 512), "rollout_length": 128, "num_minibatches": 64}
+_PUFFER = {"memory": "mingru", "optimizer": "muon", "num_envs": 4096, "rollout_length": 64}
+#: One run each, at the authors' sizes. No kernel fuses their networks.
+_UNFUSED = {
+    name: Workload(agent, "Reacher-misc", 400 * 2**17, fields, has_defaults=True)
+    for name, agent, fields in [
+        ("flashsac-1024-envs", "flashsac", _FLASHSAC),
+        ("reppo-1024-envs", "reppo", _REPPO | {"epochs": 8}),
+        ("mingru-muon-4096-envs", "recurrent_ppo", _PUFFER | {"epochs": 1, "num_minibatches": 32}),
+    ]
+}
 _OURS = "sweep", "make_train", "xla", "registers"
 #: The programs of which `make bench-compile` counts the kernels. "xla" is a sweep with none fused.
 COUNTED = {
@@ -117,7 +131,9 @@ COUNTED = {
     **dict.fromkeys(UNRACED, _OURS),
     "iql-1m-updates": ("sweep", "make_train"),
     "ppo-ant": ("sweep", "make_train", "rejax"),
+    **dict.fromkeys(_UNFUSED, ("sweep", "make_train")),
 }
+UNRACED |= _UNFUSED
 
 _INPUTS_AND_ACTIONS = {
     "CartPole-v1": (4, 2),

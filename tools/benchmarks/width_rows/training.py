@@ -89,6 +89,24 @@ def _off_policy() -> Sides:
     )
 
 
+@row("flashsac", "FlashSAC's with blocks of 48, on Reacher-misc", "The networks' passes")
+def _flashsac() -> Sides:
+    agent = agents.FlashSAC(hidden_sizes=(48, 48), warmup_steps=128)
+    network = Network(agent.num_atoms, (48, 192, 48, 192, 48), nn.relu)
+    # Two critics and half an actor learn from twice the batch. Targets and Q's slope are besides.
+    learning = plain.updates(network, (2 * agent.batch_size, 8), 500, learners=3, forward=3)
+    return _training(agent, envs.make("Reacher-misc"), 628), learning
+
+
+@row("reppo", "REPPO's with 2x200, on Reacher-misc", "The networks' passes")
+def _reppo() -> Sides:
+    agent = agents.REPPO(hidden_sizes=(200, 200))
+    # The critic has five such layers, the actor one, and Q's slope passes three twice.
+    network = Network(agent.num_atoms, (200,) * 3, nn.swish)
+    learning = plain.updates(network, (128, 8), 20 * 32, learners=3, forward=2)
+    return _training(agent, envs.make("Reacher-misc"), 20_480), learning
+
+
 @row("offline", "BC's with 2x400, on 45 inputs", "The network's passes")
 def _offline() -> Sides:
     agent = agents.BC(hidden_sizes=(400, 400))
