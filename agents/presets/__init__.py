@@ -2,11 +2,12 @@
 
 A table is named by an env, or by patterns for kinds of env with "|" between them. The first that
 matches applies, so exact names come first and "*" last. "mujoco" stands for those envs in Gymnasium
-or EnvPool, "dm_control" for Playground's control suite, and "atari" for games with four 84x84 frames.
-"d4rl/<task>" and "d4rl/locomotion" stand for the names of D4RL's and
-Minari's data sets, and for their envs in Gymnasium. A table holds `steps` and the fields that
-differ from the defaults. If it is `like` another, it holds only what differs from that. "none"
-stands for None. DPO, MDPO and MAPPO have no file, and take PPO's, less the fields that they lack.
+or EnvPool, "dm_control" for Playground's control suite, and "atari" for games with four 84x84
+frames. "d4rl/<task>" and "d4rl/locomotion" stand for the names of D4RL's and Minari's data sets,
+and for their envs in Gymnasium. A table holds `steps` and the fields that differ from the
+defaults. If it is `like` another, it holds only what differs from that. "none" stands for None,
+and an inline table for a `Linear` schedule.
+DPO, MDPO and MAPPO have no file, and take PPO's, less the fields that they lack.
 
 `<agent>.accelerator.toml` has the settings that others have published, for GPUs and TPUs. There,
 PPO's `critic_sizes` stands for an MLP. A CPU's table may be like "accelerator:<title>".
@@ -24,7 +25,7 @@ import jax
 from jaxrl import Agent, ConfigError, Env
 from jaxrl._utils.errors import unknown
 from jaxrl.agents._catalog import PATHS, agent_class
-from jaxrl.parts import networks
+from jaxrl.parts import networks, schedules
 
 __all__ = ["Preset", "names", "preset"]
 
@@ -163,13 +164,19 @@ def _letters(name: Any) -> str:
     return re.sub(r"[-+_]", "", str(name).lower())  # as in TD3+BC
 
 
+def _value(written: Any) -> Any:
+    if isinstance(written, dict):
+        return schedules.Linear(**written)
+    return None if written == "none" else written
+
+
 def _tables(agent: str, suffix: str = "") -> dict[str, dict[str, Any]]:
     """By title, each with what it takes from others."""
 
     def whole(title: str) -> dict[str, Any]:
         if title.startswith("accelerator:"):
             return _tables(agent, ".accelerator")[title.removeprefix("accelerator:")]
-        own = {name: None if x == "none" else x for name, x in tables[title].items()}
+        own = {name: _value(x) for name, x in tables[title].items()}
         return (whole(like) if (like := own.pop("like", None)) else {}) | own
 
     agent = "ppo" if agent in ("dpo", "mdpo", "mappo") else agent

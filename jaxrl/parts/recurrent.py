@@ -69,10 +69,11 @@ class MinGRU(nn.Module):
 
     The gates see only the input, so a sequence takes one matmul and a parallel scan:
 
-        u, f, p = W x;   h <- (1 - sigmoid(f)) h + sigmoid(f) g(u);   y = lerp(x, h, sigmoid(p))
+        u, f, p = W x;   h <- lerp(h, g(u), sigmoid(f - b));   y = lerp(x, h, sigmoid(p))
 
-    where g(u) is u + 1/2 if u >= 0, else sigmoid(u). `num_layers` of them share out the memory. An
-    input of another width goes through a linear layer first.
+    where g(u) is u + 1/2 if u >= 0, else sigmoid(u). The constants b run from 0 to 4, so that units
+    start by remembering for 2 to 55 steps. `num_layers` of them share out the memory. An input of
+    another width goes through a linear layer first.
 
     >>> inputs = jnp.zeros((2, 16)), jnp.ones((5, 2, 8)), jnp.zeros((5, 2), bool)
     >>> layer = recurrent.MinGRU(num_layers=2)
@@ -95,7 +96,7 @@ class MinGRU(nn.Module):
         for first in jnp.split(memory, self.num_layers, axis=1):
             u, f, p = jnp.split(_each_step(dense(3 * size, 1.0, use_bias=False), x), 3, axis=2)
             candidate = jnp.where(u >= 0, u + 0.5, nn.sigmoid(u))
-            update = nn.sigmoid(f)
+            update = nn.sigmoid(f - jnp.linspace(0, 4, size))
             states = linear_scan(first, 1 - update, update * candidate, start)
             x += nn.sigmoid(p) * (states - x)
             after.append(states[-1])

@@ -66,7 +66,8 @@ def test_each_mingru_layer_follows_its_equations():
     found, after = jax.jit(layer.apply)(params, MEMORY, x[None], never), []
     for h, weights in zip(np.split(MEMORY, 2, 1), params["params"].values(), strict=True):
         u, f, p = np.split(x @ weights["kernel"], 3, 1)
-        h = (1 - expit(f)) * h + expit(f) * np.where(u >= 0, u + 0.5, expit(u))
+        update = expit(f - np.array([0, 4, 8, 12]) / 3)
+        h = (1 - update) * h + update * np.where(u >= 0, u + 0.5, expit(u))
         x = expit(p) * h + (1 - expit(p)) * x
         after.append(h)
     assert_close(found, (x[None], np.hstack(after)))

@@ -38,7 +38,7 @@ class Row:
         if self.agent == "token_grpo":
             return 256 if self.env == GPT2 else 1_000
         is_costly = self.env.startswith("brax/") or self.has_curve
-        is_costly |= (self.env in MUJOCO and self.data not in D4RL)
+        is_costly |= self.env in MUJOCO and self.data not in D4RL
         return 4_000 if noisy else 32 if is_costly else 100
 
 
@@ -200,6 +200,7 @@ TABLES = {
         *(Row("ppo", f"jumanji/{task}", 4) for task in ("TSP-v1", "Game2048-v1", "Snake-v1")),
         Row("ppo", CRAFTAX, 4),
         *(Row("ppo", f"navix/Navix-DoorKey-{size}-v0", 4) for size in ("5x5", "Random-6x6")),
+        Row("ppo", "navix/Navix-DoorKey-8x8-v0", 3),
         *(Row(agent, "jaxmarl/MPE_simple_spread_v3", 4) for agent in ("ppo", "mappo")),
     ],
     "goals": [Row("dqn", "BitFlip", 4), Row("dqn", "BitFlip", 4, fields={"hindsight": False})],
@@ -291,7 +292,8 @@ PUBLISHED = {
         f"crossq:{env}": f"{x} (SimbaV2)" for env, x in zip(MUJOCO, (8112, 2764, 3914), strict=True)
     },
     **{
-        f"flashsac:{env}": f"{x} (FlashSAC)" for env, x in zip(MUJOCO, (9815, 2121, 3299), strict=True)
+        f"flashsac:{env}": f"{x} (FlashSAC)"
+        for env, x in zip(MUJOCO, (9815, 2121, 3299), strict=True)
     },
     f"mrq:{MUJOCO[0]}": "7872 (SimbaV2)",
     "dqn:MountainCar-v0:distribution=quantile": "-106 at 120k (Zoo)",

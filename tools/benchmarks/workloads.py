@@ -108,7 +108,11 @@ UNRACED = {
     ]
 }
 _MANY_ENVS = {"num_envs": 1024, "learning_rate": 3e-4}
-_FLASHSAC = _MANY_ENVS | {"hidden_sizes": (128, 128), "critic_sizes": (256, 256), "batch_size": 2048}
+_FLASHSAC = _MANY_ENVS | {
+    "hidden_sizes": (128, 128),
+    "critic_sizes": (256, 256),
+    "batch_size": 2048,
+}
 _FLASHSAC |= {"buffer_size": 10**7, "warmup_steps": 100_000, "updates_per_step": 2}
 _REPPO = _MANY_ENVS | {"hidden_sizes": (512, 512), "rollout_length": 128, "num_minibatches": 64}
 _PUFFER = {"memory": "mingru", "optimizer": "muon", "num_envs": 4096, "rollout_length": 64}
