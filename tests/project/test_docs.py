@@ -52,10 +52,19 @@ def results(monkeypatch):
 
 def test_the_results_page_shows_what_was_measured(results):
     found = results.read(ROOT / "docs")
-    page = PAGES["docs/results.md"]
-    assert page == results.filled(page, results.sections(found))
+    for page in PAGES["docs/results.md"], PAGES["docs/agents.md"]:
+        assert page == results.filled(page, results.sections(found))
     assert results.interval([1, 2, 3]) == pytest.approx((-0.484, 4.484), abs=1e-3)
     assert set(results.PUBLISHED) <= set(results.ROWS)
+
+
+def test_the_cheapest_agent_is_chosen_among_those_near_the_best(results):
+    rows = {"ppo": (-104, 900, 8), "sac": (-100, 200, 40), "td3": (-106, 100, 2)}
+    found = {
+        f"{agent}:Pendulum-v1": {"scores": [x, x], "steps": steps, "seconds": seconds}
+        for agent, (x, steps, seconds) in rows.items()
+    }
+    assert results._choices(found).endswith("| `sac`: -100 | `sac`: 200 | `ppo`: 4 |")
 
 
 @pytest.mark.parametrize("name", [n for n in agents.names() if n not in ("dpo", "mdpo", "mappo")])

@@ -1,4 +1,4 @@
-"""Keeps each row's scores in results.json, and writes the tables of results.md from it."""
+"""Keeps each row's scores in results.json, and writes the docs' tables from it."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from results_rows import CRAFTAX, PUBLISHED, ROWS, TABLES, Row
+from results_rows import CRAFTAX, PUBLISHED, ROWS, TABLES, TASKS, Row
 from scipy.stats import t as student
 
 Found = dict[str, Any]  # of one row
@@ -24,6 +24,8 @@ def write(docs: Path, found: dict[str, Found]) -> None:
     page, parts = docs / "results.md", sections(found)
     text = page.read_text() if page.exists() else "".join(_marked(name, "") for name in parts)
     page.write_text(filled(text, parts))
+    if (guide := docs / "agents.md").exists():
+        guide.write_text(filled(guide.read_text(), parts))
 
 
 def filled(text: str, parts: dict[str, str]) -> str:
@@ -41,6 +43,7 @@ def sections(found: dict[str, Found]) -> dict[str, str]:
         "machine": f"Measured on {machines}.",
         "failing": "\n".join(f"- {env}: {', '.join(names)}" for env, names in failing.items()),
         "achievements": _achievements(found.get(f"ppo:{CRAFTAX}", {})),
+        "choices": _choices(found),
         **{name: _table(rows, found) for name, rows in TABLES.items()},
     }
 
@@ -65,6 +68,33 @@ def _table(rows: list[Row], found: dict[str, Found]) -> str:
     head = [name for name in cells[0] if any(each[name] for each in cells)]
     lines = [head, ["---"] * len(head), *([each[name] for name in head] for each in cells)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _choices(found: dict[str, Found]) -> str:
+    """For each task, among the presets as they are."""
+    lines = ["| Task | Measured on | Highest score | Fewest steps | Fewest seconds |"]
+    lines.append("| --- " * 5 + "|")
+    for (env, data), task in TASKS.items():
+        rows = {
+            row.agent: found[row.name]
+            for row in ROWS.values()
+            if row.name == ":".join(filter(None, [row.agent, env, data])) and row.name in found
+        }
+        rows.pop("rlpd", None)  # which also needs the env
+        if len(rows) < 2:
+            continue
+        scores = {agent: np.mean(each["scores"]) for agent, each in rows.items()}
+        best = max(scores.values())
+        near = [agent for agent in rows if scores[agent] >= best - abs(best) / 20]
+        steps = {agent: rows[agent]["steps"] for agent in near}
+        seconds = {agent: rows[agent]["seconds"] / len(rows[agent]["scores"]) for agent in near}
+        leaders = [f"`{agent}`" for agent in rows if _number(scores[agent]) == _number(best)]
+        frugal, quick = min(near, key=steps.__getitem__), min(near, key=seconds.__getitem__)
+        lines.append(
+            f"| {task} | `{env}` | {', '.join(leaders)}: {_number(best)} "
+            f"| `{frugal}`: {steps[frugal]:,} | `{quick}`: {seconds[quick]:.0f} |"
+        )
+    return "\n".join(lines)
 
 
 def _achievements(found: Found) -> str:

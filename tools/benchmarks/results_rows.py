@@ -108,7 +108,7 @@ def _locomotion(env: str, data: str) -> list[Row]:
     return [
         *map(row, ["bc", "iql", "cql", "td3bc", "rebrac", "crr", "spot", "fql"]),
         row("ravl", fields={"termination": "hopper" if env == _HOPPER else "walker2d"}),
-        row("iql", fields={"value_objective": "dual", "layer_norm": True}),
+        row("iql", fields={"value_objective": "dual"}),
         row("cql", fields={"calibrate": True}),
     ]
 
@@ -131,7 +131,7 @@ _NOVELTY = {"extensions": "Novelty"}
 _CAR, _HEADS = "MountainCarContinuous-v0", ("quantile", "hl_gauss")
 _SIMBA = {"network": "simba", "hidden_sizes": (32,)}
 _FOR_WALKER = {"actor_penalty": 0.05, "critic_penalty": 0.1, "tau": 0.01}
-_BLIND = {"hide": "velocity"}
+_BLIND, _MEMORIES = {"hide": "velocity"}, ("gru", "mingru", "s5")
 _CONTROL = [f"playground/{task}" for task in ("CheetahRun", "FingerSpin", "CartpoleSwingup")]
 TABLES = {
     "online": [
@@ -190,8 +190,7 @@ TABLES = {
         for env, params, steps in [("Recall", {}, 150_000), ("CartPole-v1", _BLIND, 300_000)]
         for row in [
             Row("ppo", env, 4, steps=steps, params=params),
-            Row("recurrent_ppo", env, 4, params=params),
-            Row("recurrent_ppo", env, 4, params=params, fields={"memory": "s5"}),
+            *(Row("recurrent_ppo", env, 4, params=params, fields={"memory": x}) for x in _MEMORIES),
             Row("dqn", env, 4, steps=steps // 3 * 2, params=params),
             Row("recurrent_dqn", env, 4, params=params),
         ]
@@ -256,6 +255,20 @@ TABLES = {
     ],
 }
 ROWS = {row.name: row for rows in TABLES.values() for row in rows}
+# The tasks by which docs/agents.md chooses: an env and its data, and what they stand for.
+TASKS = {
+    ("CartPole-v1", None): "Discrete actions, dense rewards",
+    ("MountainCar-v0", None): "Discrete actions, sparse rewards",
+    ("Breakout-MinAtar", None): "Small images",
+    ("Pendulum-v1", None): "Continuous actions, dense rewards",
+    (_CAR, None): "Continuous actions, sparse rewards",
+    **{(env, None): "Locomotion, costly steps" for env in MUJOCO},
+    ("brax/hopper", None): "Locomotion in JAX",
+    **{(env, None): "Control in JAX" for env in _CONTROL},
+    (FOUR, None): "A board game",
+    ("Pendulum-v1", "pendulum-random"): "Offline, random data",
+    **{(env, data): f"Offline, {data} data" for env, data in LOCOMOTION},
+}
 
 _GYMNAX = {  # its README's checkpoints of PPO
     "CartPole-v1": 500,
