@@ -69,9 +69,9 @@ class FlashSAC(SAC):
     def init(self, key: jax.Array, spec: Spec) -> FlashSACState:
         state = super().init(key, spec)
         params = normalized(state.params)
-        fields = vars(state) | {"params": params, "target_params": params["critic"]}
+        state = state.replace(params=params, target_params=params["critic"])
         scaler = ReturnScaler.init(self.num_envs * spec.num_agents)
-        return FlashSACState(**fields, return_scaler=scaler)
+        return FlashSACState(**vars(state), return_scaler=scaler)
 
     def observe(self, state: FlashSACState, rollout: Rollout, clock: Clock) -> Any:
         scaler = state.return_scaler.update(rollout.reward, rollout.done, self.gamma)

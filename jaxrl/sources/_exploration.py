@@ -54,7 +54,7 @@ class RepeatedNoise(Agent):
     def act(self, state: Any, memory: Any, obs: Any, key: Any) -> tuple[jax.Array, Any, Any]:
         noise_key, hold_key = jax.random.split(key)
         is_due = memory["left"] == 0
-        bounds = np.float32(np.cumsum(_HOLDS**-2.0) / np.sum(_HOLDS**-2.0))[None, :-1]
+        bounds = (np.cumsum(_HOLDS**-2.0) / np.sum(_HOLDS**-2.0)).astype(np.float32)[None, :-1]
         repeats = jax.random.uniform(hold_key, (len(is_due), 1), jnp.float32) >= bounds
         left = jnp.where(is_due, repeats.sum(axis=1, dtype=jnp.int32), memory["left"] - 1)
         fresh = jax.random.normal(noise_key, memory["noise"].shape, jnp.float32)
