@@ -40,8 +40,8 @@ FAULTS = {
     ),
     "ppo-swaps-the-two-flags": Fault(
         "agents/ppo.py",
-        "ends = rollout.terminated, rollout.truncated",
-        "ends = rollout.truncated, rollout.terminated",
+        "ends = self.trace_ends(rollout)",
+        "ends = self.trace_ends(rollout)[::-1]",
         "ppo",
     ),
     "advantages-leak-across-a-limit": Fault(

@@ -13,9 +13,10 @@ _BY_SIZE = {
     10**5: "configs trials num_evals num_logs num_simulations num_starts num_cities burn_in "
     "sequence_length completion_length bits cues delay batch",
     10**6: "members seeds test_seeds episodes eval_episodes hidden_sizes critic_sizes model_sizes "
-    "memory_size embedding_size rollout_length num_minibatches group_size max_steps",
+    "vae_sizes memory_size embedding_size rollout_length unroll_length num_minibatches group_size "
+    "max_steps",
     10**7: "num_envs batch_size num_pairs resamples vocab_size",
-    _INT32: "max_episode_steps warmup_steps target_period cloning_steps",
+    _INT32: "max_episode_steps warmup_steps target_period cloning_steps vae_steps",
 }
 #: By name. A list of sizes has the limit for each of them.
 MOST = {name: most for most, names in _BY_SIZE.items() for name in names.split()}

@@ -96,7 +96,7 @@ class MinGRU(nn.Module):
         for first in jnp.split(memory, self.num_layers, axis=1):
             u, f, p = jnp.split(_each_step(dense(3 * size, 1.0, use_bias=False), x), 3, axis=2)
             candidate = jnp.where(u >= 0, u + 0.5, nn.sigmoid(u))
-            update = nn.sigmoid(f - jnp.linspace(0, 4, size))
+            update = nn.sigmoid(f - jnp.linspace(0, 4, size, dtype=f.dtype)[None, None])
             states = linear_scan(first, 1 - update, update * candidate, start)
             x += nn.sigmoid(p) * (states - x)
             after.append(states[-1])

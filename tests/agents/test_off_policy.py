@@ -305,7 +305,7 @@ def test_a_field_that_defaults_to_none_takes_one_value():
 def test_every_preset_builds_and_names_an_env(name):
     for pattern in agents.presets._tables(name):
         families = "mujoco", "dm_control", "atari", "simba", "wsrl"
-        families += "jumanji/TSP-v1", "pgx/connect_four"
+        families += "jumanji/TSP-v1", "pgx/connect_four", "navix/Navix-DoorKey-8x8-v0"
         assert "*" in pattern or "d4rl/" in pattern or pattern in (*envs.names(), *families)
         agent, steps = agents.preset(name, pattern.split("|")[0])
         limit = 1 if name == "token_grpo" else 1000  # A completion is one step.

@@ -141,8 +141,9 @@ def test_the_rate_reaches_zero_at_the_horizon_and_stays():
 
 
 def test_every_preset_is_reachable_and_valid():
+    in_extras = "pgx/connect_four", "navix/Navix-DoorKey-8x8-v0"
     for key, table in presets._tables("ppo").items():
-        assert "*" in key or key in (*envs.names(), *presets._FAMILIES, "pgx/connect_four")
+        assert "*" in key or key in (*envs.names(), *presets._FAMILIES, *in_extras)
         steps = table.pop("steps")
         assert agents.preset("ppo", key.split("|")[-1].replace("*", "other")) == (
             PPO(**table),

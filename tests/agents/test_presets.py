@@ -112,3 +112,10 @@ def test_awacs_mean_can_pass_the_bounds():
         agent = agents.CRR(hidden_sizes=(8,), bounded_mean=is_bounded, normalize_obs=False)
         action = agent.act(scrambled(agent, BOX), (), 9 * normal(16, 3), None)[0]
         assert (np.abs(action).max() <= 1) == is_bounded
+
+
+def test_a_preset_holds_a_schedule():
+    agent = agents.preset("ppo", "navix/Navix-DoorKey-8x8-v0").agent
+    assert [float(agent.entropy_coef(x)) for x in (0, 0.35, 1)] == pytest.approx(
+        [0.006, 0.003, 0], abs=1e-8
+    )

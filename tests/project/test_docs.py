@@ -73,6 +73,7 @@ def test_every_tuned_preset_has_a_row(results, name):
         row.preset or row.env for row in results.ROWS.values() if name in (row.agent, row.after)
     ]
     unmeasured = {"*", "atari", "mjcf/*", "d4rl/ant", "d4rl/antmaze|gymnasium/*AntMaze*"}
+    unmeasured.add("d4rl/antmaze/online")
     for patterns in presets._tables(name).keys() - unmeasured:
         assert any(presets._title({patterns: {}}, env) for env in used), patterns
 

@@ -245,9 +245,10 @@ TABLES = {
         Row("iql", _HOPPER, 3, "mixed", preset=SMALL, peer="d3rlpy"),
     ],
     "labelled": [
-        Row("iql", env, 3, "mixed", preset=SMALL, labels=method)
+        Row("iql", env, 3, "mixed", preset=SMALL, labels=method, fields=fields)
         for env in POLICIES
         for method in ("seabo", "otr")
+        for fields in ({}, {"layer_norm": False})
     ],
     "d4rl": [
         *(row for file, env in D4RL.items() for row in _d4rl(file, env)),
