@@ -74,7 +74,7 @@ class FlashSAC(SAC):
         return FlashSACState(**vars(state), return_scaler=scaler)
 
     def observe(self, state: FlashSACState, rollout: Rollout, clock: Clock) -> Any:
-        scaler = state.return_scaler.update(rollout.reward, rollout.done, self.gamma)
+        scaler = state.return_scaler.update(rollout.reward, rollout.terminated, self.gamma)
         return super().observe(state.replace(return_scaler=scaler), rollout, clock)
 
     def learning_rate_at(self, state: SACState, clock: Clock) -> jax.Array:

@@ -155,7 +155,7 @@ class REPPO(GradientAgent):
 
         keys = jax.random.split(key, 5)
         if state.return_scaler is not None:
-            scaler = state.return_scaler.update(batch.reward, batch.done, self.gamma)
+            scaler = state.return_scaler.update(batch.reward, batch.terminated, self.gamma)
             state = state.replace(return_scaler=scaler)
             batch = batch.replace(reward=self.v_max / 1.5 * scaler(batch.reward))
         rows = self.samples(state, batch, keys[0])

@@ -5,6 +5,7 @@ result is then replaced, and XLA drops whatever no longer has a reader.
 """
 
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +18,9 @@ from jaxrl._kernels import choice, mlp
 from jaxrl._kernels.launch import Card
 from jaxrl._xla_cpu.layers import dense_dot
 from jaxrl.parts import networks
+
+# An MLP with any other field off its default is left to XLA.
+_UNDERSTOOD = "hidden_sizes", "activation", "layer_norm", "dtype", "parent", "name"
 
 
 @contextlib.contextmanager
@@ -77,8 +81,9 @@ class _Interceptor:
 def _obstacle(torso: networks.MLP, activation: str | None, head: nn.Dense) -> str | None:
     if activation is None:
         return f"its activation is none of {', '.join(mlp.ACTIVATIONS)}"
-    if torso.batch_renorm:
-        return "it has batch_renorm"
+    for field in dataclasses.fields(torso):
+        if field.name not in _UNDERSTOOD and getattr(torso, field.name) != field.default:
+            return f"it has {field.name}"
     if any(jnp.dtype(each) != jnp.float32 for each in (torso.dtype, head.dtype or "float32")):
         return "its dtype is not float32"
     is_plain = head.dot_general in (None, dense_dot) and head.dot_general_cls is None

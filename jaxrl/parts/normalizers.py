@@ -144,10 +144,11 @@ class ReturnScaler(Struct):
     """Scales rewards so that discounted returns lie within ±1, for a critic with a fixed support.
 
     As in FlashSAC, the divisor is the largest discounted return so far, or five of its standard
-    deviations if that is more. No reward is clipped.
+    deviations if that is more. No reward is clipped. A return runs on past a time limit, as the
+    critic's values do.
 
-    >>> reward, done = jnp.ones((2, 1)), jnp.zeros((2, 1), bool)
-    >>> print(normalizers.ReturnScaler.init(num_envs=1).update(reward, done, gamma=0.25)(1.0))
+    >>> reward, ends = jnp.ones((2, 1)), jnp.zeros((2, 1), bool)
+    >>> print(normalizers.ReturnScaler.init(num_envs=1).update(reward, ends, gamma=0.25)(1.0))
     0.8
     """
 
@@ -160,9 +161,9 @@ class ReturnScaler(Struct):
         zeros = jnp.zeros(num_envs, jnp.float32)
         return cls(moments=Moments.init(), largest=jnp.float32(0), discounted=zeros)
 
-    def update(self, reward: jax.Array, done: jax.Array, gamma: ArrayLike) -> "ReturnScaler":
+    def update(self, reward: jax.Array, terminated: jax.Array, gamma: ArrayLike) -> "ReturnScaler":
         """Take in a rollout's rewards, shaped (time, env)."""
-        discounted, history = _returns_so_far(self.discounted, reward, done, gamma)
+        discounted, history = _returns_so_far(self.discounted, reward, terminated, gamma)
         largest = jnp.maximum(self.largest, replicas.maximum(jnp.abs(history).max()))
         moments = self.moments.update(history)
         return ReturnScaler(moments=moments, largest=largest, discounted=discounted)

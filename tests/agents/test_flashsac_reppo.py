@@ -206,8 +206,18 @@ def test_past_the_kl_bound_reppos_actor_only_returns(reppo, shift, is_within):
     assert_close(grads["log_factors"], expected)
 
 
+class Endless(probes.Bandit):
+    def step(self, key, state, action):
+        return jnp.ones(1), state, 1.0, False, False
+
+
 class Scaled(probes.Bandit):
+    """Its observation is noise, since BatchNorm needs some variance."""
+
     factor: float = 1.0
+
+    def reset(self, key):
+        return 1 + jax.random.normal(key, (1,)), ()
 
     def step(self, key, state, action):
         obs, state, reward, *ends = super().step(key, state, action)
@@ -223,6 +233,13 @@ def test_the_default_support_suits_rewards_of_any_size(name, steps, factor):
     assert jaxrl.train(agent, env, steps=steps).policy(np.ones(1)).item() == pytest.approx(
         5, abs=0.2
     )
+
+
+@pytest.mark.parametrize("name", ["flashsac", "reppo"])
+def test_the_scale_allows_for_values_beyond_a_time_limit(name):
+    agent, env = small(name, gamma=0.5), Endless(action_space=Box(2, 6, (1,)))
+    run = jaxrl.train(agent, env, steps=256, num_evals=1)
+    assert run.state.agent.return_scaler.largest == pytest.approx(2)
 
 
 def test_bad_settings_are_refused():

@@ -66,7 +66,7 @@ def test_each_mingru_layer_follows_its_equations():
     found, after = jax.jit(layer.apply)(params, MEMORY, x[None], never), []
     for h, weights in zip(np.split(MEMORY, 2, 1), params["params"].values(), strict=True):
         u, f, p = np.split(x @ weights["kernel"], 3, 1)
-        update = expit(f - np.array([0, 4, 8, 12]) / 3)
+        update = expit(f - np.array([[0, 4, 8, 12]]) / 3)
         h = (1 - update) * h + update * np.where(u >= 0, u + 0.5, expit(u))
         x = expit(p) * h + (1 - expit(p)) * x
         after.append(h)

@@ -243,6 +243,8 @@ def test_the_librarys_networks_fuse_with_their_own_weights(model, more, heads, l
         (networks.MLP((8,), jnp.sin), "activation"),
         (networks.MLP((8,), dtype="bfloat16"), "float32"),
         (networks.MLP((8,), batch_renorm=True), "batch_renorm"),
+        (networks.MLP((8,), rms_norm=True), "rms_norm"),
+        (networks.MLP((8,), dropout=0.1), "dropout"),
         (networks.MLP((256, 256)), "too wide"),
         (networks.MLP((8,) * 5), "1 to 4 hidden layers"),
     ],

@@ -47,6 +47,27 @@ def memory_speed() -> Rows:
         yield [f"{length:,}", *(spread(np.round(x, -2), ",.0f") for x in speeds.values())]
 
 
+def mingru_and_muon() -> Rows:
+    """Muon has three times Adam's rate."""
+    yield ["Task and goal", "Choice", "Steps to the goal", "Seconds of training to it"]
+    recurrent = [("gru", "adam"), ("mingru", "adam"), ("mingru", "muon")]
+    for name, params, goal, choices in [
+        ("Recall", {}, 0.95, recurrent),
+        ("CartPole-v1", {"hide": "velocity"}, 450, recurrent),
+        ("Acrobot-v1", {}, -100, [(None, "adam"), (None, "muon")]),
+    ]:
+        for memory, optimizer in choices:
+            agent, steps = agents.preset("recurrent_ppo" if memory else "ppo", name)
+            rate = agent.learning_rate * (3 if optimizer == "muon" else 1)
+            agent = agent.replace(optimizer=optimizer, learning_rate=rate)
+            agent = agent.replace(memory=memory) if memory else agent
+            found = sweep(agent, envs.make(name, **params), steps, num_evals=70)
+            needed = steps_to(goal, found.returns[0], found.steps)
+            seconds = needed * found.timing.train_s / (steps * len(SEEDS))
+            choice = ", ".join(filter(None, [memory, optimizer]))
+            yield [f"{name}: {goal}", choice, spread(needed, ",.0f"), spread(seconds, ".2f")]
+
+
 def dpo() -> Rows:
     yield ["10 seeds on spring hopper", "Estimate", "95% interval"]
     env, scores = envs.make("brax/hopper", backend="spring"), {}
@@ -146,6 +167,7 @@ TABLES = {
     table.__name__: table
     for table in (
         memory_speed,
+        mingru_and_muon,
         dpo,
         offline_to_online,
         jump_start,
