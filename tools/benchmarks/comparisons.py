@@ -54,17 +54,15 @@ def mingru_and_muon() -> Rows:
     for name, params, goal, choices in [
         ("Recall", {}, 0.95, recurrent),
         ("CartPole-v1", {"hide": "velocity"}, 450, recurrent),
-        ("Acrobot-v1", {}, -100, [(None, "adam"), (None, "muon")]),
     ]:
         for memory, optimizer in choices:
-            agent, steps = agents.preset("recurrent_ppo" if memory else "ppo", name)
+            agent, steps = agents.preset("recurrent_ppo", name)
             rate = agent.learning_rate * (3 if optimizer == "muon" else 1)
-            agent = agent.replace(optimizer=optimizer, learning_rate=rate)
-            agent = agent.replace(memory=memory) if memory else agent
+            agent = agent.replace(memory=memory, optimizer=optimizer, learning_rate=rate)
             found = sweep(agent, envs.make(name, **params), steps, num_evals=70)
             needed = steps_to(goal, found.returns[0], found.steps)
             seconds = needed * found.timing.train_s / (steps * len(SEEDS))
-            choice = ", ".join(filter(None, [memory, optimizer]))
+            choice = f"{memory}, {optimizer}"
             yield [f"{name}: {goal}", choice, spread(needed, ",.0f"), spread(seconds, ".2f")]
 
 
