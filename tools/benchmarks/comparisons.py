@@ -50,12 +50,8 @@ def memory_speed() -> Rows:
 def mingru_and_muon() -> Rows:
     """Muon has three times Adam's rate."""
     yield ["Task and goal", "Choice", "Steps to the goal", "Seconds of training to it"]
-    recurrent = [("gru", "adam"), ("mingru", "adam"), ("mingru", "muon")]
-    for name, params, goal, choices in [
-        ("Recall", {}, 0.95, recurrent),
-        ("CartPole-v1", {"hide": "velocity"}, 450, recurrent),
-    ]:
-        for memory, optimizer in choices:
+    for name, params, goal in ("Recall", {}, 0.95), ("CartPole-v1", {"hide": "velocity"}, 450):
+        for memory, optimizer in ("gru", "adam"), ("mingru", "adam"), ("mingru", "muon"):
             agent, steps = agents.preset("recurrent_ppo", name)
             rate = agent.learning_rate * (3 if optimizer == "muon" else 1)
             agent = agent.replace(memory=memory, optimizer=optimizer, learning_rate=rate)

@@ -68,9 +68,8 @@ def measure(row: Row, file: Path | None, scratch: Path) -> dict[str, Any]:
         results = trained(row, env, labelled(row, data))
         found = summary(results) | beside(row, env, results[-1][0])
         if row.has_curve:
-            found["curve"] = np.vstack([np.reshape(x.returns, (-1, 5)) for x in results[-1]]).mean(
-                0
-            )
+            curves = np.vstack([np.reshape(x.returns, (-1, 5)) for x in results[-1]])
+            found["curve"] = curves.mean(axis=0)
     if data is not None:
         found["baseline"] = data.episode_returns.mean()
         if (row.env, row.data) in LOCOMOTION:
