@@ -130,7 +130,6 @@ CRAFTAX = "craftax/Craftax-Classic-Symbolic-v1"
 _NOVELTY = {"extensions": "Novelty"}
 _CAR, _HEADS = "MountainCarContinuous-v0", ("quantile", "hl_gauss")
 _SIMBA = {"network": "simba", "hidden_sizes": (32,)}
-_FOR_WALKER = {"actor_penalty": 0.05, "critic_penalty": 0.1, "tau": 0.01}
 _BLIND, _MEMORIES = {"hide": "velocity"}, ("gru", "mingru", "s5")
 _CONTROL = [f"playground/{task}" for task in ("CheetahRun", "FingerSpin", "CartpoleSwingup")]
 TABLES = {
@@ -241,7 +240,7 @@ TABLES = {
     ],
     "locomotion": [
         *(row for env, data in LOCOMOTION for row in _locomotion(env, data)),
-        Row("rebrac", WALKER, 3, "mixed", preset=SMALL, fields=_FOR_WALKER),
+        Row("rebrac", WALKER, 3, "mixed", preset="d4rl/walker2d"),
         Row("iql", _HOPPER, 3, "mixed", preset=SMALL, peer="d3rlpy"),
     ],
     "labelled": [
