@@ -240,7 +240,6 @@ TABLES = {
     ],
     "locomotion": [
         *(row for env, data in LOCOMOTION for row in _locomotion(env, data)),
-        Row("iql", WALKER, 3, "medium", preset="d4rl/walker2d"),
         Row("rebrac", WALKER, 3, "mixed", preset="d4rl/walker2d"),
         Row("iql", _HOPPER, 3, "mixed", preset=SMALL, peer="d3rlpy"),
     ],
