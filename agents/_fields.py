@@ -14,6 +14,18 @@ def check_choice(agent: object, name: str, *choices: object) -> None:
         raise ConfigError(f"{name}={value!r} must be {' or '.join(map(repr, choices))}.")
 
 
+def check_context(agent: Any) -> None:
+    """Raise a `ConfigError` if the agent has a `context_length` that its `memory` would ignore.
+
+    >>> agents.base.check_context(agents.RecurrentPPO(memory="transformer", context_length=8))
+    """
+    if agent.context_length is not None and agent.memory != "transformer":
+        raise ConfigError(
+            f"context_length={agent.context_length} is only for memory='transformer'. Set that, or "
+            "leave it out."
+        )
+
+
 def shared(name: str, default: Any, help: str | None = None) -> Any:
     """A `field` that several agents have, with the help, range and staticness that all give it.
 
@@ -47,7 +59,8 @@ _SHARED: dict[str, tuple[dict[str, Any], str]] = {
     "reward_shift": ({}, "Added to rewards, after scaling."),
     "inverse_temperature": ({"min": 0}, "Beta, on advantages. 0 clones."),
     "max_weight": ({"min": 1e-9}, "Clip of the advantage weights."),
-    "memory": (_STATIC, "Recurrent layer: gru, mingru, s5 or a module."),
+    "memory": (_STATIC, "Recurrent layer: gru, mingru, s5, transformer or a module."),
+    "context_length": (_COUNT, "Earlier steps that the transformer attends to."),
     # Rollouts
     "num_envs": (_COUNT, "Parallel envs."),
     "rollout_length": (_COUNT, "Steps of each env in a rollout."),

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 import jax
 
 from jaxrl import Box, Clock, ConfigError, Discrete, Spec
-from jaxrl.agents._fields import check_choice, shared
+from jaxrl.agents._fields import check_choice, check_context, shared
 from jaxrl.agents._gradient import AgentState, GradientAgent
 from jaxrl.data import Dataset
 from jaxrl.extensions._cost_limit import cost_of
@@ -23,6 +23,7 @@ __all__ = [
     "OfflineAgent",
     "ReplayAgent",
     "check_choice",
+    "check_context",
     "cost_of",
     "q_ensemble",
     "shared",

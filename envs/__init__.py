@@ -14,12 +14,14 @@ from jaxrl.envs._host import envpool, gymnasium
 from jaxrl.envs._host.gymnasium import from_gymnasium
 from jaxrl.envs._mjcf.env import from_mjcf
 from jaxrl.envs._tasks import safe_cartpole
+from jaxrl.envs._tasks.bandit import MultiArmedBandit
 from jaxrl.envs._tasks.bit_flip import BitFlip
 from jaxrl.envs._tasks.recall import Recall
 from jaxrl.envs._tasks.tokens import TASKS, from_prompts
 from jaxrl.envs._wrappers.info import checked_keys, keep_info
 from jaxrl.envs._wrappers.jump_start import jump_start
 from jaxrl.envs._wrappers.randomized import randomize
+from jaxrl.envs._wrappers.trials import trials
 from jaxrl.envs._wrappers.wrapper import Wrapper
 from jaxrl.envs._wrappers.wrappers import action_repeat, frame_stack, hide
 
@@ -39,16 +41,18 @@ __all__ = [
     "names",
     "probes",
     "randomize",
+    "trials",
 ]
 
 
 def make(name: str, /, **params: Any) -> Env:
     """The env of this name. Keywords override its parameters.
 
-    For an env in JAX, `hide`, `randomize`, `action_repeat` and `frame_stack` apply those wrappers,
-    in that order. `info` names the keys of the simulator's own info to keep. By default those are
-    all the scalars of Jumanji, Craftax and JaxMARL, and none of the others. For Playground,
-    `randomize=True` is the task's own domain randomiser, and `impl="warp"` chooses MuJoCo Warp.
+    For an env in JAX, `hide`, `randomize`, `action_repeat`, `frame_stack` and `trials` apply those
+    wrappers, in that order. `info` names the keys of the simulator's own info to keep. By default
+    those are all the scalars of Jumanji, Craftax and JaxMARL, and none of the others. For
+    Playground, `randomize=True` is the task's own domain randomiser, and `impl="warp"` chooses
+    MuJoCo Warp.
 
     >>> long_pole = envs.make("CartPole-v1", length=1.0, max_episode_steps=200)
     >>> hopper = envs.make("brax/hopper", backend="spring", randomize={"gravity": (8, 12)})
@@ -102,6 +106,7 @@ def _randomize(env: Env, ranges: Any) -> Env:
 
 _BUILT_IN: dict[str, Any] = {
     "Recall": Recall,
+    "MultiArmedBandit": MultiArmedBandit,
     "BitFlip": BitFlip,
     "SafeCartPole": safe_cartpole.make,
     **TASKS,
@@ -119,4 +124,5 @@ _WRAPPERS: dict[str, Any] = {
     "randomize": _randomize,
     "action_repeat": action_repeat,
     "frame_stack": frame_stack,
+    "trials": trials,
 }

@@ -56,6 +56,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "dqn-prioritized": {"prioritized": True, "dueling": True, "normalize_obs": True},
     "recurrent_ppo-s5": {"memory": "s5", "share_network": True},
     "recurrent_ppo-mingru": {"memory": "mingru", "optimizer": "muon", "squash": True},
+    "recurrent_ppo-transformer": {"memory": "transformer", "share_network": True},
+    "recurrent_dqn-transformer": {"memory": "transformer"},
     "iql-online": {"online": True},
     "ppo-wide": {"hidden_sizes": (48, 48)},  # the optimiser keeps large arrays apart
     "ppo_lagrangian-reload": {"optimistic": True},

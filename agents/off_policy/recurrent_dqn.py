@@ -2,14 +2,16 @@
 
 from typing import Any, ClassVar
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from jaxrl import ConfigError, Spec, field
-from jaxrl.agents.base import ActOutput, shared
+from jaxrl.agents.base import ActOutput, check_context, shared
 from jaxrl.agents.dqn import DQN, DQNState
 from jaxrl.parts import actors, batches, critics, losses, networks, recurrent
 from jaxrl.parts.recurrent import Memory
+from jaxrl.parts.transformers import GTrXL
 from jaxrl.parts.updates import Metrics, Obs, Params
 from jaxrl.sources import Replay, Sequences
 
@@ -26,6 +28,9 @@ class RecurrentDQN(DQN):
     memory_size: int = field(default=64, static=True, min=1, help="Size of the hidden state.")
     sequence_length: int = field(default=16, static=True, min=1, help="Steps, with the burn-in.")
     burn_in: int = field(default=4, static=True, min=0, help="Burn-in steps of the hidden state.")
+    context_length: int | None = shared(
+        "context_length", None, "Steps that the transformer looks back, if not sequence_length."
+    )
 
     batch_size: int = field(default=32, static=True, min=1, help="Sequences in an update.")
     hidden_sizes: tuple[int, ...] = (64,)
@@ -37,23 +42,33 @@ class RecurrentDQN(DQN):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        recurrent.layer(self.memory)  # checks it
-        if self.burn_in >= self.sequence_length:
+        check_context(self)
+        recurrent.state_size(self.layer(), self.memory_size)  # checks them
+        if not self.sequence_lookback and self.burn_in >= self.sequence_length:
             raise ConfigError(
                 f"burn_in={self.burn_in} leaves none of sequence_length={self.sequence_length} to "
                 f"learn from. Try burn_in={self.sequence_length // 4}."
             )
 
+    def layer(self) -> nn.Module:
+        return recurrent.layer(self.memory, self.context_length or self.sequence_length)
+
+    @property
+    def sequence_lookback(self) -> int:  # which `Replay.of` reads
+        """A cache is too large to store, so the steps that it held are replayed as the burn-in."""
+        layer = self.layer()
+        return layer.context_length if isinstance(layer, GTrXL) else 0
+
     def source(self) -> Replay:
-        return Replay.of(self, store=("memory", "info"))
+        return Replay.of(self, store=("info",) if self.sequence_lookback else ("memory", "info"))
 
     def model(self, spec: Spec) -> recurrent.RecurrentQNetwork:  # type: ignore[override]
         torso = super().model(spec).torso
-        layer = recurrent.layer(self.memory)
-        return recurrent.RecurrentQNetwork(spec.action, torso, layer, self.dueling)
+        return recurrent.RecurrentQNetwork(spec.action, torso, self.layer(), self.dueling)
 
     def init_memory(self, state: Any, batch_size: int) -> jax.Array:
-        return jnp.zeros((batch_size, self.memory_size), jnp.float32)
+        size = recurrent.state_size(self.layer(), self.memory_size)
+        return jnp.zeros((batch_size, size), jnp.float32)
 
     def init_params(self, key: jax.Array, spec: Spec) -> Params:
         obs = jax.tree.map(lambda x: x[None], networks.encode(spec.observation, spec.zeros()))
@@ -77,19 +92,22 @@ class RecurrentDQN(DQN):
         def values() -> jax.Array:
             return batches.flatten(self.unroll(params, state, batch.memory, batch.obs)[0])
 
+        if self.sequence_lookback:
+            batch = batch.replace(memory=self.init_memory(state, len(batch.weight)))
         loss, metrics = self.loss(params, state, batch)
         return self.with_extension_loss(loss, metrics, values, batches.flatten(batch.obs))
 
     def loss(self, params: Params, state: DQNState, batch: Sequences) -> tuple[jax.Array, Metrics]:  # type: ignore[override]
         obs = jax.tree.map(lambda x, y: jnp.concatenate([x[:1], y]), batch.obs, batch.next_obs)
-        is_fresh = (batch.memory == 0).all(axis=1)  # an episode's start, whose memory is not stale
+        # At an episode's start, the memory is not stale.
+        is_fresh = batch.is_first if self.sequence_lookback else (batch.memory == 0).all(axis=1)
         q = self.after_burn_in(params, state, batch.memory, obs, is_fresh)
         next_q = self.unroll(state.target_params, state, batch.memory, obs)[0][1:]
         best = (q[1:] if self.double else next_q).argmax(axis=2)
         target = self.n_step_targets(batch, critics.chosen(next_q, best))
         q = critics.chosen(q[:-1], batch.action)
-        time = jnp.arange(self.sequence_length)[:, None]
-        mask = batch.valid & (is_fresh[None] | (time >= self.burn_in))
+        time = jnp.arange(len(q))[:, None]
+        mask = batch.valid & (is_fresh[None] | (time >= (self.sequence_lookback or self.burn_in)))
         error = jnp.where(mask, q - target, 0)
         mask_mean = mask.mean().clip(min=1 / mask.size)
         loss = losses.td_loss(error, batch.weight, self.huber_delta) / len(error) / mask_mean
@@ -100,8 +118,8 @@ class RecurrentDQN(DQN):
     def after_burn_in(
         self, params: Params, state: DQNState, memory: jax.Array, obs: Obs, is_fresh: jax.Array
     ) -> jax.Array:
-        """The values at each step. No gradient goes back into a burn-in."""
-        if self.burn_in == 0:
+        """The values at each step. No gradient goes back into the burn-in of a stored memory."""
+        if self.sequence_lookback or self.burn_in == 0:
             return self.unroll(params, state, memory, obs)[0]
         early = jax.tree.map(lambda x: x[: self.burn_in], obs)
         late = jax.tree.map(lambda x: x[self.burn_in :], obs)

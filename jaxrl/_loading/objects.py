@@ -260,7 +260,7 @@ def defaults(kind: str) -> dict[str, Any]:
 def _types() -> dict[str, Any]:
     from jaxrl import agents, extensions, tuning
     from jaxrl.envs import probes
-    from jaxrl.envs._wrappers import randomized
+    from jaxrl.envs._wrappers import randomized, trials
     from jaxrl.envs._wrappers import wrappers as _wrappers
     from jaxrl.parts import networks, recurrent, schedules, transformers
 
@@ -277,6 +277,7 @@ def _types() -> dict[str, Any]:
         recurrent.GRU,
         recurrent.MinGRU,
         recurrent.S5,
+        transformers.GTrXL,
         transformers.Transformer,
         schedules.Linear,
         schedules.Cosine,
@@ -286,6 +287,7 @@ def _types() -> dict[str, Any]:
         _wrappers.FrameStack,
         _wrappers.ActionRepeat,
         randomized.Randomized,
+        trials.Trials,
     )
     kinds = [*public, *parts, *wrappers, Box, Discrete, MultiDiscrete]
     return {kind.__name__: kind for kind in kinds if isinstance(kind, type)}

@@ -11,7 +11,8 @@ _BY_SIZE = {
     10**4: "num_decoders num_actions num_atoms dropped_atoms epochs n_step repeats generations "
     "factor lora_rank bins",
     10**5: "configs trials num_evals num_logs num_simulations num_starts num_cities burn_in "
-    "sequence_length completion_length bits cues delay batch",
+    "sequence_length sequence_lookback context_length completion_length bits cues arms delay "
+    "batch",
     10**6: "members seeds test_seeds episodes eval_episodes hidden_sizes critic_sizes model_sizes "
     "vae_sizes memory_size embedding_size rollout_length unroll_length num_minibatches group_size "
     "max_steps",

@@ -19,6 +19,7 @@ from jaxrl.parts import batches
 from jaxrl.parts.actors import PolicyHead, masked
 from jaxrl.parts.critics import QNetwork
 from jaxrl.parts.networks import MLP, Network, dense, features_of, flat, orthogonal, unprivileged
+from jaxrl.parts.transformers import GTrXL
 
 if TYPE_CHECKING:
     import distrax
@@ -32,9 +33,10 @@ __all__ = [
     "RecurrentQNetwork",
     "layer",
     "linear_scan",
+    "state_size",
 ]
 
-#: "gru", "mingru", "s5", or a Flax module that is called as those are: `RecurrentPPO(memory="s5")`.
+#: "gru", "mingru", "s5", "transformer" or a Flax module, as in `RecurrentPPO(memory="s5")`.
 Memory = str | nn.Module
 
 
@@ -160,18 +162,32 @@ def linear_scan(
     return jax.lax.associative_scan(join, (decay, drive))[1]
 
 
-def layer(memory: Memory) -> nn.Module:
-    """The layer that `memory` names.
+def layer(memory: Memory, context_length: int = 64) -> nn.Module:
+    """The layer that `memory` names. "transformer" is a `GTrXL` with this `context_length`.
 
     >>> type(recurrent.layer("s5")).__name__
     'S5'
     """
     if isinstance(memory, nn.Module):
         return memory.clone(name=None)
-    kinds = {"gru": GRU, "mingru": MinGRU, "s5": S5}
+    kinds: dict[str, Any] = {
+        "gru": GRU,
+        "mingru": MinGRU,
+        "s5": S5,
+        "transformer": lambda: GTrXL(context_length),
+    }
     if not isinstance(memory, str) or memory not in kinds:
         raise unknown("memory", memory, kinds)
-    return kinds[memory]()
+    return kinds[memory]()  # type: ignore[no-any-return]
+
+
+def state_size(layer: nn.Module, width: int) -> int:
+    """How many numbers a layer of this width keeps for each episode.
+
+    >>> recurrent.state_size(recurrent.layer("transformer", context_length=10), 32)
+    650
+    """
+    return layer.cache_size(width) if isinstance(layer, GTrXL) else width
 
 
 class RecurrentActorCritic(Network):

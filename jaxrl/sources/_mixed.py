@@ -41,6 +41,8 @@ class Mixed(Replay):
                 f"offline_share={self.offline_share} of batch_size={self.batch_size} leaves no "
                 f"{'offline' if self._replayed else 'online'} sample. Try 0.5."
             )
+        if self.offline_share and self.sequence_lookback:
+            raise ConfigError("A data set's sequences do not look back. Set sequence_lookback=0.")
         if self.offline_share and (unavailable := sorted({"extras", "memory"} & set(self.store))):
             raise ConfigError(f"A data set holds no {unavailable[0]}, so Mixed cannot store it.")
 

@@ -43,8 +43,9 @@ class Replay(Source):
     uniform. For priorities, `update` returns each sample's error as the metric `td_error`,
     which is not logged.
 
-    With `sequence_length`, the batches are `Sequences`. `store` says which of "extras", "info" and
-    "memory" they carry. Extras belong to the agent's own actions, so with them no action is random.
+    With `sequence_length`, the batches are `Sequences`, which also hold up to `sequence_lookback`
+    earlier steps of their episodes. `store` says which of "extras", "info" and "memory" they carry.
+    Extras belong to the agent's own actions, so with them no action is random.
     With `pink_noise` or `repeated_noise`, actions are `agent.explore(state, obs, noise)`, for noise
     of unit variance.
 
@@ -63,6 +64,7 @@ class Replay(Source):
     priority_exponent: float = field(default=0.6, min=0, max=1)
     importance_exponent: float = field(default=0.4, min=0, max=1)  # rises to 1 by the horizon
     sequence_length: int | None = field(default=None, static=True, min=1)
+    sequence_lookback: int = field(default=0, static=True, min=0)
     store: tuple[str, ...] = field(default=("info",), static=True)
     hindsight: bool = field(default=False, static=True)
     pink_noise: bool = field(default=False, static=True)
@@ -83,14 +85,21 @@ class Replay(Source):
             raise ConfigError(
                 f"{self._noise} acts by `explore`, which leaves no {unavailable[0]} to store."
             )
+        if self.sequence_lookback and (self.hindsight or self.sequence_length is None):
+            raise ConfigError(
+                "Sequences that look back, as a transformer's do, need a sequence_length and "
+                "hindsight=False."
+            )
         self._check_sizes(self.num_envs)
 
     def _check_sizes(self, columns: int) -> None:
         name = "n_step"
         span = self.n_step
         if self.sequence_length is not None:
-            name = "sequence_length"
-            span = self.sequence_length
+            name = (
+                "sequence_length with its context" if self.sequence_lookback else "sequence_length"
+            )
+            span = self.sequence_length + self.sequence_lookback
         each = f"{self.num_envs} envs" if columns == self.num_envs else f"{columns} agents"
         needs = {
             f"num_envs={self.num_envs}": self.num_envs,
@@ -218,7 +227,9 @@ class Replay(Source):
             return buffer.sample(key, self._replayed, self.gamma, self.n_step, correction)
         key, goal_key = jax.random.split(key) if self.hindsight else (key, None)
         length = self.sequence_length or self.n_step
-        window, slots = buffer.sample_sequences(key, self._replayed, length, correction)
+        window, slots = buffer.sample_sequences(
+            key, self._replayed, length, correction, self.sequence_lookback
+        )
         if goal_key is not None:
             window = _hindsight.relabelled(env, buffer, slots, window, goal_key)
         is_whole = self.sequence_length is not None

@@ -24,6 +24,7 @@ class Sequences(Rollout):
 
     valid: jax.Array
     weight: jax.Array  # (batch,): multiplies a column's loss, to correct for prioritised sampling
+    is_first: Any = ()  # (batch,), with a lookback: whether that reached the episode's start
 
     def transitions(self, gamma: ArrayLike, n_step: int = 1) -> Transitions:
         """Each column's first `n_step` steps, or as many as are valid, as one sample."""

@@ -199,6 +199,14 @@ CASES = {
         remembered_value,
         RAW_VALUES,
     ),
+    "recurrent_ppo-transformer": Case(
+        agents.RecurrentPPO(
+            **ON_POLICY, clip=0.1, memory="transformer", memory_size=4, share_network=True
+        ),
+        remembered_value,
+        RAW_VALUES,
+        space=Discrete(2),
+    ),
     "mappo": Case(agents.MAPPO(**ON_POLICY, clip=0.1), central_value, RAW_VALUES),
     "rnd": Case(
         agents.RND(**ON_POLICY, clip=0.1, intrinsic_coef=0.1, entropy_coef=0.01),
@@ -298,6 +306,20 @@ CASES = {
             target_period=2,
             sequence_length=3,
             burn_in=1,
+            memory_size=8,
+        ),
+        remembered_q,
+        {},
+        space=Discrete(2),
+    ),
+    "recurrent_dqn-transformer": Case(
+        agents.RecurrentDQN(
+            **REPLAY | {"batch_size": 16},
+            **EPSILON,
+            huber_delta=1.5,
+            target_period=2,
+            sequence_length=2,
+            memory="transformer",
             memory_size=8,
         ),
         remembered_q,

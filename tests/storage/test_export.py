@@ -242,6 +242,7 @@ RECURRENT = {
     "gru": (agents.RecurrentPPO(), VECTOR, TORQUES),
     "mingru": (agents.RecurrentPPO(memory="mingru", squash=True), VECTOR, TORQUES),
     "s5": (agents.RecurrentPPO(memory="s5"), VECTOR, TORQUES),
+    "transformer": (agents.RecurrentPPO(memory="transformer", context_length=3), VECTOR, TORQUES),
     "dqn": (agents.RecurrentDQN(), VECTOR, Discrete(4)),
 }
 

@@ -116,6 +116,7 @@ _FLASHSAC = _MANY_ENVS | {
 _FLASHSAC |= {"buffer_size": 10**7, "warmup_steps": 100_000, "updates_per_step": 2}
 _REPPO = _MANY_ENVS | {"hidden_sizes": (512, 512), "rollout_length": 128, "num_minibatches": 64}
 _PUFFER = {"memory": "mingru", "optimizer": "muon", "num_envs": 4096, "rollout_length": 64}
+_GTRXL = {"memory": "transformer", "memory_size": 256, "num_envs": 1024, "rollout_length": 128}
 #: One run each, at the authors' sizes. No kernel fuses their networks.
 _UNFUSED = {
     name: Workload(agent, "Reacher-misc", 400 * 2**17, fields, has_defaults=True)
@@ -123,6 +124,7 @@ _UNFUSED = {
         ("flashsac-1024-envs", "flashsac", _FLASHSAC),
         ("reppo-1024-envs", "reppo", _REPPO | {"epochs": 8}),
         ("mingru-muon-4096-envs", "recurrent_ppo", _PUFFER | {"epochs": 1, "num_minibatches": 32}),
+        ("transformer-1024-envs", "recurrent_ppo", _GTRXL | {"num_minibatches": 8}),
     ]
 }
 _OURS = "sweep", "make_train", "xla", "registers"

@@ -166,19 +166,29 @@ class ReplayBuffer(Struct):
         return batch, slots
 
     def sample_sequences(
-        self, key: jax.Array, batch_size: int, length: int, importance_exponent: ArrayLike = 1.0
+        self,
+        key: jax.Array,
+        batch_size: int,
+        length: int,
+        importance_exponent: ArrayLike = 1.0,
+        lookback: int = 0,
     ) -> tuple[Sequences, jax.Array]:
         """Windows of `length` steps, whose first steps are drawn as `sample` draws its own.
 
-        Returns the batch, and the slots of those first steps.
+        With `lookback`, a window is that much longer, and begins that many steps earlier, or else
+        with its episode or the oldest stored step. Returns the batch, and the drawn slots.
         """
-        if whole("length", length) > self._rows:
+        length = whole("length", length) + whole("lookback", lookback, minimum=0)
+        if length > self._rows:
             raise ConfigError(
                 f"A sequence of {length} steps is longer than the buffer, which holds {self._rows} "
                 f"of each of its {self.num_envs} envs."
             )
         slots, weight = self._draw(key, batch_size, importance_exponent)
-        return self._window(slots, length, weight), slots
+        if not lookback:
+            return self._window(slots, length, weight), slots
+        first, is_first = self._behind(slots, lookback)
+        return self._window(first, length, weight).replace(is_first=is_first), slots
 
     def _draw(self, key: jax.Array, count: int, exponent: ArrayLike) -> tuple[jax.Array, jax.Array]:
         if self.priorities is None:
@@ -194,6 +204,20 @@ class ReplayBuffer(Struct):
         ended = batches.take((self.stored.terminated, self.stored.truncated), places)
         is_newest = (places // self.num_envs + 1) % self._rows == self.cursor
         return places, ended[0] | ended[1] | is_newest
+
+    def _behind(self, slots: jax.Array, most: int) -> tuple[jax.Array, jax.Array]:
+        """The slots up to `most` steps earlier, and which of them stopped at an episode's start."""
+        size = len(self.stored.reward)
+        back = jnp.arange(1, most + 1, dtype=jnp.int32)[:, None]
+        places = (slots[None] - back * self.num_envs) % size
+        older = (slots // self.num_envs - self.cursor + self.filled) % self._rows  # stored steps
+        is_stored = back <= older[None]
+        ended = jnp.logical_or(
+            *batches.take((self.stored.terminated, self.stored.truncated), places)
+        )
+        steps = (jnp.cumsum(ended | ~is_stored, axis=0) == 0).sum(axis=0, dtype=jnp.int32)
+        is_first = (steps < most) & ((steps < older) | (self.filled < self._rows))
+        return (slots - steps * self.num_envs) % size, is_first
 
     def _window(self, slots: jax.Array, length: int, weight: jax.Array) -> Sequences:
         return _sequences.gathered(self.stored, *self._ahead(slots, length), weight)
