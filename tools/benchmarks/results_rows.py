@@ -34,7 +34,7 @@ class Row:
 
     @property
     def episodes(self) -> int:
-        noisy = "Umbrella" in self.env or self.env == "Recall" or self.env == FOUR
+        noisy = "Umbrella" in self.env or self.env in ("Recall", "MultiArmedBandit", FOUR)
         if self.agent == "token_grpo":
             return 256 if self.env == GPT2 else 1_000
         is_costly = self.env.startswith("brax/") or self.has_curve
@@ -131,6 +131,7 @@ _NOVELTY = {"extensions": "Novelty"}
 _CAR, _HEADS = "MountainCarContinuous-v0", ("quantile", "hl_gauss")
 _SIMBA = {"network": "simba", "hidden_sizes": (32,)}
 _BLIND, _MEMORIES = {"hide": "velocity"}, ("gru", "mingru", "s5")
+_PULLS, _BRIEF = {"trials": 50}, {"gamma": 0.9, "gae_lambda": 0.3}
 _CONTROL = [f"playground/{task}" for task in ("CheetahRun", "FingerSpin", "CartpoleSwingup")]
 TABLES = {
     "online": [
@@ -193,6 +194,11 @@ TABLES = {
             Row("dqn", env, 4, steps=steps // 3 * 2, params=params),
             Row("recurrent_dqn", env, 4, params=params),
         ]
+    ],
+    "context": [
+        Row("ppo", "MultiArmedBandit", 5, steps=10**6, fields=_BRIEF, params=_PULLS),
+        Row("recurrent_ppo", "MultiArmedBandit", 5, params=_PULLS, fields={"memory": "gru"}),
+        Row("recurrent_ppo", "MultiArmedBandit", 5, params=_PULLS),
     ],
     "suites": [
         *(Row("ppo", f"jumanji/{task}", 4) for task in ("TSP-v1", "Game2048-v1", "Snake-v1")),

@@ -70,6 +70,15 @@ def _recurrent() -> Sides:
     return _training(agent, env, 20_480), _passes_of(agent, env, plain.Recurrent(4), 20_480)
 
 
+@row("transformer", "The same with a transformer of 2x64", _PASSES)
+def _transformer() -> Sides:
+    agent = agents.RecurrentPPO(memory="transformer")
+    env = envs.make("MetaMaze-misc")
+    # Each of its two layers has 18 such matrices. Attention itself is left out.
+    network = Network(4, (64,) * 37)
+    return _training(agent, env, 10_240), _passes_of(agent, env, network, 10_240)
+
+
 @row("extension", "PPO's with `Novelty`, on FourRooms-misc", _PASSES)
 def _extension() -> Sides:
     agent = agents.PPO(extensions=(extensions.Novelty(),))
