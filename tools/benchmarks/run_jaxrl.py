@@ -32,7 +32,7 @@ PLAIN = {
 def agent_of(work: Workload) -> jaxrl.Agent:
     fields = {} if work.has_defaults else {"normalize_obs": False} | PLAIN[work.agent]
     fields |= work.fields
-    if "critic_sizes" in fields:
+    if "critic_sizes" in fields and not work.has_defaults:
         fields["critic_network"] = MLP(fields.pop("critic_sizes"), fields["activation"])
     return type(agents.preset(work.agent).agent)(**fields)
 

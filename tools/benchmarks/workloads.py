@@ -137,7 +137,7 @@ COUNTED = {
     **dict.fromkeys(UNRACED, _OURS),
     "iql-1m-updates": ("sweep", "make_train"),
     "ppo-ant": ("sweep", "make_train", "rejax"),
-    **dict.fromkeys(_UNFUSED, ("sweep", "make_train")),
+    **dict.fromkeys(_UNFUSED, ("sweep",)),
 }
 UNRACED |= _UNFUSED
 
