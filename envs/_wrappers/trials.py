@@ -68,7 +68,7 @@ class Trials(Wrapper):
         first = self.env.reset(key)
         first = held(False, first, first)  # which drops weak types
         state = _State(first, first[1], jnp.int32(0), jnp.int32(0))
-        return self._observed(first[0], jnp.zeros(self._action_size), 0.0, state), state
+        return self._observed(first[0], jnp.zeros(self._action_size), 0.0, True, 0), state
 
     def step(self, key: jax.Array, state: _State, action: jax.Array) -> Step:
         obs, latest, reward, terminated, truncated = self.env.step(key, self._now(state), action)
@@ -78,10 +78,9 @@ class Trials(Wrapper):
         elapsed = jnp.where(ends, 0, state.elapsed + 1)
         after = _State(state.first, latest, elapsed, state.finished + ends)
         is_over = after.finished == self.trials
-        obs = held(ends & ~is_over, state.first[0], obs)
-        # A final observation is valued as if its trial went on.
-        shown = held(is_over, state._replace(elapsed=state.elapsed + 1), after)
-        obs = self._observed(obs, self._encoded(action), reward, shown)
+        begins = ends & ~is_over  # A final observation is valued as if its trial went on.
+        obs = held(begins, state.first[0], obs)
+        obs = self._observed(obs, self._encoded(action), reward, begins, state.finished + begins)
         return obs, after, reward, is_over & jnp.bool_(terminated), is_over & jnp.bool_(truncated)
 
     def info(self, state: _State, action: jax.Array, next_state: _State) -> dict[str, Any]:
@@ -93,8 +92,8 @@ class Trials(Wrapper):
     def _now(self, state: _State) -> Any:
         return held(state.elapsed == 0, state.first[1], state.latest)
 
-    def _observed(self, obs: Any, action: jax.Array, reward: Any, state: _State) -> Any:
-        trial = jnp.array([state.elapsed == 0, state.finished / self.trials], jnp.float32)
+    def _observed(self, obs: Any, action: jax.Array, reward: Any, begins: Any, past: Any) -> Any:
+        trial = jnp.array([begins, past / self.trials], jnp.float32)
         return _beside(obs, jnp.float32(action), jnp.float32(reward)[None], trial)
 
     def _encoded(self, action: jax.Array) -> jax.Array:

@@ -125,6 +125,11 @@ def per_action(
     return dense(each, scale, name=name)(rows).reshape(shape)
 
 
+def each_step(module: nn.Module, x: jax.Array) -> jax.Array:
+    """A layer for batches, on the steps of sequences, in one matmul."""
+    return module(x.reshape(-1, x.shape[2])).reshape(*x.shape[:2], -1)
+
+
 def flat(batch: Any) -> jax.Array:
     """A row for each entry of the batch.
 

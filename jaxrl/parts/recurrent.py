@@ -18,7 +18,16 @@ from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.parts import batches
 from jaxrl.parts.actors import PolicyHead, masked
 from jaxrl.parts.critics import QNetwork
-from jaxrl.parts.networks import MLP, Network, dense, features_of, flat, orthogonal, unprivileged
+from jaxrl.parts.networks import (
+    MLP,
+    Network,
+    dense,
+    each_step,
+    features_of,
+    flat,
+    orthogonal,
+    unprivileged,
+)
 from jaxrl.parts.transformers import GTrXL
 
 if TYPE_CHECKING:
@@ -50,7 +59,7 @@ class GRU(nn.Module):
     @nn.compact
     def __call__(self, memory: jax.Array, x: jax.Array, start: jax.Array) -> tuple[Any, Any]:
         size = memory.shape[1]
-        inputs = _each_step(dense(3 * size, 1.0, name="inputs"), x)
+        inputs = each_step(dense(3 * size, 1.0, name="inputs"), x)
         kernel = self.param("kernel", orthogonal(1.0), (size, 3 * size), jnp.float32)
 
         def step(memory: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
@@ -93,10 +102,10 @@ class MinGRU(nn.Module):
             )
         size = memory.shape[1] // self.num_layers
         if x.shape[2] != size:
-            x = _each_step(dense(size, 1.0, name="inputs"), x)
+            x = each_step(dense(size, 1.0, name="inputs"), x)
         after = []
         for first in jnp.split(memory, self.num_layers, axis=1):
-            u, f, p = jnp.split(_each_step(dense(3 * size, 1.0, use_bias=False), x), 3, axis=2)
+            u, f, p = jnp.split(each_step(dense(3 * size, 1.0, use_bias=False), x), 3, axis=2)
             candidate = jnp.where(u >= 0, u + 0.5, nn.sigmoid(u))
             update = nn.sigmoid(f - jnp.linspace(0, 4, size, dtype=f.dtype)[None, None])
             states = linear_scan(first, 1 - update, update * candidate, start)
@@ -132,13 +141,13 @@ class S5(nn.Module):
         decay = jnp.exp(pole * jnp.exp(log_step))  # a zero-order hold
 
         normed = nn.LayerNorm()(x)
-        drive = _complex(_each_step(dense(size, 1.0, use_bias=False, name="inputs"), normed))
+        drive = _complex(each_step(dense(size, 1.0, use_bias=False, name="inputs"), normed))
         drive *= ((decay - 1) / pole)[None, None]
         states = linear_scan(_complex(memory), decay, drive, start)
         states = jnp.concatenate([states.real, states.imag], axis=-1)
-        y = _each_step(dense(width, 2.0, name="outputs"), states)
+        y = each_step(dense(width, 2.0, name="outputs"), states)
         y = nn.gelu(y + param("skip", np.ones(width))[None, None] * normed)
-        return x + y * nn.sigmoid(_each_step(dense(width, 1.0, name="gate"), y)), states[-1]
+        return x + y * nn.sigmoid(each_step(dense(width, 1.0, name="gate"), y)), states[-1]
 
 
 def linear_scan(
@@ -253,10 +262,6 @@ class RecurrentQNetwork(Network):
         values = head(batches.flatten(jnp.concatenate([outputs, x], axis=-1)))
         values = masked(values, masks.of_inputs(self.action_space, obs))
         return values.reshape(*shape, -1), memory
-
-
-def _each_step(module: nn.Module, x: jax.Array) -> jax.Array:
-    return module(batches.flatten(x)).reshape(*x.shape[:2], -1)
 
 
 def _complex(parts: jax.Array) -> jax.Array:

@@ -208,7 +208,7 @@ def _banded(bias: jax.Array, time: int) -> jax.Array:
 
 
 def _linear(size: int, name: str, x: jax.Array) -> jax.Array:
-    return networks.dense(size, 1.0, name=name)(x.reshape(-1, x.shape[2])).reshape(*x.shape[:2], -1)
+    return networks.each_step(networks.dense(size, 1.0, name=name), x)
 
 
 def _norm(name: str, x: jax.Array) -> jax.Array:
