@@ -96,6 +96,9 @@ class DQN(ReplayAgent):
         mask = state.spec.allowed(obs)
         return actors.epsilon_greedy(values, self.epsilon(state.progress), key, mask), memory, ()
 
+    def state_value(self, state: DQNState, memory: Any, obs: Obs) -> jax.Array:
+        return self.values(state.params, state, obs).max(axis=1)
+
     def observe(self, state: DQNState, rollout: Rollout, clock: Clock) -> DQNState:
         return super().observe(state, rollout, clock).replace(progress=clock.progress)
 

@@ -31,6 +31,10 @@ class PPOState(AgentState):
 
     reward_scaler: RewardScaler | None
 
+    def unscaled(self, value: jax.Array) -> jax.Array:
+        """A value from before the reward scaler."""
+        return value if self.reward_scaler is None else value * self.reward_scaler.moments.std
+
 
 class Sample(NamedTuple):
     """Rows for `PPO.loss`.
@@ -128,6 +132,10 @@ class PPO(GradientAgent):
         policy, _ = self.predict(state.params, state.spec, state.obs_normalizer(obs))
         action = policy.mode() if key is None else policy.sample(seed=key)
         return action, memory, policy.log_prob(action)
+
+    def state_value(self, state: PPOState, memory: Any, obs: Obs) -> jax.Array:
+        value = self.predict(state.params, state.spec, state.obs_normalizer(obs))[1]
+        return state.unscaled(value) / self.reward_scale
 
     def learn(
         self, state: PPOState, batch: Rollout, key: jax.Array, clock: Clock

@@ -114,6 +114,17 @@ class SAC(ReplayAgent):
         policy = self.actor(state.spec).apply(state.params["actor"], self.inputs(state, obs))
         return policy.from_noise(noise)
 
+    def state_value(self, state: SACState, memory: Any, obs: Obs) -> jax.Array:
+        """Q of the greedy action. It holds the later steps' entropy bonus, and `reward_shift`."""
+        q = self.greedy_q(state, obs)
+        q = q.max(axis=2) if isinstance(state.spec.action, Discrete) else q
+        return q.reshape(*q.shape[:2], -1).mean(axis=(0, 2)) / state.reward_unit(self.reward_scale)
+
+    def greedy_q(self, state: SACState, obs: Obs) -> jax.Array:
+        """The critics' outputs, for a batch of raw observations."""
+        inputs = self.inputs(state, obs), self.act(state, (), obs, None)[0]
+        return self.critic(state.spec).apply(state.params["critic"], *inputs)
+
     def learn(
         self, state: SACState, batch: Transitions, key: jax.Array, clock: Clock
     ) -> tuple[SACState, Metrics]:

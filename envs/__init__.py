@@ -16,8 +16,10 @@ from jaxrl.envs._mjcf.env import from_mjcf
 from jaxrl.envs._tasks import safe_cartpole
 from jaxrl.envs._tasks.bandit import MultiArmedBandit
 from jaxrl.envs._tasks.bit_flip import BitFlip
+from jaxrl.envs._tasks.lock import CombinationLock
 from jaxrl.envs._tasks.recall import Recall
 from jaxrl.envs._tasks.tokens import TASKS, from_prompts
+from jaxrl.envs._wrappers.curriculum import curriculum
 from jaxrl.envs._wrappers.info import checked_keys, keep_info
 from jaxrl.envs._wrappers.jump_start import jump_start
 from jaxrl.envs._wrappers.randomized import randomize
@@ -29,6 +31,7 @@ __all__ = [
     "Wrapper",
     "action_repeat",
     "check",
+    "curriculum",
     "frame_stack",
     "from_brax",
     "from_gymnasium",
@@ -48,11 +51,11 @@ __all__ = [
 def make(name: str, /, **params: Any) -> Env:
     """The env of this name. Keywords override its parameters.
 
-    For an env in JAX, `hide`, `randomize`, `action_repeat`, `frame_stack` and `trials` apply those
-    wrappers, in that order. `info` names the keys of the simulator's own info to keep. By default
-    those are all the scalars of Jumanji, Craftax and JaxMARL, and none of the others. For
-    Playground, `randomize=True` is the task's own domain randomiser, and `impl="warp"` chooses
-    MuJoCo Warp.
+    For an env in JAX, `hide`, `randomize`, `action_repeat`, `frame_stack`, `trials` and
+    `curriculum` (a method, or a dict of its arguments) apply those wrappers, in that order. `info`
+    names the keys of the simulator's own info to keep. By default those are all the scalars of
+    Jumanji, Craftax and JaxMARL, and none of the others. For Playground, `randomize=True` is the
+    task's own domain randomiser, and `impl="warp"` chooses MuJoCo Warp.
 
     >>> long_pole = envs.make("CartPole-v1", length=1.0, max_episode_steps=200)
     >>> hopper = envs.make("brax/hopper", backend="spring", randomize={"gravity": (8, 12)})
@@ -104,10 +107,15 @@ def _randomize(env: Env, ranges: Any) -> Env:
     return randomize(env, **ranges)
 
 
+def _curriculum(env: Env, method: Any) -> Env:
+    return curriculum(env, **method) if isinstance(method, dict) else curriculum(env, method)
+
+
 _BUILT_IN: dict[str, Any] = {
     "Recall": Recall,
     "MultiArmedBandit": MultiArmedBandit,
     "BitFlip": BitFlip,
+    "CombinationLock": CombinationLock,
     "SafeCartPole": safe_cartpole.make,
     **TASKS,
 }
@@ -125,4 +133,5 @@ _WRAPPERS: dict[str, Any] = {
     "action_repeat": action_repeat,
     "frame_stack": frame_stack,
     "trials": trials,
+    "curriculum": _curriculum,
 }

@@ -12,7 +12,7 @@ from jaxrl.agents.base import shared
 from jaxrl.agents.sac import SAC, SACState
 from jaxrl.parts import actors, critics, distributional, networks, optimizers, schedules
 from jaxrl.parts.normalizers import ReturnScaler
-from jaxrl.parts.updates import Metrics, Params
+from jaxrl.parts.updates import Metrics, Obs, Params
 from jaxrl.sources import Rollout, Transitions
 
 __all__ = ["FlashSAC"]
@@ -76,6 +76,9 @@ class FlashSAC(SAC):
     def observe(self, state: FlashSACState, rollout: Rollout, clock: Clock) -> Any:
         scaler = state.return_scaler.update(rollout.reward, rollout.terminated, self.gamma)
         return super().observe(state.replace(return_scaler=scaler), rollout, clock)
+
+    def state_value(self, state: Any, memory: Any, obs: Obs) -> jax.Array:
+        return self.q_of(self.greedy_q(state, obs)).mean(axis=0) / state.return_scaler(self.v_max)
 
     def learning_rate_at(self, state: SACState, clock: Clock) -> jax.Array:
         if callable(self.learning_rate):

@@ -86,6 +86,10 @@ class RecurrentDQN(DQN):
         mask = state.spec.allowed(obs)
         return actors.epsilon_greedy(q[0], self.epsilon(state.progress), key, mask), memory, ()
 
+    def state_value(self, state: DQNState, memory: Any, obs: Obs) -> jax.Array:
+        steps = jax.tree.map(lambda x: x[None], obs)
+        return self.unroll(state.params, state, memory, steps)[0][0].max(axis=1)
+
     def extended_loss(
         self, params: Params, state: DQNState, batch: Any
     ) -> tuple[jax.Array, Metrics]:

@@ -77,6 +77,10 @@ class TD3(ReplayAgent):
     def explore(self, state: TD3State, obs: Obs, noise: jax.Array) -> jax.Array:
         return jnp.clip(self.act(state, (), obs, None)[0] + self.exploration_noise * noise, -1, 1)
 
+    def state_value(self, state: TD3State, memory: Any, obs: Obs) -> jax.Array:
+        inputs = self.inputs(state, obs), self.act(state, memory, obs, None)[0]
+        return self.critic(state.spec).apply(state.params["critic"], *inputs).mean(axis=0)
+
     def learn(
         self, state: TD3State, batch: Transitions, key: jax.Array, clock: Clock
     ) -> tuple[TD3State, Metrics]:

@@ -81,6 +81,9 @@ class Gumbel(GradientAgent):
         prior, _ = self.predict(state.params, state, obs)
         return prior.mode() if key is None else prior.sample(seed=key), memory, ()
 
+    def state_value(self, state: PPOState, memory: Any, obs: Obs) -> jax.Array:
+        return state.unscaled(self.predict(state.params, state, obs)[1])
+
     def plan(
         self, state: PPOState, obs: Obs, env_state: Any, step: Callable[..., Any], key: jax.Array
     ) -> tuple[jax.Array, jax.Array]:

@@ -70,6 +70,9 @@ class PQN(GradientAgent):
         action = actors.epsilon_greedy(values, self.epsilon(state.progress), key, mask)
         return action, memory, values.max(axis=1)
 
+    def state_value(self, state: PQNState, memory: Any, obs: Obs) -> jax.Array:
+        return self.values(state.params, state, obs).max(axis=1)
+
     def learn(
         self, state: PQNState, batch: Rollout, key: jax.Array, clock: Clock
     ) -> tuple[PQNState, Metrics]:

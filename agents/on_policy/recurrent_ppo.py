@@ -103,6 +103,9 @@ class RecurrentPPO(PPO):
         kept = None if isinstance(self.layer(), GTrXL) else memory  # A cache is too large.
         return action, memory, (policy.log_prob(action), value, kept)
 
+    def state_value(self, state: PPOState, memory: Any, obs: Obs) -> jax.Array:
+        return state.unscaled(self.step(state, memory, obs)[1]) / self.reward_scale
+
     def samples(self, state: PPOState, rollout: Rollout) -> tuple[Sample, jax.Array]:
         log_prob, value, memory = rollout.extras
         # A final observation is valued with the memory of the episode that it ends.

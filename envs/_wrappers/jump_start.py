@@ -45,7 +45,7 @@ def jump_start(
     )
 
 
-class Curriculum(NamedTuple):
+class _Progress(NamedTuple):
     guide_return: jax.Array
     guide_length: jax.Array
     stage: jax.Array
@@ -62,7 +62,7 @@ class JumpStart(Wrapper):
     episodes: float = field(default=16.0, min=1)
     patience: float = field(default=160.0, min=1)
 
-    _is_outermost = True
+    _outermost = "would miss the guide's steps. Apply jump_start last"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,7 +82,7 @@ class JumpStart(Wrapper):
                 "must match."
             )
 
-    def init_carry(self, key: jax.Array) -> Curriculum:
+    def init_carry(self, key: jax.Array) -> _Progress:
         inner = self.env.init_carry(key)
         whole = _Guided(
             env=self.env.with_carry(inner), guide=self.guide, steps=self.max_episode_steps
@@ -90,7 +90,7 @@ class JumpStart(Wrapper):
         keys = jax.random.split(jax.random.fold_in(key, _TRIALS), _TRIALS)
         (_, _, _, length), earned = jax.vmap(whole.lead)(keys)
         zero = jnp.float32(0)
-        return Curriculum(
+        return _Progress(
             guide_return=earned.mean(),
             guide_length=length.mean(dtype=jnp.float32) + 1,
             stage=zero + 1,
@@ -100,29 +100,29 @@ class JumpStart(Wrapper):
             inner=inner,
         )
 
-    def with_carry(self, curriculum: Curriculum) -> "_Guided":
-        share = jnp.maximum(1 - curriculum.stage / self.stages, 0)
-        steps = jnp.round(curriculum.guide_length * share)
-        return _Guided(env=self.env.with_carry(curriculum.inner), guide=self.guide, steps=steps)
+    def with_carry(self, progress: _Progress) -> "_Guided":
+        share = jnp.maximum(1 - progress.stage / self.stages, 0)
+        steps = jnp.round(progress.guide_length * share)
+        return _Guided(env=self.env.with_carry(progress.inner), guide=self.guide, steps=steps)
 
     def update_carry(
-        self, curriculum: Curriculum, rollout: Any, returns: jax.Array
+        self, progress: _Progress, rollout: Any, returns: jax.Array
     ) -> tuple[Any, dict[str, Any]]:
-        inner, metrics = self.env.update_carry(curriculum.inner, rollout, returns)
-        total = curriculum.total + returns.sum()
-        count = curriculum.pending + rollout.done.sum()
-        waited = curriculum.waited + rollout.done.sum()
-        bar = curriculum.guide_return - self.tolerance * jnp.abs(curriculum.guide_return)
+        inner, metrics = self.env.update_carry(progress.inner, rollout, returns)
+        total = progress.total + returns.sum()
+        count = progress.pending + rollout.done.sum()
+        waited = progress.waited + rollout.done.sum()
+        bar = progress.guide_return - self.tolerance * jnp.abs(progress.guide_return)
         scored = count >= self.episodes
         passed = (scored & (total >= bar * count)) | (waited >= self.patience)
-        after = curriculum._replace(
-            stage=curriculum.stage + passed,
+        after = progress._replace(
+            stage=progress.stage + passed,
             waited=jnp.where(passed, 0, waited),
             total=jnp.where(scored | passed, 0, total),
             pending=jnp.where(scored | passed, 0, count),
             inner=inner,
         )
-        return after, metrics | {"guide_steps": self.with_carry(curriculum).steps}
+        return after, metrics | {"guide_steps": self.with_carry(progress).steps}
 
 
 class _Guided(Wrapper):
@@ -132,6 +132,7 @@ class _Guided(Wrapper):
     steps: Any
 
     costly_reset = True
+    _has_guide = True
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         obs, *state = self.lead(key)[0]

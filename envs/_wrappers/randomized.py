@@ -36,13 +36,8 @@ class Randomized(Wrapper):
             raise ConfigError("randomize needs a parameter and its range, as in length=(0.25, 1).")
         ranges = {name: _checked(name, self.ranges[name]) for name in sorted(self.ranges)}
         object.__setattr__(self, "ranges", ranges)
-        lows, highs = ({name: ends[i] for name, ends in ranges.items()} for i in range(2))
-        self.env.replace(**lows).replace(**highs)  # checks the names and the values
-        for name, low in lows.items():
-            try:
-                jax.eval_shape(lambda x, name=name: self.env.replace(**{name: x}), low)
-            except ConfigError as error:
-                raise ConfigError(f"{name} is static, so it cannot be randomised.") from error
+        for name, ends in ranges.items():
+            check_traced_range(self.env, name, *ends)
 
     def replace(self, **changes: Any) -> Self:
         """A parameter that is drawn takes a new range, or one value."""
@@ -86,6 +81,15 @@ class Randomized(Wrapper):
         if not isinstance(drawn, Box) and (agents := self.env._agents):
             drawn = jax.lax.broadcast(drawn, [agents])
         return (obs if isinstance(obs, dict) else {"state": obs}) | {_ENTRY: drawn}
+
+
+def check_traced_range(env: Env, name: str, low: Any, high: Any) -> None:
+    """Raise a `ConfigError` unless each episode can have its own value of the parameter."""
+    env.replace(**{name: low}).replace(**{name: high})  # checks the name and the values
+    try:
+        jax.eval_shape(lambda x: env.replace(**{name: x}), low)
+    except ConfigError as error:
+        raise ConfigError(f"{name} is static, so it cannot be randomised.") from error
 
 
 def _checked(name: str, ends: Any) -> tuple[Any, Any]:

@@ -1,7 +1,7 @@
 """The base of envs that change another."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 
@@ -30,8 +30,6 @@ class Wrapper(Env):
 
     env: Env
 
-    _is_outermost: ClassVar[bool] = False
-
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(check_is_env(self.env), HostEnv):
@@ -41,8 +39,8 @@ class Wrapper(Env):
             )
         if len(self._layers) > limits.NESTING + 1:
             raise ConfigError(f"{self.name} has over the limit of {limits.NESTING} wrappers.")
-        if isinstance(self.env, Wrapper) and self.env._is_outermost:
-            raise ConfigError("A wrapper would miss the guide's steps. Apply jump_start last.")
+        if self.env._outermost:
+            raise ConfigError(f"A wrapper {self.env._outermost}.")
 
     @property
     def name(self) -> str:

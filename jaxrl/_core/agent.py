@@ -117,6 +117,15 @@ class Agent(Struct):
         """The memory with which each of `batch_size` episodes starts. Empty unless recurrent."""
         return ()
 
+    def state_value(self, state: Any, memory: Any, obs: Any) -> jax.Array:
+        """Optional: the discounted return, in the env's rewards, that it expects after each of a
+        batch of raw observations. A curriculum asks for it.
+        """
+        raise ConfigError(
+            f"This env's curriculum needs the agent's values, but {type(self).__name__} has no "
+            "state_value(state, memory, obs). Use PPO, PQN, DQN, SAC, TD3 or one of their kin."
+        )
+
     def check(self, action_space: Space) -> None:
         """Raise a `ConfigError` if the agent cannot act in `action_space`."""
         if not isinstance(action_space, self.action_spaces):

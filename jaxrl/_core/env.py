@@ -47,6 +47,8 @@ class Env(Struct):
     #: For several agents of one kind. The spaces are then one agent's, and observations, actions
     #: and rewards lead with an axis of this length. All the agents' episodes end together.
     num_agents: ClassVar[int | None] = None
+    _outermost: ClassVar[str | None] = None  # what a wrapper around it would do wrong
+    _has_guide: ClassVar[bool] = False  # whether its resets play the first steps
 
     if TYPE_CHECKING:
 
@@ -106,6 +108,8 @@ class Env(Struct):
         """The carry after each `Rollout`, and any metrics.
 
         `returns` are shaped (time, env): an episode's return where `rollout.done`, and else 0.
+        `rollout.critic.along(rollout)` gives the agent's values of its `obs` and `next_obs`, and
+        `rollout.critic.at_start(obs)` those of a batch of first observations.
         """
         return carry, {}
 

@@ -15,9 +15,9 @@ _BY_SIZE = {
     "batch",
     10**6: "members seeds test_seeds episodes eval_episodes hidden_sizes critic_sizes model_sizes "
     "vae_sizes memory_size embedding_size rollout_length unroll_length num_minibatches group_size "
-    "max_steps",
+    "max_steps levels",
     10**7: "num_envs batch_size num_pairs resamples vocab_size",
-    _INT32: "max_episode_steps warmup_steps target_period cloning_steps vae_steps",
+    _INT32: "max_episode_steps warmup_steps target_period cloning_steps vae_steps round_steps",
 }
 #: By name. A list of sizes has the limit for each of them.
 MOST = {name: most for most, names in _BY_SIZE.items() for name in names.split()}

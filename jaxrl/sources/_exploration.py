@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import Agent, Spec, field
+from jaxrl._core import Spec, field
 from jaxrl._core.spec import random_actions
+from jaxrl.sources._collecting.stepping import StandIn
 
 _TIME_CONSTANTS = 0.25 * 4.0 ** np.arange(6)  # in steps
 _HOLDS = np.arange(1, 17)  # likewise
 
 
-class PinkNoise(Agent):
+class PinkNoise(StandIn):
     """Calls `agent.explore` with pink noise (Eberhard et al., 2023), afresh in each episode.
 
     It is the sum of Ornstein-Uhlenbeck processes of equal variance, whose time constants grow
@@ -21,7 +22,6 @@ class PinkNoise(Agent):
     six numbers for each of an action's.
     """
 
-    agent: Any
     spec: Spec = field(static=True)
 
     def init_memory(self, state: Any, batch_size: int) -> Any:
@@ -38,13 +38,12 @@ class PinkNoise(Agent):
         return action, {"noise": parts, "has_begun": jnp.ones(len(noise), bool)}, ()
 
 
-class RepeatedNoise(Agent):
+class RepeatedNoise(StandIn):
     """Calls `agent.explore` with Gaussian noise that is held for k steps, as FlashSAC does.
 
     k follows a zeta distribution, P(k) ∝ 1 / k², up to 16. Each env draws its own.
     """
 
-    agent: Any
     spec: Spec = field(static=True)
 
     def init_memory(self, state: Any, batch_size: int) -> Any:
@@ -63,15 +62,11 @@ class RepeatedNoise(Agent):
         return action, {"noise": noise, "left": left}, ()
 
 
-class WarmUp(Agent):
+class WarmUp(StandIn):
     """Acts at random while `warming`, and as `agent` after."""
 
-    agent: Agent
     warming: Any  # a Python bool where that is known ahead
     spec: Spec = field(static=True)
-
-    def init_memory(self, state: Any, batch_size: int) -> Any:
-        return self.agent.init_memory(state, batch_size)
 
     def act(self, state: Any, memory: Any, obs: Any, key: Any) -> tuple[jax.Array, Any, Any]:
         space = self.spec.action

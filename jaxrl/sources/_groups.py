@@ -12,6 +12,7 @@ from jaxrl._utils.errors import ConfigError
 from jaxrl.parts import batches
 from jaxrl.sources._collecting import resets
 from jaxrl.sources._collecting.collector import Collector, check_online
+from jaxrl.sources._collecting.stepping import StandIn
 from jaxrl.sources._rollout import where_rows
 
 _START = "obs", "env_state", "episode_return", "episode_length"  # what a group shares
@@ -139,12 +140,8 @@ class Groups(Source):
         return agent_state, end.lesson, joined(episodes, metrics)
 
 
-class _SomeGreedy(Agent):
-    agent: Agent
+class _SomeGreedy(StandIn):
     greedy: jax.Array
-
-    def init_memory(self, state: Any, batch_size: int) -> Any:
-        return self.agent.init_memory(state, batch_size)
 
     def act(self, state: Any, memory: Any, obs: Any, key: Any) -> tuple[jax.Array, Any, Any]:
         best, drawn = (self.agent.act(state, memory, obs, each) for each in (None, key))

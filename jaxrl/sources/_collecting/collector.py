@@ -11,6 +11,7 @@ from jaxrl._core.env import reset_batch
 from jaxrl._utils.errors import ConfigError
 from jaxrl.sources._collecting import faults as _faults
 from jaxrl.sources._collecting import stepping
+from jaxrl.sources._collecting.critic import Critic, WithCritic
 from jaxrl.sources._collecting.python_env import HostCollector
 from jaxrl.sources._collecting.resets import Starts
 from jaxrl.sources._rollout import Rollout
@@ -83,7 +84,8 @@ class Collector(Struct):
         info.check_names(env, self.episode_info, info.scalars(rollout.info, 2))
         totals, told = info.metrics(self.episode_info, rollout.info, done)
         ends = {"terminated": rollout.terminated & done, "truncated": rollout.truncated & done}
-        counted = rollout.replace(info=info.public(rollout.info), **ends)
+        seen = vars(rollout) | ends | {"info": info.public(rollout.info), "memory": self.memory}
+        counted = WithCritic(**seen, critic=Critic.of(agent, state))
         carry, more = env.update_carry(self.lesson, counted, jnp.where(done, so_far[0], 0))
         rollout, faults = _faults.mended(_by_agent(agents, rollout), env)
         # `so_far` passes over a last reward that is not finite. One that is not mended must show.

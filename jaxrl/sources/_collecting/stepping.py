@@ -27,13 +27,17 @@ class _Keys(NamedTuple):
     step: jax.Array  # one for each env
 
 
-class Planner(Agent):
-    """Stands for an agent whose `plan` chooses its actions, with the simulator at hand."""
+class StandIn(Agent):
+    """Acts in place of an agent, with that agent's state."""
 
     agent: Any
 
     def init_memory(self, state: Any, batch_size: int) -> Any:
         return self.agent.init_memory(state, batch_size)
+
+
+class Planner(StandIn):
+    """For an agent whose `plan` chooses its actions, with the simulator at hand."""
 
     def plan(self, env: Env, env_state: Any, state: Any, memory: Any, obs: Any, key: Any) -> Any:
         def step(key: jax.Array, env_state: Any, action: jax.Array) -> Any:
@@ -61,7 +65,7 @@ class Actor(NamedTuple):
         if not resets.is_costly(self.env):
             loop = self._with_cheap_resets
             accelerator = functools.partial(loop, packs=True)
-        elif length == 1 or jax.tree.leaves(start.lesson):  # a guide's resets are dearer still
+        elif length == 1 or self.env._has_guide:  # a guide's resets are dearer still
             return self._with_resets_on_demand(start, keys)
         else:
             loop = self._with_resets_on_demand
