@@ -13,14 +13,18 @@ if TYPE_CHECKING:
     from jaxrl.agents.off_policy.gail import GAIL
     from jaxrl.agents.off_policy.maxinfo import MaxInfo
     from jaxrl.agents.off_policy.mrq import MRQ
+    from jaxrl.agents.off_policy.pdmorl import PDMORL
     from jaxrl.agents.off_policy.recurrent_dqn import RecurrentDQN
     from jaxrl.agents.off_policy.rlpd import RLPD
+    from jaxrl.agents.off_policy.sac_flow import SACFlow
     from jaxrl.agents.off_policy.td3 import TD3
+    from jaxrl.agents.off_policy.tdmpc2 import TDMPC2
     from jaxrl.agents.off_policy.tqc import TQC
     from jaxrl.agents.offline.bc import BC
     from jaxrl.agents.offline.cql import CQL
     from jaxrl.agents.offline.crr import CRR
     from jaxrl.agents.offline.fql import FQL
+    from jaxrl.agents.offline.hiql import HIQL
     from jaxrl.agents.offline.ipl import IPL
     from jaxrl.agents.offline.ravl import RAVL
     from jaxrl.agents.offline.rebrac import ReBRAC
@@ -51,11 +55,13 @@ __all__ = [
     "FQL",
     "GAIL",
     "GRPO",
+    "HIQL",
     "IPL",
     "IQL",
     "MAPPO",
     "MDPO",
     "MRQ",
+    "PDMORL",
     "PPO",
     "PQN",
     "RAVL",
@@ -66,6 +72,7 @@ __all__ = [
     "SPOT",
     "TD3",
     "TD3BC",
+    "TDMPC2",
     "TQC",
     "CaT",
     "CrossQ",
@@ -78,6 +85,7 @@ __all__ = [
     "ReBRAC",
     "RecurrentDQN",
     "RecurrentPPO",
+    "SACFlow",
     "TokenGRPO",
     "base",
     "names",

@@ -44,7 +44,9 @@ class GradientAgent(Agent):
     )
     normalize_obs: bool = field(default=True, static=True, help="Normalise vector observations.")
     network: Torso = field(
-        default="auto", static=True, help="Torso: auto, mlp, cnn, simba, pointer or a module."
+        default="auto",
+        static=True,
+        help="Torso: auto, mlp, cnn, simba, pointer, moore or a module.",
     )
     hidden_sizes: tuple[int, ...] = field(
         default=(64, 64), static=True, min=1, help="Widths of the hidden layers."

@@ -17,11 +17,15 @@ from jaxrl.envs._tasks import safe_cartpole
 from jaxrl.envs._tasks.bandit import MultiArmedBandit
 from jaxrl.envs._tasks.bit_flip import BitFlip
 from jaxrl.envs._tasks.lock import CombinationLock
+from jaxrl.envs._tasks.point_maze import PointMaze
 from jaxrl.envs._tasks.recall import Recall
+from jaxrl.envs._tasks.token_maze import TokenMaze
 from jaxrl.envs._tasks.tokens import TASKS, from_prompts
+from jaxrl.envs._tasks.treasure import DeepSeaTreasure
 from jaxrl.envs._wrappers.curriculum import curriculum
 from jaxrl.envs._wrappers.info import checked_keys, keep_info
 from jaxrl.envs._wrappers.jump_start import jump_start
+from jaxrl.envs._wrappers.multi_task import multi_task
 from jaxrl.envs._wrappers.randomized import randomize
 from jaxrl.envs._wrappers.trials import trials
 from jaxrl.envs._wrappers.wrapper import Wrapper
@@ -41,6 +45,7 @@ __all__ = [
     "hide",
     "jump_start",
     "make",
+    "multi_task",
     "names",
     "probes",
     "randomize",
@@ -116,8 +121,11 @@ _BUILT_IN: dict[str, Any] = {
     "MultiArmedBandit": MultiArmedBandit,
     "BitFlip": BitFlip,
     "CombinationLock": CombinationLock,
+    "PointMaze": PointMaze,
+    "DeepSeaTreasure": DeepSeaTreasure,
     "SafeCartPole": safe_cartpole.make,
     **TASKS,
+    "tokens/maze": TokenMaze,
 }
 _SUITES: dict[Any, Any] = {
     "jumanji": jumanji.make,

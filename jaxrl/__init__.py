@@ -36,6 +36,7 @@ with _garbage.importing():
 
 if TYPE_CHECKING:
     from jaxrl import agents, data, envs, extensions, loggers, parts, plots, sources, stats, tuning
+    from jaxrl._evaluation.front import pareto_front
     from jaxrl._evaluation.render import render
     from jaxrl._loading.policies import load_policy
     from jaxrl._loading.runs import load, resume
@@ -73,6 +74,7 @@ __all__ = [
     "load_policy",
     "loggers",
     "make_train",
+    "pareto_front",
     "parts",
     "plots",
     "render",
@@ -91,6 +93,7 @@ _LATE = {
     "Results": "_results.api",
     "load": "_loading.runs",
     "load_policy": "_loading.policies",
+    "pareto_front": "_evaluation.front",
     "render": "_evaluation.render",
     "results": "_results.api",
     "resume": "_loading.runs",

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxrl._plots import curves as _curves
+from jaxrl._plots import fronts as _fronts
 from jaxrl._plots import scores as _scores
 from jaxrl._plots import sensitivity as _sensitivity
 from jaxrl._plots.traces import Traces
@@ -18,7 +19,7 @@ from jaxrl._results.sources import is_source
 from jaxrl._utils.errors import ConfigError
 from jaxrl._utils.files import PathLike
 
-__all__ = ["aggregates", "curves", "heatmap", "profiles", "sensitivity"]
+__all__ = ["aggregates", "curves", "front", "heatmap", "profiles", "sensitivity"]
 
 
 def curves(
@@ -93,6 +94,22 @@ def profiles(
     >>> ax = plots.profiles(sweep, path="profiles.png")
     """
     return _scores.profiles(_by_method(sources, metric), path, ax)
+
+
+def front(
+    fronts: Any,
+    *,
+    labels: Sequence[str] | None = None,
+    path: PathLike | None = None,
+    ax: Any = None,
+) -> Any:
+    """A Pareto front, or a dict of them by name, with a panel for each pair of objectives.
+
+    A front is from `jaxrl.pareto_front`, or is an array shaped (point, objective).
+
+    >>> ax = plots.front([[1, -1], [8, -3]], labels=["treasure", "time"], path="front.png")
+    """
+    return _fronts.draw(fronts if isinstance(fronts, Mapping) else {"": fronts}, labels, path, ax)
 
 
 def _by_method(sources: tuple[Any, ...], metric: str | None) -> _scores.Scores:

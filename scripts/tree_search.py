@@ -1,4 +1,4 @@
-"""How much does search help at Connect Four? It needs the extras `mctx` and `pgx`."""
+"""How much does search help at Connect Four? It needs the extra `pgx`."""
 
 import jaxrl
 from jaxrl import agents, envs

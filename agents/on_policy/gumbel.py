@@ -1,6 +1,5 @@
-"""Gumbel AlphaZero (Danihelka et al., 2022), whose search is that of the package mctx."""
+"""Gumbel AlphaZero (Danihelka et al., 2022), alone or in self-play."""
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -8,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl import Clock, ConfigError, Discrete, Spec, field
+from jaxrl import Clock, Discrete, Spec, field
 from jaxrl.agents.base import ActOutput, GradientAgent, shared
 from jaxrl.agents.ppo import PPOState
-from jaxrl.parts import actors, batches, losses, networks
+from jaxrl.parts import actors, batches, losses, networks, search
 from jaxrl.parts.normalizers import RewardScaler
 from jaxrl.parts.updates import Metrics, Obs, Params, minimize
 from jaxrl.sources import Planning, Rollout
@@ -88,44 +87,31 @@ class Gumbel(GradientAgent):
         self, state: PPOState, obs: Obs, env_state: Any, step: Callable[..., Any], key: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """The actions, and the improved policy that the network is to imitate."""
-        try:
-            import mctx
-        except ImportError as error:
-            raise ConfigError("Gumbel: mctx is missing. Run pip install 'jaxrl[mctx]'.") from error
 
-        def expand(
-            _: None, key: jax.Array, action: jax.Array, node: _Node
-        ) -> tuple[mctx.RecurrentFnOutput, _Node]:
-            obs, next_state, reward, terminated, truncated = step(key, node[0], action)
+        def expand(key: jax.Array, node: _Node, action: jax.Array) -> search.Node:
+            obs, after, reward, terminated, truncated, info = step(key, node[0], action, True)
             prior, value = self.predict(state.params, state, obs)
             reward = reward if state.reward_scaler is None else state.reward_scaler(reward)
+            discount = self.discount(info)
             # Nothing follows an episode's end. A truncation is paid the value that it cuts off.
-            reward += jnp.where(truncated & ~terminated, self.gamma * value, 0)
+            reward += jnp.where(truncated & ~terminated, discount * value, 0)
             done = node[1] | terminated | truncated
-            return mctx.RecurrentFnOutput(
-                reward=jnp.where(node[1], 0, reward),
-                discount=jnp.where(done, 0, self.gamma).astype(jnp.float32),
-                prior_logits=jnp.where(done[:, None], 0, prior.logits),
+            return search.Node(
+                state=(after, done),
+                logits=jnp.where(done[:, None], 0, prior.logits),
                 value=jnp.where(done, 0, value),
-            ), (next_state, done)
+                reward=jnp.where(node[1], 0, reward),
+                discount=jnp.where(done, 0, discount),
+            )
 
         prior, value = self.predict(state.params, state, obs)
-        node = env_state, jnp.zeros(len(value), bool)
-        allowed = state.spec.allowed(obs)
-        root = mctx.RootFnOutput(prior_logits=prior.logits, value=value, embedding=node)
-        completed = mctx.qtransform_completed_by_mix_value
-        with jax.numpy_rank_promotion("allow"):
-            search = mctx.gumbel_muzero_policy(
-                None,
-                key,
-                root,
-                expand,
-                self.num_simulations,
-                invalid_actions=None if allowed is None else ~allowed,
-                qtransform=functools.partial(completed, value_scale=self.value_scale),
-                max_num_considered_actions=self.num_actions,
-            )
-        return search.action, search.action_weights
+        root = search.Node((env_state, jnp.zeros(len(value), bool)), prior.logits, value)
+        settings = self.num_simulations, self.num_actions, self.value_scale
+        return search.gumbel(key, root, expand, *settings, state.spec.allowed(obs))
+
+    def discount(self, info: Any) -> jax.Array:
+        """In self-play it is negative where the next value is the opponent's."""
+        return jnp.where(dict(info).get("turn_passes", False), -self.gamma, self.gamma)
 
     def learn(
         self, state: PPOState, batch: Rollout, key: jax.Array, clock: Clock
@@ -146,7 +132,8 @@ class Gumbel(GradientAgent):
         value = batch.values(critic)
         next_value = batch.next_values(value, critic)
         ends = batch.terminated, batch.truncated
-        gae = losses.gae(batch.reward, value, next_value, *ends, self.gamma, self.gae_lambda)
+        discount = self.discount(batch.info)
+        gae = losses.gae(batch.reward, value, next_value, *ends, discount, self.gae_lambda)
         target = value + gae
         rows = batches.flatten((batch.obs, batch.extras, target))
         state, metrics = batches.epochs(key, step, state, rows, self.num_minibatches, self.epochs)

@@ -1,7 +1,8 @@
 """Reinforcement learning with verifiable rewards (RLVR) for language models.
 
 The objectives are GRPO (arXiv:2402.03300), Dr. GRPO (arXiv:2503.20783), DAPO's clipping and token
-averaging (arXiv:2503.14476), GSPO (arXiv:2507.18071) and RLOO (arXiv:2402.14740).
+averaging (arXiv:2503.14476), GSPO (arXiv:2507.18071), RLOO (arXiv:2402.14740) and, for episodes of
+several turns, GiGPO (arXiv:2505.10978).
 """
 
 import functools
@@ -27,6 +28,7 @@ OBJECTIVES = {
     "dapo": ("grpo", "token", "step", 0.2, 0.28),
     "gspo": ("grpo", "sequence", "episode", 3e-4, 4e-4),
     "rloo": ("rloo", "constant", "step", 0.2, 0.2),
+    "gigpo": ("dr_grpo", "sequence", "step", 0.2, 0.2),
 }
 
 
@@ -48,19 +50,22 @@ class Sample(NamedTuple):
 class TokenGRPO(GradientAgent):
     """GRPO on groups of completions of a prompt, from any Flax causal language model as `network`.
 
-    By default that is a new `Transformer`, with a layer for each of `hidden_sizes`.
+    By default that is a new `Transformer`, with a layer for each of `hidden_sizes`. An episode may
+    have several turns, each with its prompt and its completion.
 
     >>> agent = agents.TokenGRPO(objective="dapo", cloning_until=0.1)
     >>> run = jaxrl.train(agent, envs.make("tokens/reverse"), steps=1_280)
     """
 
-    objective: str = field(default="grpo", static=True, help="grpo, dr_grpo, dapo, gspo, rloo.")
+    objective: str = field(default="grpo", static=True, help=", ".join(OBJECTIVES) + ".")
     # If None, these five are the objective's.
     baseline: str | None = field(default=None, static=True, help="grpo, dr_grpo or rloo.")
     averaging: str | None = field(default=None, static=True, help="sequence, token or constant.")
     ratio: str | None = field(default=None, static=True, help="step (a token) or episode (GSPO).")
     clip: float | None = shared("clip", None, help="Clip range of the probability ratio, below 1.")
     clip_high: float | None = field(default=None, min=0, help="Clip range of the ratio above 1.")
+    step_weight: float = field(default=1.0, min=0, help="GiGPO's omega, on a turn's advantage.")
+    gamma: float = shared("gamma", 0.95, help="GiGPO's discount, of a turn's return-to-go.")
 
     pretrained: dict[str, Any] | None = field(default=None, help="The network's frozen params.")
     lora_rank: int | None = field(default=None, static=True, min=1, help="Rank of LoRA adapters.")
@@ -71,8 +76,8 @@ class TokenGRPO(GradientAgent):
         default=None, help="First clone the env's answers (SFT), until the mean reward is this."
     )
 
-    num_envs: int = shared("num_envs", 128, help="Completions in an iteration.")
-    group_size: int = field(default=8, static=True, min=2, help="Completions of each prompt.")
+    num_envs: int = shared("num_envs", 128, help="Episodes in an iteration.")
+    group_size: int = field(default=8, static=True, min=2, help="Episodes from each start.")
     epochs: int = shared("epochs", 1)
     num_minibatches: int = shared("num_minibatches", 2)
 
@@ -150,9 +155,8 @@ class TokenGRPO(GradientAgent):
             optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
             return minimize(optimizer, self.loss, state, minibatch)
 
-        obs, completion, info = jax.tree.map(
-            lambda x: x[:, 0], (batch.obs, batch.action, batch.info)
-        )
+        turns = batch.obs, batch.action, batch.info, batch.running
+        obs, completion, info, running = batches.flatten(turns)
         reward = batch.returns().reshape(-1, self.group_size)
         cloning = jnp.bool_(False)
         if self.cloning_until is not None:
@@ -161,11 +165,13 @@ class TokenGRPO(GradientAgent):
             cloning = state.cloning & (replicas.mean(reward.mean()) < self.cloning_until)
             completion = jnp.where(cloning, info["answer"], completion)
         state = state.replace(cloning=cloning)
-        mask = until_eos(completion, obs["eos_token"])
+        mask = until_eos(completion, obs["eos_token"]) & running[:, None]
         lengths = mask.sum(axis=1, keepdims=True, dtype=jnp.float32)
-        divisor = {"sequence": lengths, "token": replicas.mean(lengths.mean())}
-        weight = mask / divisor.get(self.setting("averaging"), mask.shape[1])
-        advantage = losses.group_advantage(reward, self.setting("baseline")).ravel()
+        in_use = replicas.mean(running.mean())
+        length = replicas.mean(lengths.mean()) / in_use
+        divisor = {"sequence": lengths.clip(1), "token": length}
+        weight = mask / (in_use * divisor.get(self.setting("averaging"), mask.shape[1]))
+        advantage = self.advantages(batch).ravel()
         rows = Sample(obs["prompt"], completion, mask, weight, advantage)
         if self.epochs * self.num_minibatches > 1:
             # Not the sampler's own, whose rounding alone may exceed GSPO's clip range.
@@ -175,9 +181,23 @@ class TokenGRPO(GradientAgent):
         state, metrics = batches.epochs(key, step, state, rows, self.num_minibatches, self.epochs)
         return state, metrics | {
             "tied_groups": losses.tied_groups(reward).mean(),
-            "completion_length": lengths.mean(),
+            "completion_length": length,
             "cloning": cloning,
         }
+
+    def advantages(self, batch: Episodes) -> jax.Array:
+        """Of each turn: its episode's, and in GiGPO also its own, among turns that look alike."""
+        baseline = self.setting("baseline")
+        of_episode = losses.group_advantage(batch.returns().reshape(-1, self.group_size), baseline)
+        advantage = jnp.broadcast_to(of_episode.reshape(-1, 1), batch.reward.shape)
+        if self.objective != "gigpo":
+            return advantage
+        zeros = jnp.zeros_like(batch.reward.T)
+        to_go = losses.gae(batch.reward.T, zeros, zeros, zeros > 0, zeros > 0, self.gamma, 1).T
+        turns = to_go, dict(batch.info).get("anchor", batch.obs["prompt"]), batch.running
+        groups = (x.reshape(len(of_episode), -1, *x.shape[2:]) for x in turns)
+        of_turn = losses.step_advantage(*groups, baseline=baseline)  # type: ignore[misc]
+        return advantage + self.step_weight * of_turn.reshape(advantage.shape)
 
     def log_probs(self, model: LanguageModel, sample: Sample) -> jax.Array:
         log_prob = model.log_probs(sample.prompt, sample.completion, self.sampling_temperature)
@@ -187,14 +207,14 @@ class TokenGRPO(GradientAgent):
         self, params: Params, state: TokenGRPOState, sample: Sample
     ) -> tuple[jax.Array, Metrics]:
         def mean(x: jax.Array) -> jax.Array:
-            return (x * sample.mask).sum() / sample.mask.sum()
+            return (x * sample.mask).sum() / sample.mask.sum().clip(1)
 
         log_prob = self.log_probs(self.model(params, state.spec), sample)
         old = jax.lax.stop_gradient(log_prob) if sample.log_prob is None else sample.log_prob
         log_ratio = log_prob - old
         advantage = sample.advantage[:, None]
         if self.setting("ratio") == "episode":  # the geometric mean of a sequence's ratios
-            log_ratio = (log_ratio.sum(axis=1) / sample.mask.sum(axis=1))[:, None]
+            log_ratio = (log_ratio.sum(axis=1) / sample.mask.sum(axis=1).clip(1))[:, None]
         ratio = jnp.exp(log_ratio)
         clipped = ratio.clip(1 - self.setting("clip"), 1 + self.setting("clip_high"))
         surrogate = jnp.minimum(ratio * advantage, clipped * advantage)

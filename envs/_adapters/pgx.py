@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl._core import Box, Discrete, Env
+from jaxrl._core.info import TURN_PASSES
 from jaxrl._core.masks import MASK
 from jaxrl._core.spec import cast_action
 from jaxrl._evaluation.evaluate import takes_a_key
 from jaxrl._policy.checks import check_policy
 from jaxrl._policy.policy import Policy
-from jaxrl._utils.errors import ConfigError
+from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.envs._adapters import suite
 from jaxrl.envs._adapters.suite import Simulator, SuiteEnv
 from jaxrl.envs._wrappers.wrappers import held
@@ -28,11 +29,20 @@ class PgxEnv(SuiteEnv):
     def __post_init__(self) -> None:
         if isinstance(self.opponent, str) and self.opponent == "random":
             object.__setattr__(self, "opponent", None)
+        if isinstance(self.opponent, str):
+            raise unknown("opponent", self.opponent, ("random", "self"))
         super().__post_init__()
         if self.opponent is not None:
             if self.unwrapped.num_players == 1:
                 raise ConfigError(f"{self.name} has one player, so leave out opponent.")
             check_policy(self.opponent, self)
+
+    def replace(self, **changes: Any) -> Any:
+        if "opponent" not in changes:
+            return super().replace(**changes)
+        if isinstance(changes["opponent"], str) and changes["opponent"] == "self":
+            return SelfPlay(**vars(self) | changes | {"opponent": None})
+        return PgxEnv(**vars(self) | changes)
 
     def _reset(self, key: jax.Array) -> tuple[Any, Any]:
         if self.unwrapped.num_players == 1:
@@ -81,8 +91,43 @@ class PgxEnv(SuiteEnv):
         return super()._recipe() if self.opponent is None else None
 
 
+class SelfPlay(PgxEnv):
+    """In training the agent takes both sides. Everywhere else, its opponent plays at random."""
+
+    _is_self_play = True
+    _outermost = "would mix the two players' steps, so self-play takes none"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (count := self.unwrapped.num_players) != 2:
+            raise ConfigError(f"Self-play needs two players, but {self.name} has {count}.")
+
+    def with_carry(self, carry: Any) -> Env:
+        return _BothSides(**vars(self))
+
+    def _recipe(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        recipe = super()._recipe()
+        return recipe and (recipe[0], recipe[1] | {"opponent": "self"})
+
+
+class _BothSides(PgxEnv):
+    """A step is one move. The observation is the next player's, and the reward the last one's."""
+
+    def _reset(self, key: jax.Array) -> tuple[Any, Any]:
+        game = self.unwrapped.init(key)
+        return self._observed(game, game.current_player), game
+
+    def _step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any]:
+        game = self.unwrapped.step(state, action, key)
+        obs = self._observed(game, game.current_player)
+        return (obs, game, game.rewards[state.current_player], game.terminated, game.truncated), {}
+
+    def info(self, state: Any, action: jax.Array, next_state: Any) -> dict[str, Any]:
+        return {TURN_PASSES: state.current_player != next_state.current_player}
+
+
 def make(name: str, params: dict[str, Any]) -> Env:
-    """`opponent` is "random", a `Policy`, which samples, or a function of an observation."""
+    """`opponent` is "random", "self", a `Policy`, which samples, or a function of observations."""
     pgx = suite.package("pgx")
     task = suite.task_of(name, pgx.available_envs())
     opponent = params.pop("opponent", None)

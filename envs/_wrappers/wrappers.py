@@ -74,8 +74,9 @@ def action_repeat(env: Env, repeats: int) -> Env:
     """`env` with each action taken `repeats` times, or until the episode ends, as one step.
 
     The rewards add up, and `max_episode_steps` counts the longer steps. The info is the last
-    inner step's, but its "cost" and the metrics `total_<name>` add up too. An action that a mask
-    forbids is not repeated, so with masks `max_episode_steps` still counts the inner steps.
+    inner step's, but its "cost", its "objectives" and the metrics `total_<name>` add up too. An
+    action that a mask forbids is not repeated, so with masks `max_episode_steps` still counts the
+    inner steps.
 
     >>> envs.action_repeat(envs.make("Pendulum-v1"), 2).max_episode_steps
     100
@@ -251,7 +252,7 @@ class ActionRepeat(Wrapper):
 def _added(so_far: dict[str, Any] | None, told: dict[str, Any]) -> dict[str, Any]:
     """A step's info, with the sums over the steps `so_far`."""
     new = {infos.SUMMED + name: infos.addend(told, name) for name in infos.scalars(told, 0)}
-    new |= {infos.COST: told[infos.COST]} if infos.COST in told else {}
+    new |= {name: told[name] for name in infos.ADDITIVE if name in told}
     return told | {n: jnp.float32(x) + (so_far[n] if so_far else 0) for n, x in new.items()}
 
 

@@ -48,6 +48,7 @@ class Env(Struct):
     #: and rewards lead with an axis of this length. All the agents' episodes end together.
     num_agents: ClassVar[int | None] = None
     _outermost: ClassVar[str | None] = None  # what a wrapper around it would do wrong
+    _is_self_play: ClassVar[bool] = False
     _has_guide: ClassVar[bool] = False  # whether its resets play the first steps
 
     if TYPE_CHECKING:

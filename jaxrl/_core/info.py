@@ -10,7 +10,10 @@ from jaxrl._core.env import Env, cast
 from jaxrl._utils.errors import ConfigError
 
 Info = dict[str, Any]
-COST = "cost"  # adds up over steps, as a reward does
+COST = "cost"
+OBJECTIVES = "objectives"  # a vector of rewards
+ADDITIVE = COST, OBJECTIVES  # which add up over steps, as a reward does
+TURN_PASSES = "turn_passes"  # in self-play: whether the next observation is the opponent's
 #: Where one step stands for several, it comes before the name of a scalar's sum over those.
 SUMMED = "_summed/"
 
@@ -24,6 +27,10 @@ def of(env: Env, state: Any, action: Any, next_state: Any) -> Info:
             f"{env.name}.info returned {jax.tree.map(jnp.shape, found)}, but must return a flat "
             "dict of arrays by name, as in {'is_success': distance < 0.1}."
         )
+    if (
+        vector := jnp.asarray(found.get(OBJECTIVES, 0))
+    ).ndim == 1:  # as scalars, which give metrics
+        found = found | {f"objective_{i}": x for i, x in enumerate(vector)}
     return {name: cast(x, jnp.asarray(x).dtype) for name, x in found.items()}
 
 

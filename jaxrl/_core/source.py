@@ -98,6 +98,11 @@ class Source(Struct):
 
     def _check_training(self, env: Env) -> None:
         """What takes more than `check`'s glance, and only bears on a run that is to train."""
+        if self.acts and env._is_self_play:
+            raise ConfigError(
+                f"In self-play one agent takes both sides of {env.name}, which this one would take "
+                "for allies. Use Gumbel, or an opponent such as 'random' or a Policy."
+            )
         if self.acts:
             env._check_training()
 

@@ -158,7 +158,7 @@ def _compiled(
 
 @functools.partial(tracing.jit, static=["lanes"])
 def _start(env: Env, behaviour: _Behaviour, key: jax.Array, lanes: int) -> Any:
-    return Collector.start(
+    return Collector._as_given(
         env, key, lanes, behaviour.init_memory((), lanes * behaviour.spec.num_agents)
     )
 

@@ -140,6 +140,7 @@ def run_episodes(
     samples: bool = False,
     info: bool = False,
     cut_at: int | None = None,
+    memory: Any = None,
 ) -> dict[str, jax.Array]:
     """Each env plays exactly one episode, so that short episodes count no more than long ones.
 
@@ -187,7 +188,7 @@ def run_episodes(
     blank |= {"length": jnp.zeros(episodes, jnp.int32)} if info else {}
     errors = dict.fromkeys(blank, ()) | dict.fromkeys(kept, sums.no_error(limit, episodes))
     obs, state = reset_batch(env, jax.random.split(reset_key, episodes))
-    memory = first_memory(policy, episodes * (agents or 1))
+    memory = first_memory(policy, episodes * (agents or 1)) if memory is None else memory
     start = _Play(jnp.int32(0), jnp.ones(episodes, bool), blank, errors, obs, state, memory)
 
     def block(now: _Play) -> Any:

@@ -260,7 +260,7 @@ def defaults(kind: str) -> dict[str, Any]:
 def _types() -> dict[str, Any]:
     from jaxrl import agents, extensions, tuning
     from jaxrl.envs import probes
-    from jaxrl.envs._wrappers import curriculum, randomized, trials
+    from jaxrl.envs._wrappers import curriculum, multi_task, randomized, trials
     from jaxrl.envs._wrappers import wrappers as _wrappers
     from jaxrl.parts import networks, recurrent, schedules, transformers
 
@@ -272,6 +272,7 @@ def _types() -> dict[str, Any]:
     parts = (
         networks.MLP,
         networks.CNN,
+        networks.MOORE,
         networks.Simba,
         networks.InvertedResidual,
         recurrent.GRU,
@@ -289,6 +290,7 @@ def _types() -> dict[str, Any]:
         randomized.Randomized,
         trials.Trials,
         curriculum.Curriculum,
+        multi_task.MultiTask,
     )
     kinds = [*public, *parts, *wrappers, Box, Discrete, MultiDiscrete]
     return {kind.__name__: kind for kind in kinds if isinstance(kind, type)}

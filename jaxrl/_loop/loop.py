@@ -14,6 +14,7 @@ from jaxrl._describe.labels import RETURN
 from jaxrl._evaluation.evaluate import run_episodes
 from jaxrl._loop import warm_start
 from jaxrl._loop.blocks import Block, Blocks
+from jaxrl._loop.fusing import fused_kernels
 from jaxrl._loop.metrics import Totals, as_totals
 from jaxrl._loop.problem import Problem
 from jaxrl._loop.warm_start import Weights
@@ -21,7 +22,6 @@ from jaxrl._policy.policy import Policy
 from jaxrl._utils.errors import no_value
 from jaxrl._xla_cpu import layers
 from jaxrl.parts import _norms, optimizers
-from jaxrl.parts._fusing import fused_kernels
 
 # Each stream of keys is folded from the run's key, and then by iteration. So neither the size of a
 # chunk nor the number of evaluations can change what is learned.

@@ -7,15 +7,15 @@ from typing import Any
 _INT32 = 2**31 - 1  # which counts and indexes on the devices
 _BY_SIZE = {
     1000: "horizon flow_steps frames num_critics num_min_critics num_models num_heads policy_delay "
-    "rounds digits",
+    "rounds digits num_objectives",
     10**4: "num_decoders num_actions num_atoms dropped_atoms epochs n_step repeats generations "
     "factor lora_rank bins",
     10**5: "configs trials num_evals num_logs num_simulations num_starts num_cities burn_in "
     "sequence_length sequence_lookback context_length completion_length bits cues arms delay "
-    "batch",
+    "batch num_plans preferences",
     10**6: "members seeds test_seeds episodes eval_episodes hidden_sizes critic_sizes model_sizes "
     "vae_sizes memory_size embedding_size rollout_length unroll_length num_minibatches group_size "
-    "max_steps levels",
+    "max_steps levels subgoal_steps",
     10**7: "num_envs batch_size num_pairs resamples vocab_size",
     _INT32: "max_episode_steps warmup_steps target_period cloning_steps vae_steps round_steps",
 }

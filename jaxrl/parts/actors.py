@@ -200,8 +200,11 @@ class SquashedNormal:
 
     def _log_prob(self, noise: jax.Array, raw: jax.Array) -> jax.Array:
         log_prob = jax.scipy.stats.norm.logpdf(noise) - self._log_std
-        log_slope = 2 * (math.log(2) - raw - nn.softplus(-2 * raw))  # of tanh
-        return flat(log_prob - log_slope).sum(axis=1)
+        return flat(log_prob - log_tanh_slope(raw)).sum(axis=1)
+
+
+def log_tanh_slope(raw: jax.Array) -> jax.Array:
+    return 2 * (math.log(2) - raw - nn.softplus(-2 * raw))
 
 
 def _bounded(raw: jax.Array) -> jax.Array:

@@ -13,8 +13,24 @@ from jaxrl.parts import actors, networks
 from jaxrl.parts.networks import Network, features_of
 from jaxrl.parts.updates import Params
 
-__all__ = ["Ensemble", "QNetwork", "StateValue", "chosen", "dummy_action", "init", "pessimistic"]
+__all__ = [
+    "Ensemble",
+    "QNetwork",
+    "StateValue",
+    "chosen",
+    "dummy_action",
+    "init",
+    "joint_features",
+    "pessimistic",
+]
 
+_DEFAULT_TORSOS = (
+    networks.MLP,
+    networks.CNN,
+    networks.Simba,
+    networks.InvertedResidual,
+    networks.MOORE,
+)
 _VECTORS = 2  # axes of a batch of them
 
 
@@ -125,8 +141,15 @@ def init(model: nn.Module, key: jax.Array, spec: Spec) -> Params:
 
 
 def joint_features(torso: nn.Module, joint: nn.Module, obs: Any, action: jax.Array) -> jax.Array:
-    """A row of features for each observation and box action, as `Ensemble` describes."""
-    if isinstance(torso, networks.MLP | networks.CNN | networks.Simba | networks.InvertedResidual):
+    """A row of features for each observation and box action, as `Ensemble` describes. It is for
+    use within a module.
+
+    >>> class Gain(networks.Network):
+    ...     @nn.compact
+    ...     def __call__(self, obs, action):
+    ...         return critics.joint_features(networks.MLP(), networks.MLP(), obs, action)
+    """
+    if isinstance(torso, _DEFAULT_TORSOS):
         return networks.flat(features_of(torso, (obs, networks.flat(action))))
     if _takes_two(torso):
         return networks.flat(features_of(torso, obs, action))

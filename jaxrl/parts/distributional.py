@@ -19,6 +19,7 @@ from jaxrl.parts.updates import Metrics
 __all__ = [
     "HLGaussHead",
     "QuantileHead",
+    "SymlogHead",
     "chosen_atoms",
     "histogram_mean",
     "hl_gauss",
@@ -203,3 +204,27 @@ class HLGaussHead(NamedTuple):
         """Each row's, against the scalar TD `target`."""
         loss = optax.softmax_cross_entropy(atoms, hl_gauss(target, self.edges()))
         return loss, {"clipped_targets": ((target < self.v_min) | (target > self.v_max)).mean()}
+
+
+class SymlogHead(NamedTuple):
+    """Logits over atoms that are evenly spaced after symlog, within ±`limit`, as in DreamerV3.
+
+    >>> print(distributional.SymlogHead().mean(jnp.array([[0.0, 9.0, 0.0]])))
+    [0.]
+    """
+
+    limit: float = 10.0
+
+    def mean(self, logits: jax.Array) -> jax.Array:
+        """The value that the logits stand for: symexp of the mean of the atoms."""
+        atoms = jnp.broadcast_to(self._atoms(logits), logits.shape)
+        mean = (jax.nn.softmax(logits) * atoms).sum(axis=-1)
+        return jnp.sign(mean) * jnp.expm1(jnp.abs(mean))
+
+    def loss(self, logits: jax.Array, target: jax.Array) -> jax.Array:
+        """The cross-entropy to each `two_hot` target. Logits may have more axes in front."""
+        wanted = two_hot(jnp.sign(target) * jnp.log1p(jnp.abs(target)), self._atoms(logits))
+        return -(jnp.broadcast_to(wanted, logits.shape) * jax.nn.log_softmax(logits)).sum(axis=-1)
+
+    def _atoms(self, logits: jax.Array) -> jax.Array:
+        return jnp.linspace(-self.limit, self.limit, logits.shape[-1], dtype=jnp.float32)

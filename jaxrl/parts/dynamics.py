@@ -1,4 +1,4 @@
-"""A learned model of an env: an ensemble of Gaussians, as in PETS (Chua et al., 2018)."""
+"""Learned models of an env: PETS's ensemble of Gaussians (Chua et al., 2018), and a latent one."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,15 @@ from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.parts import critics, networks
 from jaxrl.parts.normalizers import Moments
 
-__all__ = ["Ensemble", "Prediction", "Termination", "check_termination", "terminated"]
+__all__ = [
+    "Ensemble",
+    "LatentEncoder",
+    "LatentModel",
+    "Prediction",
+    "Termination",
+    "check_termination",
+    "terminated",
+]
 
 #: When a model's rollout ends. None is never, as in `RAVL(termination=None)`. Otherwise "learned",
 #: "hopper", "walker2d", "ant", or a JAX function from one raw observation to a boolean.
@@ -189,3 +197,56 @@ def check_termination(rule: Any, data: Any = None) -> None:
                 f"The termination rule is wrong on {wrong:.0%} of the data's steps that "
                 f"{'do' if expected else 'do not'} terminate. Set termination to {remedy}"
             )
+
+
+class LatentEncoder(networks.Network):
+    """Maps a batch to TD-MPC2's latents: a softmax over each group of eight numbers (SimNorm).
+
+    The torso gets no privileged entry of the observation.
+
+    >>> model = dynamics.LatentEncoder(networks.MLP(), size=16)
+    >>> print(model.apply(model.init(key, obs), obs)[0].sum().round())
+    2.0
+    """
+
+    torso: nn.Module
+    size: int
+
+    @nn.compact
+    def __call__(self, obs: Any) -> jax.Array:
+        features = networks.flat(networks.features_of(self.torso, networks.unprivileged(obs)))
+        x = nn.LayerNorm()(networks.dense(self.size, 1.0)(features))
+        return jax.nn.softmax(x.reshape(len(x), -1, 8)).reshape(x.shape)
+
+
+class LatentModel(networks.Network):
+    """The dynamics, reward and termination on those latents, each with `layers` of its own.
+
+    >>> model, z = dynamics.LatentModel(networks.MLP(), size=16), jnp.zeros((8, 16))
+    >>> action = jnp.zeros((8, 1))
+    >>> model.apply(model.init(key, z, action), z, action, method="next").shape
+    (8, 16)
+    """
+
+    layers: nn.Module
+    size: int
+    atoms: int = 101
+
+    def setup(self) -> None:
+        self.dynamics = LatentEncoder(self.layers.clone(name=None), self.size)
+        self.rewards = nn.Sequential([self.layers.clone(name=None), networks.dense(self.atoms, 0)])
+        self.endings = nn.Sequential([self.layers.clone(name=None), networks.dense(1, 0)])
+
+    def __call__(self, z: jax.Array, action: jax.Array) -> tuple[jax.Array, ...]:
+        return self.next(z, action), self.reward(z, action), self.termination(z)
+
+    def next(self, z: jax.Array, action: jax.Array) -> jax.Array:
+        return self.dynamics((z, action))
+
+    def reward(self, z: jax.Array, action: jax.Array) -> Any:
+        """Logits, for a `distributional.SymlogHead`."""
+        return self.rewards([z, action])
+
+    def termination(self, z: jax.Array) -> Any:
+        """The logit of the episode's having terminated there."""
+        return self.endings(z)[:, 0]

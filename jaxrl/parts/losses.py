@@ -27,6 +27,7 @@ __all__ = [
     "group_advantage",
     "mirror_surrogate",
     "q_lambda",
+    "step_advantage",
     "td_loss",
     "tied_groups",
     "value_loss",
@@ -132,6 +133,32 @@ def group_advantage(
     if baseline == "remax":
         return gain
     raise unknown("baseline", baseline, BASELINES)
+
+
+def step_advantage(
+    returns: jax.Array, anchor: jax.Array, running: jax.Array, baseline: str = "dr_grpo"
+) -> jax.Array:
+    """GiGPO's (Feng et al., 2025): each step against those of its group with the same `anchor`.
+
+    `returns`, which are returns-to-go, and `running` are shaped (group, step), and `anchor` (group,
+    step, ...). `baseline` is "grpo", "dr_grpo" or "rloo", as for `group_advantage`.
+
+    >>> returns, anchor = jnp.array([[1.0, 3.0, 9.0]]), jnp.array([[7, 7, 4]])
+    >>> print(losses.step_advantage(returns, anchor, running=jnp.ones((1, 3), bool)))
+    [[-1.  1.  0.]]
+    """
+    if baseline not in ("grpo", "dr_grpo", "rloo"):
+        raise unknown("baseline", baseline, ("grpo", "dr_grpo", "rloo"))
+    anchor = anchor.reshape(*returns.shape, -1)
+    is_peer = (anchor[:, :, None] == anchor[:, None]).all(axis=3) & running[:, None]
+    count = is_peer.sum(axis=2).clip(1)
+    gaps = returns[:, :, None] - returns[:, None]
+    gaps = jnp.where(is_peer & (jnp.abs(gaps) > _ROUNDING * jnp.abs(returns[:, None])), gaps, 0)
+    centred = jnp.where(running, gaps.sum(axis=2) / count, 0)
+    if baseline == "grpo":
+        variance = jnp.where(is_peer, jnp.square(centred[:, None]), 0).sum(axis=2) / count
+        return centred / (jnp.sqrt(variance) + 1e-6)
+    return centred * count / (count - 1).clip(1) if baseline == "rloo" else centred
 
 
 def td_loss(error: jax.Array, weight: jax.Array, huber_delta: ArrayLike | None = None) -> jax.Array:

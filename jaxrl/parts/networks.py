@@ -27,6 +27,7 @@ from jaxrl.parts._layers.stateful import Network, Statistics, features_of
 __all__ = [
     "CNN",
     "MLP",
+    "MOORE",
     "Activation",
     "BatchRenorm",
     "InvertedResidual",
@@ -48,14 +49,21 @@ __all__ = [
 
 #: A name or a function, as in `PPO(activation="relu")` or `PPO(activation=jnp.sin)`.
 Activation = str | Callable[[jax.Array], jax.Array]
-#: "auto", "mlp", "cnn", "simba", "pointer" or a module, as in `PPO(network=networks.MLP((256,)))`.
+#: "auto", "mlp", "cnn", "simba", "pointer", "moore" or a module: `PPO(network=networks.MLP())`.
 Torso = str | nn.Module
+
+
+def _mish(x: jax.Array) -> jax.Array:
+    """x tanh(softplus(x)), from one exponential."""
+    e = jnp.exp(jnp.minimum(x, 20))
+    return x * (e * (e + 2) / (e * (e + 2) + 2))
+
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     name: getattr(nn, name)
     for name in ("tanh", "relu", "elu", "gelu", "leaky_relu", "silu", "swish")
-}
-_TORSOS = ("auto", "mlp", "cnn", "simba", "pointer")
+} | {"mish": _mish}
+_TORSOS = ("auto", "mlp", "cnn", "simba", "pointer", "moore")
 _DTYPES = ("float32", "bfloat16")
 
 
@@ -361,6 +369,63 @@ class _AnyLayoutCNN(CNN):
         return super().__call__(jax.tree.map(images.channels_last, obs), train)
 
 
+class _Expert(MLP):
+    """Its last layer is linear."""
+
+    @nn.compact
+    def __call__(self, obs: Any, train: bool = False) -> jax.Array:
+        *sizes, last = self.hidden_sizes
+        torso = _AnyLayoutCNN(
+            tuple(sizes), self.activation, self.layer_norm, self.dtype, name="torso"
+        )
+        return dense(last, 1.0, bias_init=nn.initializers.normal(0.1))(torso(obs))
+
+
+class MOORE(nn.Module):
+    """A mixture of orthogonal experts (Hendawy et al., 2024), for an observation with a "task".
+
+    The experts' outputs are made orthonormal for each sample, and each task mixes them by weights
+    of its own. Each task's features have their own place, so the next layer is a head for each.
+
+    >>> model, seen = networks.MOORE((32, 16)), {"state": obs, "task": jnp.eye(3)[:1].repeat(8, 0)}
+    >>> model.apply(model.init(key, seen), seen).shape
+    (8, 51)
+    """
+
+    hidden_sizes: tuple[int, ...] = (64, 64)
+    activation: Activation = "tanh"
+    layer_norm: bool = False
+    dtype: str = "float32"
+    num_experts: int = dataclasses.field(default=4, kw_only=True)
+
+    @nn.compact
+    def __call__(self, obs: Any) -> jax.Array:
+        entries, *more = obs if isinstance(obs, tuple) else (obs,)  # A critic's has an action.
+        if not isinstance(entries, dict) or jnp.ndim(task := entries.get("task", 0)) != 2:
+            raise ConfigError("MOORE needs an observation with a 'task', as from envs.multi_task.")
+        if not 1 <= self.num_experts <= (width := (0, *self.hidden_sizes)[-1]):
+            raise ConfigError(
+                f"{self.num_experts} experts cannot be orthogonal in a last layer of {width}."
+            )
+        layers = self.hidden_sizes, self.activation, self.layer_norm, self.dtype
+        options: Any = {"variable_axes": {True: 0}, "split_rngs": {True: True}}
+        inputs = [x for name, x in entries.items() if name != "task"], more
+        experts = nn.vmap(_Expert, in_axes=None, axis_size=self.num_experts, **options)
+        outputs = experts(*layers, name="experts")(inputs)
+        basis: list[jax.Array] = []
+        for x in outputs:
+            for earlier in basis:
+                x -= (x * earlier).sum(axis=1, keepdims=True) * earlier
+            basis.append(x * jax.lax.rsqrt(jnp.square(x).sum(axis=1, keepdims=True) + 1e-8))
+        shape = task.shape[1], self.num_experts
+        mix = task @ self.param("mix", nn.initializers.normal(1.0), shape, jnp.float32)
+        mixed = (mix.T[:, :, None] * jnp.stack(basis)).sum(axis=0)
+        features = jnp.tanh(mixed * (width / self.num_experts) ** 0.5)
+        return flat(
+            task[:, :, None] * jnp.pad(features, ((0, 0), (0, 1)), constant_values=1)[:, None]
+        )
+
+
 def _images(observation_space: Any) -> list[Box]:
     return list(filter(images.has_channels, jax.tree.leaves(observation_space, is_space)))
 
@@ -389,6 +454,8 @@ def torso(
         return network.clone(name=None)
     if network == "simba":
         return Simba(hidden_sizes, activation, dtype)
+    if network == "moore":
+        return MOORE(hidden_sizes, activation, layer_norm, dtype)
     if network == "pointer":
         if len(getattr(masks.entry(observation_space), "shape", ())) != 1:
             raise ConfigError("network='pointer' needs Discrete actions, with an action_mask.")

@@ -2,8 +2,9 @@
 
 from jaxrl.sources._buffers.buffer import ReplayBuffer
 from jaxrl.sources._collecting.collector import Collector
+from jaxrl.sources._goals import Goals
 from jaxrl.sources._groups import Episodes, Groups
-from jaxrl.sources._mixed import Mixed
+from jaxrl.sources._mixed import Demonstrated, Mixed
 from jaxrl.sources._offline import Offline
 from jaxrl.sources._on_policy import Rollouts
 from jaxrl.sources._planning import Instances, Planning
@@ -15,7 +16,9 @@ from jaxrl.sources._transitions import Transitions
 
 __all__ = [
     "Collector",
+    "Demonstrated",
     "Episodes",
+    "Goals",
     "Groups",
     "Instances",
     "Mixed",

@@ -13,7 +13,7 @@ from jaxrl.sources._buffers.buffer import ReplayBuffer
 from jaxrl.sources._offline import batch_of, check_data
 from jaxrl.sources._on_policy import Rollouts
 from jaxrl.sources._replay import Replay
-from jaxrl.sources._rollout import Rollout
+from jaxrl.sources._rollout import Rollout, where_rows
 
 
 class Mixed(Replay):
@@ -83,13 +83,63 @@ class Mixed(Replay):
                 for n, x in offline.extras.items()
             }
             online = online.replace(extras=rest)
-        both = [name for name in online.info if name in offline.info]
-        parts = (x.replace(info={n: x.info[n] for n in both} or ()) for x in (online, offline))
 
         def joined(*parts: jax.Array) -> jax.Array:  # Time comes first, but not in a weight.
             return jnp.concatenate(parts, int(bool(self.sequence_length) and parts[0].ndim > 1))
 
-        return jax.tree.map(joined, *parts), slots
+        return jax.tree.map(joined, *_with_common_info(online, offline)), slots
+
+
+class Demonstrated(Replay):
+    """`Replay` of `Sequences`, of which some are from a `Dataset` if one is given, as in MoDem.
+
+    Their share is `offline_share` at first, and falls to a third of that by half of the run. They
+    come last, and the batch's `extras["is_demonstration"]` marks their steps.
+
+    >>> source = sources.Demonstrated.of(agents.SAC(), sequence_length=3)
+    """
+
+    offline_share: float = field(default=0.75, min=0, max=1)
+    sequence_length: int = field(static=True, min=1)
+
+    with_extras: ClassVar[tuple[str, ...]] = ()
+    prioritized: ClassVar[bool] = False  # type: ignore[misc]
+    sequence_lookback: ClassVar[int] = 0  # type: ignore[misc]
+    store: ClassVar[tuple[str, ...]] = ("info",)  # type: ignore[misc]
+
+    def check(self, env: Env | None, data: Any) -> None:
+        super().check(env, None)
+        if data is not None:
+            check_data(data, self)
+
+    prepare = Mixed.prepare
+    introduce = Mixed.introduce
+
+    def sample(
+        self,
+        agent_state: Any,
+        buffer: ReplayBuffer,
+        env: Env,
+        data: Any,
+        key: jax.Array,
+        clock: Clock,
+    ) -> tuple[Any, jax.Array]:
+        online_key, offline_key = jax.random.split(key)
+        online, slots = super().sample(agent_state, buffer, env, data, online_key, clock)
+        if data is None:
+            return online, slots
+        rows = jax.random.randint(offline_key, slots.shape, 0, len(data), jnp.int32)
+        share = self.offline_share * jnp.maximum(1 - 4 / 3 * clock.progress, 1 / 3)
+        is_shown = jnp.arange(len(slots), 0, -1) <= share * len(slots)
+        is_shown = jax.lax.broadcast(is_shown, [self.sequence_length])
+        parts = _with_common_info(batch_of(data, rows, env, self), online)
+        batch = where_rows(is_shown, *(x.replace(weight=()) for x in parts))
+        return batch.replace(weight=online.weight, extras={"is_demonstration": is_shown}), slots
+
+
+def _with_common_info(first: Any, second: Any) -> list[Any]:
+    both = [name for name in first.info if name in second.info]
+    return [x.replace(info={n: x.info[n] for n in both} or ()) for x in (first, second)]
 
 
 class WithDemonstrations(Rollouts):

@@ -24,10 +24,11 @@ from jaxrl.sources._transitions import Transitions
 _HELD_OUT_PERIOD = 10  # updates per held-out batch
 
 
-class _Split(Struct):
+class Split(Struct):
     data: Dataset
     order: Any = None  # the rows to train on, then those held out; None if all are trained on
     trained: Any = None  # how many are
+    ends: Any = ()  # the last row of each row's episode, for a source that needs those
 
 
 class _Phase(NamedTuple):
@@ -74,9 +75,9 @@ class Offline(Source):
     def check(self, env: Env | None, data: Any) -> None:
         check_data(data, self)
 
-    def prepare(self, env: Env | None, data: Dataset) -> _Split:
+    def prepare(self, env: Env | None, data: Dataset) -> Split:
         if env is not None or not self.held_out:
-            return _Split(data=data if env is None else fitted(data, env))
+            return self._whole(data if env is None else fitted(data, env))
         if len(data) < 2:
             raise ConfigError("One transition leaves none to hold out. Pass held_out=0.")
         xp: Any = np if isinstance(data._last, np.ndarray) else jnp
@@ -88,7 +89,10 @@ class Offline(Source):
         held = xp.where(held.any(), held, tail)
         order = xp.argsort(held, stable=True)
         order = copy_rows(order, np.int32) if xp is np else order
-        return _Split(data=data, order=order, trained=(~held).sum(dtype=np.int32))
+        return self._whole(data).replace(order=order, trained=(~held).sum(dtype=np.int32))
+
+    def _whole(self, data: Dataset) -> Split:
+        return Split(data=data)
 
     def _phases(self, agent: Agent, env: Env) -> Phases | None:
         if type(self).iterate is not Offline.iterate or type(self).prepare is not Offline.prepare:
@@ -101,7 +105,7 @@ class Offline(Source):
         )
         return Phases(cycle, are_short=True)
 
-    def introduce(self, agent: Agent, agent_state: Any, data: _Split) -> Any:
+    def introduce(self, agent: Agent, agent_state: Any, data: Split) -> Any:
         return agent.observe_data(agent_state, data.data)
 
     def init(self, agent: Agent, agent_state: Any, env: Env, data: Any, key: jax.Array) -> Any:
@@ -112,11 +116,13 @@ class Offline(Source):
             )
         return ()
 
-    def _batch(self, data: _Split, span: Any, env: Env, key: jax.Array) -> Any:
-        """From the rows in this `span` of `data.order`."""
+    def _rows(self, data: Split, span: Any, key: jax.Array) -> jax.Array:
+        """From those in this `span` of `data.order`."""
         rows = jax.random.randint(key, (self.batch_size,), span[0], span[1], jnp.int32)
-        rows = rows if data.order is None else batches.take(data.order, rows)
-        return batch_of(data.data, rows, env, self)
+        return rows if data.order is None else batches.take(data.order, rows)
+
+    def _batch(self, data: Split, span: Any, env: Env, key: jax.Array) -> Any:
+        return batch_of(data.data, self._rows(data, span, key), env, self)
 
     def iterate(
         self,
@@ -124,7 +130,7 @@ class Offline(Source):
         agent_state: Any,
         source_state: Any,
         env: Env,
-        data: _Split,
+        data: Split,
         key: jax.Array,
         clock: Clock,
     ) -> tuple[Any, Any, dict[str, Any]]:

@@ -16,7 +16,9 @@ class Planning(Rollouts):
     """`Rollouts` whose `(actions, extras)` are from `agent.plan(state, obs, env_state, step, key)`.
 
     `step(key, env_state, actions)` is the env's own, for a batch and in agent units. What the agent
-    simulates with it does not count in the budget, and knows nothing of the episode limit.
+    simulates with it does not count in the budget, and knows nothing of the episode limit. With
+    `with_info=True` it also returns the info. In self-play, that has "turn_passes" where the next
+    observation is the opponent's, whose value then counts against the player who has moved.
 
     >>> sources.Planning(num_envs=16, rollout_length=64).steps_per_iteration
     1024
@@ -25,8 +27,8 @@ class Planning(Rollouts):
     def check(self, env: Env | None, data: Any) -> None:
         _check_in_jax(env, data, "search cannot try out steps in it")
 
-    def _phases(self, agent: Agent, env: Env) -> Phases:
-        return Phases(cycle=(None,), wait=True)  # A tree is walked in loops of unknown length.
+    def _check_training(self, env: Env) -> None:
+        env._check_training()
 
     def _actor(self, agent: Agent) -> Agent:
         return Planner(agent=agent)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrl._core.info import COST
+from jaxrl._core.info import ADDITIVE
 from jaxrl.parts import batches
 from jaxrl.sources._rollout import Rollout
 from jaxrl.sources._transitions import Transitions
@@ -56,7 +56,7 @@ def as_transitions(window: Sequences, gamma: ArrayLike) -> Transitions:
     def at(time: Any, tree: Any) -> Any:
         return jax.tree.map(lambda x: x[time, jnp.arange(len(count))], tree)
 
-    info = at(0, window.info)
+    summed = {name: discounted(window.info[name]) for name in ADDITIVE if name in window.info}
     return Transitions(
         obs=at(0, window.obs),
         action=window.action[0],
@@ -66,5 +66,5 @@ def as_transitions(window: Sequences, gamma: ArrayLike) -> Transitions:
         weight=window.weight,
         extras=at(0, window.extras),
         memory=window.memory,
-        info=info | {COST: discounted(window.info[COST])} if COST in info else info,
+        info=at(0, window.info) | summed if summed else at(0, window.info),
     )

@@ -10,8 +10,8 @@ from jaxrl._core import Struct
 class Transitions(Struct):
     """A batch of samples. The target of a value is `reward + discount * value(next_obs)`.
 
-    The last three are those of a sample's first step, if they were stored. An info's "cost" is
-    summed as the reward is.
+    The last three are those of a sample's first step, if they were stored. An info's "cost" and
+    "objectives" are summed as the reward is.
 
     >>> def td_error(value, batch: sources.Transitions):
     ...     return batch.reward + batch.discount * value(batch.next_obs) - value(batch.obs)

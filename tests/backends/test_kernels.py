@@ -20,8 +20,8 @@ import jaxrl
 from jaxrl import _cli, agents, envs
 from jaxrl._kernels import choice, launch, mlp
 from jaxrl._kernels.primitive import operations_in
+from jaxrl._loop.fusing import fused_kernels
 from jaxrl.parts import actors, critics, networks, optimizers
-from jaxrl.parts._fusing import fused_kernels
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 KEY = jax.random.key(0)

@@ -22,6 +22,7 @@ import numpy as np
 import peers
 import results_page
 import studies
+import tasks
 from machine import hardware
 from results_rows import (
     COLLECTED,
@@ -32,6 +33,7 @@ from results_rows import (
     OBJECTIVES,
     POLICIES,
     ROWS,
+    SCRIPTED,
     TABLES,
     Row,
 )
@@ -50,7 +52,8 @@ def measure(row: Row, file: Path | None, scratch: Path) -> dict[str, Any]:
     if row.env == GPT2:
         runs = studies.language_model(GPT2, seeds_of(row), row.episodes)
         return {row.name: plain(summary([runs]) | {"start": [run.returns[0] for run in runs]})}
-    env, data = envs.make(row.env, **row.params), None
+    env, eval_env = tasks.env_of(row)
+    data = None
     if row in OBJECTIVES:
         names = [each.fields["objective"] for each in OBJECTIVES]
         sweep = studies.objectives(env, names, seeds_of(row), row.episodes)
@@ -65,7 +68,7 @@ def measure(row: Row, file: Path | None, scratch: Path) -> dict[str, Any]:
     if row.peer is not None:
         found = by_d3rlpy(row, env, data, Path(tempfile.mkdtemp(dir=scratch)))
     else:
-        results = trained(row, env, labelled(row, data))
+        results = trained(row, env, eval_env, labelled(row, data))
         found = summary(results) | beside(row, env, results[-1][0])
         if row.has_curve:
             curves = np.vstack([np.reshape(x.returns, (-1, 5)) for x in results[-1]])
@@ -119,18 +122,22 @@ def beside(row: Row, env: jaxrl.Env, sweep: Any) -> dict[str, Any]:
         return {name: [each[key].mean() for each in played] for name, key in columns.items()}
     if row.goal is not None:
         return {"to_goal": [min(x.steps[x.returns >= row.goal], default=np.nan) for x in runs]}
-    if row.agent == "gumbel":
+    if row.env == "pgx/connect_four" and row.agent == "gumbel":
         return {"simulator_steps": sweep.steps.max() * next(runs).agent.num_simulations}
-    return studies.gaps(env, list(runs), FIRST_SEED) if row.agent == "poppy" else {}
+    if row.agent == "poppy":
+        return studies.gaps(env, list(runs), FIRST_SEED)
+    return tasks.columns(row, runs, FIRST_SEED)
 
 
-def trained(row: Row, env: jaxrl.Env, data: Any) -> list[list[Any]]:
+def trained(row: Row, env: jaxrl.Env, eval_env: Any, data: Any) -> list[list[Any]]:
     """The runs or sweeps of each phase."""
     seeds = seeds_of(row)
     hardware = "accelerator" if row.data in D4RL else "cpu"
-    agent, steps = agents.preset(row.agent, row.preset or env, hardware=hardware)
+    kind = tasks.GCBC if row.agent == "gcbc" else row.agent
+    agent, steps = agents.preset(kind, row.preset or env, hardware=hardware)
     evals = 300 if row.goal is not None else 5 if row.has_curve else 1
-    shared = {"num_evals": evals, "eval_episodes": row.episodes}
+    shared = {"num_evals": evals, "eval_episodes": row.episodes, "eval_env": eval_env}
+    shared["diagnostics"] = row.agent == "sac_flow"
     fields = dict(row.fields)
     if fields.get("extensions") == "Teacher":  # which is the preset, trained on another seed
         teacher = jaxrl.train(agent, env, steps=steps, seed=FIRST_SEED - 1).policy
@@ -138,7 +145,6 @@ def trained(row: Row, env: jaxrl.Env, data: Any) -> list[list[Any]]:
     elif "extensions" in fields:
         fields["extensions"] = [getattr(extensions, fields["extensions"])()]
     agent = agent.replace(**fields)
-    shared |= {"eval_env": env.replace(split="test")} if row.agent == "token_grpo" else {}
     options = {"steps": row.steps or steps, **shared}
     if row.after is not None:
         earlier, updates = agents.preset(row.after, row.preset)
@@ -182,7 +188,10 @@ def data_file(row: Row, given: Path | None, scratch: Path) -> Path:
 
 
 def collected(name: str, scratch: Path) -> Path:
-    if not (file := scratch / f"{name}.h5").exists():
+    if not (file := scratch / f"{name}.h5").exists() and name in SCRIPTED:
+        script, size = SCRIPTED[name]
+        getattr(tasks, script)(size, FIRST_SEED).save(file)
+    elif not file.exists():
         env_name, agent, training, steps, greedy = COLLECTED[name]
         env, policy = envs.make(env_name), "random"
         if agent is not None:
@@ -254,7 +263,7 @@ def main() -> None:
             if name in found or (options.missing and name in results_page.read(options.docs)):
                 continue
             file = None
-            if row.data is not None and row.data not in COLLECTED:
+            if row.data is not None and row.data not in COLLECTED | SCRIPTED:
                 wanted = POLICIES[row.env] if (row.env, row.data) in LOCOMOTION else row.data
                 file = options.data and next(options.data.rglob(wanted), None)
                 if file is None:

@@ -10,6 +10,18 @@ from results_rows import CRAFTAX, PUBLISHED, ROWS, TABLES, TASKS, Row
 from scipy.stats import t as student
 
 Found = dict[str, Any]  # of one row
+#: The columns that have an interval of their own.
+_SPREAD = {
+    "early": "After a fifth",
+    "cost": "Cost",
+    "to_goal": "Steps to goal",
+    "worst_task": "Worst task",
+    "points": "Points of the front",
+    "lost_first": "% lost, moving first",
+    "lost_second": "% lost, moving second",
+    "prior": "Its prior alone",
+    "gradient_norm": "Actor's gradient norm",
+}
 
 
 def read(docs: Path) -> dict[str, Found]:
@@ -120,9 +132,7 @@ def _cells(row: Row, found: Found) -> dict[str, str]:
             "Best fifth",
             "Nearest neighbour",
             "Start",
-            "After a fifth",
-            "Cost",
-            "Steps to goal",
+            *_SPREAD.values(),
             "Simulator steps",
             "Gap",
             "Sampled gap",
@@ -142,14 +152,16 @@ def _cells(row: Row, found: Found) -> dict[str, str]:
             if name.replace("_", " ").capitalize() in cells and name != "steps"
         },
         "Curve": ", ".join(map(_number, found.get("curve", [])[:-1])),
-        "Cost": _with_interval(found["cost"]) if "cost" in found else "",
-        "Steps to goal": _with_interval(found["to_goal"]) if "to_goal" in found else "",
-        "After a fifth": _with_interval(found["early"]) if "early" in found else "",
+        **{title: _with_interval(found[n]) if n in found else "" for n, title in _SPREAD.items()},
         "Seconds": f"{found['seconds']:.0f}" + "†" * found["machine"].startswith("1 core "),
     }
 
 
 def _with_interval(scores: list[float]) -> str:
+    if missed := int(np.isnan(scores).sum()):
+        return f"missed by {missed} of {len(scores)}"
+    if not np.ptp(scores):
+        return _number(scores[0])
     return "{} ({} to {})".format(*map(_number, (np.mean(scores), *interval(scores))))
 
 

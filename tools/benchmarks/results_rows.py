@@ -12,7 +12,7 @@ class Row:
     agent: str
     env: str
     seeds: int = 10
-    data: str | None = None  # a key of COLLECTED, or the name of a file
+    data: str | None = None  # a key of COLLECTED or SCRIPTED, or the name of a file
     steps: int | None = None  # if not the preset's
     preset: str | None = None  # if not the env's
     after: str | None = None  # an offline agent, whose preset of that name trains first
@@ -35,6 +35,10 @@ class Row:
     @property
     def episodes(self) -> int:
         noisy = "Umbrella" in self.env or self.env in ("Recall", "MultiArmedBandit", FOUR)
+        if self.env in ("CombinationLock", "DeepSeaTreasure"):  # in which nothing is random
+            return 1
+        if self.env in ("tokens/maze", "PointMaze"):
+            return 200
         if self.agent == "token_grpo":
             return 256 if self.env == GPT2 else 1_000
         is_costly = self.env.startswith("brax/") or self.has_curve
@@ -51,6 +55,8 @@ COLLECTED: dict[str, tuple[str, str | None, int, int, bool]] = {
     "hopper-medium": ("brax/hopper", "ppo", 200_000, 200_000, False),
     "hopper-good": ("brax/hopper", "ppo", 400_000, 200_000, False),
 }
+#: The function in tasks.py that makes each, and its steps or episodes.
+SCRIPTED = {"walks": ("walks", 100_000), "5-swings": ("swings", 5)}
 _HOPPER, WALKER = "gymnasium/Hopper-v5", "gymnasium/Walker2d-v5"
 POLICIES = {_HOPPER: "log_Hopper-v1_4.h5", WALKER: "log_Walker2d-v1_1.h5"}
 # By env and name, the training iterations of the policies that collect a data set.

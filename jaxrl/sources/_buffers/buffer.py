@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxrl._compile import rows as _rows
 from jaxrl._core import Spec, Struct, field
-from jaxrl._core.info import COST
+from jaxrl._core.info import ADDITIVE
 from jaxrl._utils.errors import ConfigError, whole
 from jaxrl.parts import batches
 from jaxrl.sources import _sequences
@@ -136,7 +136,7 @@ class ReplayBuffer(Struct):
         priorities, its weight is (lowest priority in the batch / its own) ** importance_exponent.
         """
         slots, weight = self._draw(key, batch_size, importance_exponent)
-        if COST in self.stored.info:
+        if any(name in self.stored.info for name in ADDITIVE):
             return _sequences.as_transitions(self._window(slots, n_step, weight), gamma), slots
         stored = self.stored
         size = len(self.stored.reward)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl._core import Agent, Env, HostEnv, Mean, Struct, info, multi_agent, sums
+from jaxrl._core import Agent, Env, HostEnv, Mean, Struct, field, info, multi_agent, sums
 from jaxrl._core.agent import joined
 from jaxrl._core.env import reset_batch
 from jaxrl._utils.errors import ConfigError
@@ -33,6 +33,7 @@ class Collector(Struct):
     lesson: Any = ()  # the env's carry, under its stored name
     episode_info: Any = ()  # the sum so far of each scalar in the env's info
     return_error: Any = ()  # what `episode_return` has lost to rounding, where episodes are long
+    _trains: bool = field(default=True, static=True)  # or plays the env as given, with no carry
 
     @classmethod
     def start(cls, env: Env, key: jax.Array, num_envs: int, memory: Any = ()) -> Any:
@@ -46,7 +47,11 @@ class Collector(Struct):
 
     @classmethod
     def _start(cls, env: Env, carry: Any, key: jax.Array, num_envs: int, memory: Any) -> Any:
-        env = env.with_carry(carry)
+        start = cls._as_given(env.with_carry(carry), key, num_envs, memory)
+        return start.replace(lesson=carry, _trains=True)
+
+    @classmethod
+    def _as_given(cls, env: Env, key: jax.Array, num_envs: int, memory: Any) -> Any:
         obs, env_state = reset_batch(env, jax.random.split(key, num_envs))
         earned, elapsed = env._head_start(env_state)
         return cls(
@@ -56,7 +61,7 @@ class Collector(Struct):
             episode_return=jnp.full(num_envs, earned, jnp.float32),
             episode_length=jnp.full(num_envs, elapsed, jnp.int32),
             starts=Starts(pool=(obs, env_state), used=jnp.int32(num_envs)),
-            lesson=carry,
+            _trains=False,
             episode_info=info.zeros(env, num_envs),
             return_error=sums.no_error(env.max_episode_steps, num_envs),
         )
@@ -77,7 +82,8 @@ class Collector(Struct):
     ) -> tuple["Collector", Rollout, dict[str, Any]]:
         """With `once`, the metrics are of each env's first episode alone."""
         agents = env._agents
-        actor = stepping.Actor(env.with_carry(self.lesson), agent, state, agents)
+        played = env.with_carry(self.lesson) if self._trains else env
+        actor = stepping.Actor(played, agent, state, agents)
         with jax.named_scope("rollout"):
             collector, (rollout, so_far) = actor.run(self.replace(episode_info=()), key, length)
         done = rollout.done & (jnp.cumsum(rollout.done, axis=0) == 1) if once else rollout.done
@@ -86,7 +92,8 @@ class Collector(Struct):
         ends = {"terminated": rollout.terminated & done, "truncated": rollout.truncated & done}
         seen = vars(rollout) | ends | {"info": info.public(rollout.info), "memory": self.memory}
         counted = WithCritic(**seen, critic=Critic.of(agent, state))
-        carry, more = env.update_carry(self.lesson, counted, jnp.where(done, so_far[0], 0))
+        returns = jnp.where(done, so_far[0], 0)
+        carry, more = env.update_carry(self.lesson, counted, returns) if self._trains else ((), {})
         rollout, faults = _faults.mended(_by_agent(agents, rollout), env)
         # `so_far` passes over a last reward that is not finite. One that is not mended must show.
         reward = rollout.reward.reshape(*done.shape, agents) if agents else rollout.reward

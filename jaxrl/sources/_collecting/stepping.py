@@ -40,10 +40,13 @@ class Planner(StandIn):
     """For an agent whose `plan` chooses its actions, with the simulator at hand."""
 
     def plan(self, env: Env, env_state: Any, state: Any, memory: Any, obs: Any, key: Any) -> Any:
-        def step(key: jax.Array, env_state: Any, action: jax.Array) -> Any:
+        def step(key: jax.Array, env_state: Any, action: jax.Array, with_info: bool = False) -> Any:
             keys = jax.random.split(key, len(action))
             action = to_env_action(env.action_space, action)
-            return step_batch(env, keys, env_state, action, jnp.int32(0))
+            results = step_batch(env, keys, env_state, action, jnp.int32(0))
+            if not with_info:
+                return results
+            return *results, info.public(info.of_batch(env, env_state, action, results[1]))
 
         action, extras = self.agent.plan(state, obs, env_state, step, key)
         return action, memory, extras
