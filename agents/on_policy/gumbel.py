@@ -39,6 +39,9 @@ class Gumbel(GradientAgent):
         default=16, static=True, min=1, help="Candidates at the root, at most."
     )
     value_scale: float = field(default=0.1, min=0, help="c_scale: of Q, beside the prior's logits.")
+    prior_temperature: float = field(
+        default=1.0, min=1, help="Divides the root's logits. Above 1, play stays varied."
+    )
     normalize_reward: bool = field(default=True, static=True, help="Divide by the return's std.")
 
     num_envs: int = shared("num_envs", 32)
@@ -105,7 +108,8 @@ class Gumbel(GradientAgent):
             )
 
         prior, value = self.predict(state.params, state, obs)
-        root = search.Node((env_state, jnp.zeros(len(value), bool)), prior.logits, value)
+        node = env_state, jnp.zeros(len(value), bool)
+        root = search.Node(node, prior.logits / self.prior_temperature, value)
         settings = self.num_simulations, self.num_actions, self.value_scale
         return search.gumbel(key, root, expand, *settings, state.spec.allowed(obs))
 

@@ -5,17 +5,24 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl._core import Discrete, Env, HostEnv, Mean, Space, Spec, field
 from jaxrl._core import info as infos
 from jaxrl._core.env_check import check_is_env
+from jaxrl._core.struct import with_attributes
 from jaxrl._utils.errors import ConfigError
 from jaxrl.envs._wrappers.wrapper import Step
 from jaxrl.envs._wrappers.wrappers import held
 
+_RECENT = 8  # episodes
+
 
 def multi_task(tasks: Sequence[Env] | Mapping[str, Env], *, observe_task: bool = True) -> Any:
-    """An env in which each episode is one of `tasks`, drawn uniformly. They need the same spaces.
+    """An env in which each episode is one of `tasks`, which need the same spaces.
+
+    Training gives the tasks equal shares of its steps, so it draws one with short episodes more
+    often. Evaluation draws them uniformly.
 
     An observation gains the entry "task", unless `observe_task` is False, and one that was no dict
     becomes the entry "state". The metrics `episode_return/<name>` score each task in training, and
@@ -44,7 +51,7 @@ class MultiTask(Env):
     tasks: tuple[Env, ...]
     names: tuple[str, ...] = field(static=True)
     observe_task: bool = field(default=True, static=True)
-    only: float = field(default=-1.0, min=-1, help="The number of the one task to play, or -1.")
+    weights: Any = None  # in proportion to which tasks are drawn, if not equally
 
     _has_info = True
 
@@ -62,7 +69,8 @@ class MultiTask(Env):
     @property
     def by_task(self) -> dict[str, Env]:
         """For `eval_env`: this env as "all", and then each task alone, as the agent sees it."""
-        return {"all": self} | {name: self.replace(only=i) for i, name in enumerate(self.names)}
+        alone = zip(self.names, np.eye(len(self.tasks), dtype=np.float32), strict=True)
+        return {"all": self} | {name: self.replace(weights=x) for name, x in alone}
 
     @property
     def name(self) -> str:
@@ -87,8 +95,8 @@ class MultiTask(Env):
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         keys = jax.random.split(key, len(self._kinds) + 1)
-        drawn = jax.random.randint(keys[-1], (), 0, len(self.tasks), jnp.int32)
-        task = jnp.where(self.only < 0, drawn, jnp.int32(self.only))
+        bounds = jnp.cumsum(self._weights)
+        task = jnp.int32(jnp.argmax(bounds > jax.random.uniform(keys[-1]) * bounds[-1]))
         starts = [self._env(kind, task).reset(keys[kind]) for kind in range(len(self._kinds))]
         obs = self._of_task(task, lambda kind, _: starts[kind][0])
         inner = tuple(state for _, state in starts)
@@ -116,10 +124,20 @@ class MultiTask(Env):
         common = [name for name in first if all(x.get(name) == first[name] for x in others)]
         return dict(self._of_task(state.task, told)) | {"task": state.task}
 
+    def init_carry(self, key: jax.Array) -> jax.Array:
+        """The steps of each task's recent episodes, and how many those are."""
+        return jnp.ones((2, len(self.tasks)), jnp.float32)
+
+    def with_carry(self, carry: jax.Array) -> Env:
+        return with_attributes(self, weights=self._weights * carry[1] / carry[0])  # type: ignore[no-any-return]
+
     def update_carry(
         self, carry: Any, rollout: Any, returns: jax.Array
     ) -> tuple[Any, dict[str, Any]]:
-        ends = jax.nn.one_hot(rollout.info["task"], len(self.tasks)) * rollout.done[:, :, None]
+        steps = jax.nn.one_hot(rollout.info["task"], len(self.tasks), dtype=jnp.float32)
+        ends = steps * rollout.done[:, :, None]
+        carry += jnp.stack([steps, ends]).sum(axis=(1, 2))
+        carry *= jnp.minimum(_RECENT / carry[1:], 1)
         totals = (ends * returns[:, :, None]).sum(axis=(0, 1))
         means = map(Mean, totals, ends.sum(axis=(0, 1)))
         return carry, {f"episode_return/{n}": x for n, x in zip(self.names, means, strict=True)}
@@ -134,6 +152,10 @@ class MultiTask(Env):
     def _check_training(self) -> None:
         for members in self._kinds:
             self.tasks[members[0]]._check_training()
+
+    @property
+    def _weights(self) -> jax.Array:
+        return jnp.ones(len(self.tasks), jnp.float32) if self.weights is None else self.weights
 
     @property
     def _kinds(self) -> list[list[int]]:
