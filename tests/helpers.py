@@ -206,6 +206,7 @@ def small(name, **changes):
         "flow_steps": 2,
         "model_sizes": (16,),
         "num_simulations": 4,
+        "num_plans": 8,
     }
     return agent.replace(**{n: x for n, x in sizes.items() if n in vars(agent)} | changes)
 
@@ -232,8 +233,27 @@ class WithCost(jaxrl.envs.Wrapper):
         return super().info(state, action, next_state) | {"cost": jnp.float32(cost)}
 
 
+class WithObjectives(jaxrl.envs.Wrapper):
+    """Both of its objectives are the reward."""
+
+    def reset(self, key):
+        obs, state = self.env.reset(key)
+        return obs, (state, jnp.float32(0))
+
+    def step(self, key, state, action):
+        obs, inner, reward, *ends = self.env.step(key, state[0], action)
+        return obs, (inner, jnp.float32(reward)), reward, *ends
+
+    def inner_state(self, state):
+        return state[0]
+
+    def info(self, state, action, next_state):
+        return super().info(state, action, next_state) | {"objectives": jnp.full(2, next_state[1])}
+
+
 #: The agents that serve one kind of env, and the others.
 TASKS = {
+    "hiql": ("PointMaze", {"max_episode_steps": 20}),
     "poppy": ("jumanji/TSP-v1", {"num_cities": 5}),
     "token_grpo": ("tokens/add", {"digits": 1}),
 }
@@ -244,6 +264,8 @@ def env_for(agent, env):
     """`env` with what the agent needs of it, or else the agent's own kind."""
     if task := TASKS.get(type(agent).__module__.rpartition(".")[2]):
         return jaxrl.envs.make(task[0], **task[1])
+    if isinstance(agent, jaxrl.agents.PDMORL):
+        return WithObjectives(env=env)
     needs_cost = isinstance(agent, jaxrl.agents.CaT | jaxrl.agents.PPOLagrangian)
     return WithCost(env=env) if needs_cost else env
 

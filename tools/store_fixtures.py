@@ -48,6 +48,8 @@ SIZES = {
 TASKS: dict[str, tuple[str, dict[str, Any]]] = {
     "cat": ("SafeCartPole", {"max_episode_steps": 5}),
     "ppo_lagrangian": ("SafeCartPole", {"max_episode_steps": 5}),
+    "hiql": ("PointMaze", {"max_episode_steps": 5}),
+    "pdmorl": ("DeepSeaTreasure", {"max_episode_steps": 5}),
     "poppy": ("jumanji/TSP-v1", {"num_cities": 4}),
     "token_grpo": ("tokens/add", {"digits": 1}),
 }

@@ -10,7 +10,7 @@ from jaxrl import Box, Clock, Discrete, Spec, field
 from jaxrl.agents.base import ActorCriticState, ActOutput, GradientAgent, shared
 from jaxrl.data import Dataset
 from jaxrl.parts import actors, critics, losses, networks, targets
-from jaxrl.parts.updates import Metrics, Obs, Params, minimize
+from jaxrl.parts.updates import Metrics, Obs, Params, apply_gradients, gradient
 from jaxrl.sources import Goals, Transitions
 
 __all__ = ["HIQL"]
@@ -50,6 +50,9 @@ class HIQL(GradientAgent):
     max_weight: float = shared("max_weight", 100.0)
     subgoal_steps: int = field(default=25, static=True, min=1, help="How far a subgoal lies ahead.")
     embedding_size: int = field(default=10, static=True, min=1, help="Size of a subgoal.")
+    actor_trains_encoder: bool = field(
+        default=True, static=True, help="The low actor's gradient also shapes the subgoals."
+    )
     current_share: float = field(default=0.2, min=0, max=1, help="Of V's goals: the state itself.")
     random_share: float = field(default=0.3, min=0, max=1, help="Of V's goals: any in the data.")
 
@@ -125,39 +128,42 @@ class HIQL(GradientAgent):
     def learn(
         self, state: ActorCriticState, batch: Transitions, key: jax.Array, clock: Clock
     ) -> tuple[ActorCriticState, Metrics]:
-        def weight(before: Obs, after: Obs) -> jax.Array:
-            old, new = (self.values(critic, state, x).mean(axis=0) for x in (before, after))
-            return losses.advantage_weight(new - old, self.inverse_temperature, self.max_weight)
-
-        def high_loss(params: Params, state: ActorCriticState) -> tuple[jax.Array, Metrics]:
-            mean = self.models(state.spec)["high_actor"].apply(
-                params, self.inputs(state, batch.obs)
-            )
-            errors = jnp.square(mean - subgoal).sum(axis=1) / 2
-            loss = (weight(batch.obs, batch.extras["subgoal"]) * errors).mean()
-            return loss, {"high_actor_loss": loss}
-
-        def low_loss(params: Params, state: ActorCriticState) -> tuple[jax.Array, Metrics]:
-            outputs = self.outputs(params, state, batch.obs, subgoal)
-            if isinstance(state.spec.action, Box):
-                errors = networks.flat(jnp.square(outputs - batch.action)).sum(axis=1) / 2
-            else:
-                errors = -critics.chosen(jax.nn.log_softmax(outputs), batch.action)
-            loss = (weight(batch.obs | near, batch.next_obs | near) * errors).mean()
-            error = losses.action_error(greedy(state.spec, outputs), batch.action)
-            metrics = {"actor_loss": loss, "action_error": error}
-            return self.with_extension_loss(loss, metrics, lambda: outputs, batch.obs | near)
-
-        critic = state.params["critic"]
-        near = {DESIRED: batch.extras["subgoal"][ACHIEVED]}
-        subgoal = self.embed(critic, state, batch.obs | near)
+        grads, metrics = gradient(self.loss, key)(state.params, state, batch)
         optimizer = self.make_optimizer(self.learning_rate_at(state, clock))
-        keys = jax.random.split(key, 3)
-        state, high = minimize(optimizer, high_loss, state, part="high_actor", key=keys[0])
-        state, low = minimize(optimizer, low_loss, state, part="actor", key=keys[1])
-        state, more = minimize(optimizer, self.value_loss, state, batch, part="critic", key=keys[2])
+        for part in state.params:
+            state = apply_gradients(optimizer, state, grads[part], part)
         target = targets.follow(state.target_params, state.params["critic"], self.tau, clock)
-        return state.replace(target_params=target), high | low | more
+        return state.replace(target_params=target), metrics
+
+    def loss(
+        self, params: Params, state: ActorCriticState, batch: Transitions
+    ) -> tuple[jax.Array, Metrics]:
+        def weighted(errors: jax.Array, *ends: Obs) -> jax.Array:
+            old, new = (self.values(state.params["critic"], state, x).mean(axis=0) for x in ends)
+            weight = losses.advantage_weight(new - old, self.inverse_temperature, self.max_weight)
+            return (weight * errors).mean()
+
+        near = {DESIRED: batch.extras["subgoal"][ACHIEVED]}
+        subgoal = self.embed(params["critic"], state, batch.obs | near)
+        fixed = jax.lax.stop_gradient(subgoal)
+        high_actor = self.models(state.spec)["high_actor"]
+        mean = high_actor.apply(params["high_actor"], self.inputs(state, batch.obs))
+        errors = jnp.square(mean - fixed).sum(axis=1) / 2
+        high_loss = weighted(errors, batch.obs, batch.extras["subgoal"])
+
+        subgoal = subgoal if self.actor_trains_encoder else fixed
+        outputs = self.outputs(params["actor"], state, batch.obs, subgoal)
+        if isinstance(state.spec.action, Box):
+            errors = networks.flat(jnp.square(outputs - batch.action)).sum(axis=1) / 2
+        else:
+            errors = -critics.chosen(jax.nn.log_softmax(outputs), batch.action)
+        low_loss = weighted(errors, batch.obs | near, batch.next_obs | near)
+
+        value_loss, metrics = self.value_loss(params["critic"], state, batch)
+        metrics |= {"high_actor_loss": high_loss, "actor_loss": low_loss}
+        metrics["action_error"] = losses.action_error(greedy(state.spec, outputs), batch.action)
+        loss = value_loss + high_loss + low_loss
+        return self.with_extension_loss(loss, metrics, lambda: outputs, batch.obs | near)
 
     def value_loss(
         self, params: Params, state: ActorCriticState, batch: Transitions

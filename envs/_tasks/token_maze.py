@@ -9,21 +9,21 @@ import numpy as np
 from jaxrl._core import Box, Env, MultiDiscrete
 
 _MAP = [
-    "  #  ",
-    "  #  ",
-    "     ",
-    " ### ",
     "   # ",
+    " #   ",
+    " # # ",
+    " ### ",
+    "     ",
 ]
 _SIDE = len(_MAP)
-_GOAL = 4, 4
+_GOAL = 2, 2
 _WALLS = np.pad([[cell == "#" for cell in row] for row in _MAP], 1, constant_values=True)
 _STARTS = np.array([x for x in np.argwhere(~_WALLS) - 1 if tuple(x) != _GOAL], np.int32)
 _MOVES = np.array([(0, 0)] * _SIDE + [(-1, 0), (1, 0), (0, -1), (0, 1)], np.int32)  # by token
 
 
 class TokenMaze(Env):
-    """A walk from a random cell of a 5x5 maze to its corner, which pays 1.
+    """A walk from a random cell of a 5x5 maze to its centre, which pays 1.
 
     Each turn's prompt is the row and the column, as tokens 0 to 4. Its completion is one token: 5
     to 8 move up, down, left and right, and any other does nothing.

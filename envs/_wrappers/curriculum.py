@@ -26,7 +26,7 @@ def curriculum(
 
     >>> lock = envs.make("CombinationLock")
     >>> paced = envs.curriculum(lock, "space", levels={"start": [0, 4, 8]})
-    >>> replayed = envs.curriculum(envs.make("FourRooms-misc"), "plr", temperature=1.0)
+    >>> replayed = envs.curriculum(envs.make("FourRooms-misc"), "plr", temperature=0.3)
 
     Args:
         method: "plr" is Prioritized Level Replay (Jiang et al., 2021), and "space" is SPaCE (Eimer
@@ -34,7 +34,7 @@ def curriculum(
         levels: By default, every key of `reset` is a level. A number keeps only so many of those.
             A dict of lists gives the env's traced parameters, with an entry for each level.
         settings: `buffer_size`, `score`, `temperature`, `staleness_coef` and `replay_prob` for
-            PLR, and `round_steps` and `tolerance` for SPaCE. They are fields, and can be swept.
+            PLR, and `round_steps`, `tolerance` and `patience` for SPaCE. Each can be swept.
     """
     given = "contexts" if isinstance(levels, Mapping) else "levels"
     return Curriculum(env=env, method=method, **{given: levels}, **settings)  # type: ignore[arg-type]
@@ -54,11 +54,12 @@ class Curriculum(Wrapper):
     contexts: dict[str, Any] | None = None
     buffer_size: int = field(default=4000, static=True, min=1)
     score: str = field(default="max_mc", static=True)
-    temperature: float = field(default=0.3, min=1e-3)
+    temperature: float = field(default=1.0, min=1e-3)
     staleness_coef: float = field(default=0.3, min=0, max=1)
     replay_prob: float = field(default=0.8, min=0, max=1)
     round_steps: int = field(default=1024, static=True, min=1)
     tolerance: float = field(default=0.1, min=0)
+    patience: float = field(default=2.0, min=1)
 
     _outermost = "would hide from the curriculum what the agent sees. Apply curriculum last"
     _has_info = True

@@ -96,6 +96,7 @@ class _Pace(NamedTuple):
     cursor: jax.Array  # the slot to value next
     is_chosen: jax.Array
     mean_value: jax.Array  # of the chosen, when they were
+    waited: jax.Array  # rounds since they last grew
 
 
 class SPaCE(Uniform):
@@ -104,7 +105,7 @@ class SPaCE(Uniform):
     def init(self, first_obs: Callable[[], Any]) -> _Pace:
         zeros = jnp.zeros(self.slots, jnp.float32)
         is_chosen = jnp.arange(self.slots) < self._growth
-        return _Pace(first_obs(), zeros, zeros, jnp.int32(0), is_chosen, jnp.float32(0))
+        return _Pace(first_obs(), zeros, zeros, jnp.int32(0), is_chosen, zeros[0], zeros[0])
 
     def probabilities(self, state: _Pace) -> jax.Array:
         return _shares(jnp.float32(state.is_chosen))
@@ -119,7 +120,8 @@ class SPaCE(Uniform):
         is_over = state.cursor == (rollouts - 1) * share
         change = jnp.abs(self.probabilities(state) @ value - state.mean_value)
         has_settled = change <= self.settings.tolerance * jnp.abs(state.mean_value)
-        is_chosen = _rank(gain) < state.is_chosen.sum() + has_settled * self._growth
+        grows = has_settled | (state.waited + 1 >= self.settings.patience)
+        is_chosen = _rank(gain) < state.is_chosen.sum() + grows * self._growth
         mean_value = _shares(jnp.float32(is_chosen)) @ value
         state = _Pace(
             obs=state.obs,
@@ -128,6 +130,7 @@ class SPaCE(Uniform):
             cursor=jnp.where(is_over, 0, state.cursor + share),
             is_chosen=jnp.where(is_over, is_chosen, state.is_chosen),
             mean_value=jnp.where(is_over, mean_value, state.mean_value),
+            waited=jnp.where(is_over & grows, 0, state.waited + is_over),
         )
         return state, False, {"chosen_levels": state.is_chosen.sum()}
 

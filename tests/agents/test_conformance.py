@@ -17,6 +17,7 @@ import pytest
 from helpers import (
     TASKS,
     WithCost,
+    WithObjectives,
     arrays,
     as_on_an_accelerator,
     assert_close,
@@ -60,7 +61,7 @@ class Case(NamedTuple):
         data = jaxrl.data.collect("random", env, steps=2000)
         if isinstance(self.agent.source(), Preferences):
             return compared(data)
-        if self.value is not None:
+        if self.value is not None or self.has_own_task:
             return data
         best = data.reward >= np.quantile(data.reward, 0.95)  # for an agent that can only clone
         rows = data.obs, data.action, data.reward, data.next_obs
@@ -124,6 +125,14 @@ def embedded_q(agent, state, obs):
     action = action if action.ndim == 2 else jax.nn.one_hot(action, state.spec.action.n)
     q = agent.values(state.params | state.fixed, state.spec, z, action)
     return q.mean(axis=0) * state.fixed["scale"]
+
+
+def own_value(agent, state, obs):
+    return agent.state_value(state, agent.init_memory(state, len(obs)), obs)
+
+
+def mean_objective(agent, state, obs):
+    return agent.values(state.params, state, obs, jnp.full((1, 2), 0.5)).mean(axis=2).max(axis=1)
 
 
 def highest_q(agent, state, obs):
@@ -245,6 +254,29 @@ CASES = {
         agents.CrossQ(**WITH_NO_TAU, reward_shift=0.1, target_entropy=-2.0),
         q_of_policy,
         TRUE_REWARDS | {"temperature": 0},
+    ),
+    "sac_flow": Case(
+        agents.SACFlow(**WITH_NO_TAU, reward_shift=0.1, target_entropy=-2.0, flow_steps=2),
+        q_of_policy,
+        TRUE_REWARDS | {"temperature": 0},
+    ),
+    "tdmpc2": Case(
+        agents.TDMPC2(**SMALL, buffer_size=2000, batch_size=32, warmup_steps=64, tau=0.2).replace(
+            updates_per_step=4, embedding_size=16, horizon=2, num_critics=3, num_plans=32
+        ),
+        own_value,
+        {},
+        unused=("offline_share",),  # with no data: see test_planning.py
+    ),
+    "pdmorl": Case(
+        agents.PDMORL(**REPLAY, **EPSILON, huber_delta=1.5),
+        mean_objective,
+        {},
+        space=Discrete(2),
+        unused=("alignment",),  # with equal objectives: see test_objectives_and_goals.py
+    ),
+    "hiql": Case(
+        agents.HIQL(**OFFLINE, **DECAY, tau=0.2, max_weight=1.1, subgoal_steps=2), None, {}, 3000
     ),
     "flashsac": Case(
         agents.FlashSAC(**REPLAY | {"hidden_sizes": (8,)}, target_entropy=-2.0, num_atoms=21),
@@ -466,7 +498,7 @@ CASES = {
         ),
         None,
         {},
-        unused=("pretrained", "kl_coef", "cloning_until"),
+        unused=("pretrained", "kl_coef", "cloning_until", "gamma", "step_weight"),
     ),
 }
 FILES = agents.names()
@@ -517,7 +549,7 @@ def observations(env, count):
 
 def own(env):
     """What a folder cannot build by itself."""
-    return {"env": env} if isinstance(env, WithCost) else {}
+    return {"env": env} if isinstance(env, WithCost | WithObjectives) else {}
 
 
 @pytest.fixture(scope="module")
@@ -602,6 +634,9 @@ def test_a_time_limit_is_not_an_ending(case):
     value, run = learned_value(case, Ending(ends=False, action_space=case.space), 1.0)
     assert value == pytest.approx(10, abs=0.2)
     assert run.returns[-1] == 5
+    with contextlib.suppress(jaxrl.ConfigError):  # which says that a curriculum cannot ask it
+        told = jax.jit(own_value)(run.agent, run.state.agent, jnp.ones((1, 1)))
+        assert told == pytest.approx(10, abs=0.2)
 
 
 @every_agent
@@ -663,8 +698,6 @@ def test_seeds_diverge_from_the_same_weights(case, train, run):
 
 @costly
 def test_no_key_is_used_twice(case, size):
-    if isinstance(case.agent, agents.Gumbel):
-        pytest.skip("JAX's checker counts both branches of a batched cond inside mctx")
     env = env_for(case.agent, probes.Match(action_space=case.space))
     data = case.data(env)
     with jax.debug_key_reuse(True):
@@ -805,7 +838,7 @@ def test_a_policy_is_all_in_its_leaves(env, run):
 
 @costly
 def test_no_action_depends_on_a_privileged_observation(case, env):
-    env = env.env if isinstance(case.probe(env), WithCost) else env
+    env = env.env if isinstance(case.probe(env), WithCost | WithObjectives) else env
     env = case.probe(envs.hide(env, "velocity", privileged=True))
     spec, key = jaxrl.Spec.of(env), jax.random.key(0)
 

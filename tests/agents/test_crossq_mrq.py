@@ -1,15 +1,17 @@
-"""CrossQ's batch renormalisation, and MR.Q's losses and copies."""
+"""CrossQ's batch renormalisation, SAC Flow's actor, and MR.Q's losses and copies."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_close, identical
+from scipy.special import expit
+from scipy.stats import norm
 from test_off_policy import BOX, KEY, batch_for, normal
 
 from jaxrl import Clock, ConfigError
 from jaxrl.agents import MRQ, SAC, CrossQ
-from jaxrl.parts import networks, updates
+from jaxrl.parts import flows, networks, updates
 from jaxrl.sources import Sequences
 
 
@@ -136,3 +138,21 @@ def test_mrqs_copies_move_together_each_period():
     second = update(first, 2)
     assert identical(second.target_params, second.params | start.fixed)
     assert_close(second.fixed, {"encoder": second.params["encoder"], "scale": 19 / 6})
+
+
+@pytest.mark.parametrize("gated", [True, False])
+def test_a_flows_action_and_density_are_those_of_its_path(gated):
+    model, obs = flows.FlowActor(BOX.action, networks.MLP(()), 5, 3, gated), normal(4, 2)
+    params = jax.tree.map(lambda x: normal(*x.shape) / 2, jax.eval_shape(model.init, KEY, obs))
+    flow = jax.device_get(jax.jit(model.apply)(params, obs))
+    w, std = flow.weights, np.exp(flow.log_std)
+    noise = np.asarray(jax.random.normal(KEY, (4, *std.shape)))
+    x, log_prob = noise[0], norm.logpdf(noise[0])
+    for time in range(3):
+        hidden = flow.context + x @ w["input"] + w["time"][time]
+        out = hidden * expit(hidden) @ w["output"] + w["bias"]
+        mean = x + (expit(out[1] + 5) * (out[0] - x) if gated else out[0]) / 3
+        x = mean + std * noise[time + 1]
+        log_prob += norm.logpdf(x, mean, std)
+    wanted = np.tanh(x), (log_prob + 2 * np.log(np.cosh(np.float64(x)))).sum(axis=1)
+    assert_close(jax.jit(lambda: flow.sample_and_log_prob(seed=KEY))(), wanted, atol=1e-3)

@@ -113,11 +113,12 @@ class Losing(Extension):
 
 PPOS = {"ppo", "recurrent_ppo", "mappo", "dpo", "mdpo", "rnd", "ppo_lagrangian", "cat"}
 REFUSED = {
-    "rewards": {"bc", "ipl", "gumbel", "poppy"},
+    "rewards": {"bc", "ipl", "gumbel", "poppy", "hiql", "pdmorl"},
     "loss": {"grpo", "token_grpo", "poppy"},
     "observe": {"grpo", "token_grpo", "poppy", "bc", "ipl", "iql", "cql", "crr", "fql", "ravl"},
 }
-REFUSED["observe"] |= {"td3bc", "rebrac", "spot"}
+REFUSED["observe"] |= {"td3bc", "rebrac", "spot", "hiql"}
+UNSHAPED = "gumbel", "pdmorl"  # They can observe, but take no change to their rewards.
 
 
 @pytest.mark.parametrize("name", matrix(agents.names(), ["recurrent_dqn", "td3", "cql", "grpo"]))
@@ -130,8 +131,8 @@ def test_every_agent_runs_a_hook_or_refuses_it(name):
                 small(name, extensions=(extension,))
         else:
             served.append(extension)
-    served += [Novelty()] * (name not in {*REFUSED["observe"], "rnd", "ppo_lagrangian", "gumbel"})
-    served = [x for x in served if not (name == "gumbel" and x is constraint)]
+    served += [Novelty()] * (name not in {*REFUSED["observe"], *UNSHAPED, "rnd", "ppo_lagrangian"})
+    served = [x for x in served if not (name in UNSHAPED and x is constraint)]
     agent = small(name, extensions=tuple(served))
     task = "Pendulum-v1" if jaxrl.Box in agent.action_spaces else "CartPole-v1"
     env = env_for(agent, WithCost(env=envs.make(task)))

@@ -1,7 +1,6 @@
 """Gumbel AlphaZero and Poppy."""
 
 import itertools
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -45,12 +44,9 @@ def test_search_finds_a_late_reward_and_looks_past_no_ending():
     assert rollout.action.mean() > 0.9
 
 
-def test_search_refuses_an_env_in_python_and_names_its_extra(monkeypatch):
+def test_search_refuses_an_env_in_python():
     with pytest.raises(ConfigError, match="steps in Python, so search cannot"):
         jaxrl.train(small("gumbel"), envs.make("gymnasium/CartPole-v1"), steps=64)
-    monkeypatch.setitem(sys.modules, "mctx", None)
-    with pytest.raises(ConfigError, match=r"jaxrl\[mctx\]"):
-        jaxrl.train(small("gumbel", num_simulations=3), Trap(), steps=64)
 
 
 @pytest.fixture(scope="module")

@@ -295,3 +295,44 @@ def test_distilgpt2_gives_the_logits_of_its_reference():
         completion = LanguageModel(module, params).generate(prompt, 6)
     np.testing.assert_allclose(logits[0][:, [0, 262, 6342, 50256]], wanted, atol=1e-3)
     assert completion.tolist() == [[262, 3139, 286, 262, 4141, 2066]]
+
+
+@pytest.mark.parametrize(
+    ("objective", "weight", "wanted"),
+    [
+        ("dr_grpo", 1, [[0.5] * 3, [-0.5] * 2]),
+        ("gigpo", 0, [[0.5] * 3, [-0.5] * 2]),
+        # The returns-to-go at prompt 7 are 0.25, 0.5 and 0. The other two prompts stand alone.
+        ("gigpo", 2, [[0.5, 1, 0.5], [-1, -0.5]]),
+    ],
+)
+def test_a_turn_is_weighed_against_those_of_its_group_that_look_alike(objective, weight, wanted):
+    agent = agents.TokenGRPO(**SMALL, objective=objective, step_weight=weight, gamma=0.5)
+    seen = np.array([[7, 7, 3], [7, 4, 3], [7, 7, 7], [7, 7, 7]])[:, :, None]
+    reward, running = np.zeros((4, 3), "f"), np.ones((4, 3), bool)
+    reward[0, 2], running[1, 2] = 1, False
+    batch = Episodes(obs={"prompt": seen}, action=(), reward=reward, running=running, greedy=())
+    history = np.arange(12).reshape(4, 3, 1)
+    for each in batch, batch.replace(obs={"prompt": history}, info={"anchor": seen}):
+        found = jax.jit(agent.advantages)(each)
+        assert_close((found[0], found[1, :2], found[2:]), (*map(np.array, wanted), reward[2:]))
+
+
+@pytest.mark.parametrize(("baseline", "wanted"), [("grpo", [-1, 1, 0, 0]), ("rloo", [-4, 4, 0, 0])])
+def test_a_step_advantage_has_the_groups_baseline(baseline, wanted):
+    returns, anchor = np.array([[1.0, 5, 9, 2]]), np.array([[[0, 1], [0, 1], [0, 2], [0, 1]]])
+    found = jaxrl.parts.losses.step_advantage(
+        returns, anchor, np.array([[1, 1, 1, 0]]) > 0, baseline
+    )
+    assert_close(found[0], np.array(wanted))
+
+
+def test_the_maze_pays_only_at_its_centre():
+    moves = {(0, 0): 8, (0, 1): 8, (0, 2): 6, (1, 2): 6}
+
+    def follow(obs):
+        return sum(x * (obs["prompt"] == jnp.array(cell)).all() for cell, x in moves.items())[None]
+
+    found = jaxrl.evaluate(follow, envs.make("tokens/maze"), episodes=200, info=True)
+    ends = set(zip(found["length"].tolist(), found["return"].tolist(), strict=True))
+    assert ends == {(1, 1), (2, 1), (3, 1), (4, 1), (20, 0)}

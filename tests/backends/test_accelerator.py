@@ -7,7 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Fixed, as_on_an_accelerator, assert_close, collect, data_for, env_for, identical
+from families import FAMILIES, family
+from helpers import (
+    Fixed,
+    as_on_an_accelerator,
+    assert_close,
+    collect,
+    data_for,
+    env_for,
+    identical,
+    matrix,
+)
 from jax.extend.core import Literal, jaxprs_in_params
 from sources.test_collector import Lottery, Remembering
 
@@ -76,7 +86,7 @@ class Walk(jaxrl.Env):
         return x, state | {"x": x}, -jnp.abs(x).sum(), jnp.abs(x).max() > 3, False
 
 
-@pytest.mark.parametrize("name", [name for name in agents.names() if name != "gumbel"])
+@pytest.mark.parametrize("name", agents.names())
 def test_no_agents_iteration_branches_or_loops_for_an_unknown_time(name, accelerator):
     agent = type(agents.preset(name).agent)(**TINY)
     found = waits_of_sweep(agent, *problem(agent))
@@ -95,6 +105,11 @@ def test_no_agents_iteration_branches_or_loops_for_an_unknown_time(name, acceler
 )
 def test_nor_with_an_env_a_network_and_a_ratio_of_ones_own(agent, accelerator):
     assert set(waits_of_sweep(agent, Walk()).values()) == {0}
+
+
+@pytest.mark.parametrize("name", matrix(FAMILIES, ["plr", "self-play"]))
+def test_nor_with_a_curriculum_tasks_turns_or_demonstrations(name, accelerator):
+    assert set(waits_of_sweep(*family(name)[:3]).values()) == {0}
 
 
 def test_nor_with_held_out_data(accelerator):

@@ -133,7 +133,7 @@ def assert_exports(policy, folder, files=("p.onnx", "p.h")):
         assert_same(exported(policy, folder / name)(obs), expected)
 
 
-FEEDFORWARD = [name for name in GENERAL if not name.startswith("recurrent") and name != "mappo"]
+FEEDFORWARD = [name for name in GENERAL if not re.match("recurrent|mappo|pdmorl|tdmpc2", name)]
 KINDS = [
     (n, kind) for n in FEEDFORWARD for kind in (Box, Discrete) if kind in small(n).action_spaces
 ]

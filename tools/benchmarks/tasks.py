@@ -15,19 +15,9 @@ from jaxrl import agents, envs, sources
 from jaxrl.envs._tasks.point_maze import WALLS
 
 LEVELS = 200
+_VALUES = 0.7, 8.2, 11.5, 14, 15.1, 16.1, 19.6, 20.3, 22.4, 23.7
 #: Deep Sea Treasure's front: each treasure, and the fewest steps to it.
-TREASURES = {
-    0.7: 1,
-    8.2: 3,
-    11.5: 5,
-    14: 7,
-    15.1: 8,
-    16.1: 9,
-    19.6: 13,
-    20.3: 14,
-    22.4: 17,
-    23.7: 19,
-}
+TREASURES = dict(zip(_VALUES, (1, 3, 5, 7, 8, 9, 13, 14, 17, 19), strict=True))
 _LINES = [(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6)]
 
 
@@ -57,11 +47,10 @@ def env_of(row: Row) -> tuple[jaxrl.Env, Any]:
     """Where to train, and where to evaluate if that is elsewhere."""
     params = dict(row.params)
     method, tasks = params.pop("curriculum", None), params.pop("tasks", None)
-    settings = {name: params.pop(name) for name in ("temperature", "tolerance") if name in params}
     env = envs.make(row.env, **params)
     if method is not None:  # One level starts at each later position.
         starts = np.random.default_rng(0).permutation(np.arange(LEVELS) - LEVELS + env.bits).clip(0)
-        return envs.curriculum(env, method, levels={"start": starts}, **settings), env
+        return envs.curriculum(env, method, levels={"start": starts}), env
     if tasks is not None:
         four = [Signs(env=env, action_sign=a, velocity_sign=v) for a in (1, -1) for v in (1, -1)]
         env = envs.multi_task(four, observe_task=tasks == "observed")
@@ -73,13 +62,10 @@ def walks(steps: int, seed: int) -> Any:
     """Noisy walks through the maze, each from one random waypoint to the next ten or so."""
     cells = np.argwhere(np.ones_like(WALLS))
     is_open = ~WALLS.ravel()
-    borders = (
-        (abs(cells[:, None] - cells[None]).sum(axis=2) == 1) & is_open[:, None] & is_open[None]
-    )
-    towards = csgraph.shortest_path(borders, return_predecessors=True)[1]  # (goal, cell)
-    towards = jnp.asarray(
-        cells[np.where(towards < 0, np.arange(len(cells))[:, None], towards)] + 0.5
-    )
+    borders = (abs(cells[:, None] - cells[None]).sum(axis=2) == 1) & np.outer(is_open, is_open)
+    nearer = csgraph.shortest_path(borders, return_predecessors=True)[1]  # (goal, cell)
+    nearer = np.where(nearer < 0, np.arange(len(cells))[:, None], nearer)
+    towards = jnp.asarray(cells[nearer] + 0.5)
 
     def walk(obs: Any, key: jax.Array) -> jax.Array:
         goal, cell = (jnp.int32(obs[x]) @ jnp.array([len(WALLS), 1]) for x in sorted(obs)[::-1])
@@ -91,7 +77,7 @@ def walks(steps: int, seed: int) -> Any:
 
 
 def swings(episodes: int, seed: int) -> Any:
-    """Of MountainCarContinuous with each action repeated 4 times, by pushing the way that the car moves."""
+    """Episodes that push the way that the car moves."""
     car = envs.make("MountainCarContinuous-v0", action_repeat=4)
     data = jaxrl.data.collect(lambda obs: jnp.sign(obs[1:] + 1e-9), car, steps=10_000, seed=seed)
     end = np.flatnonzero(data.terminated)[episodes - 1] + 1
