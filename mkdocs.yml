@@ -53,6 +53,8 @@ nav:
       - agents/memory.md
       - agents/exploration.md
       - goals.md
+      - curricula.md
+      - agents/multi-objective.md
       - multi-agent.md
       - agents/constraints.md
       - agents/search.md

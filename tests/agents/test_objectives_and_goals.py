@@ -176,7 +176,7 @@ def test_bad_input_is_refused(no_compiling):
     shuffled = jaxrl.data.Dataset.from_arrays(*jax.tree.map(lambda x: x[order], columns))
     diver = jaxrl.Policy.of(Diver(), (), SEA)
     calls = {
-        "whose info has 'objectives'": train(small("pdmorl"), envs.make("CartPole-v1")),
+        "whose info has 'objectives'": train(small("pdmorl"), Steps()),
         "Set num_objectives=2": train(small("pdmorl", num_objectives=3), SEA),
         "info\\['objectives'\\]": lambda: jaxrl.pareto_front(diver, MAZE),
         "such as PDMORL's": lambda: jaxrl.pareto_front(lambda obs: 0, SEA),

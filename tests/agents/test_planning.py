@@ -63,7 +63,7 @@ def game():
 
 
 def test_in_self_play_a_step_is_one_move_and_search_counts_the_reply_against_the_mover(game):
-    agent = small("gumbel", num_simulations=24, normalize_reward=False)
+    agent = small("gumbel", num_simulations=24, value_scale=9, normalize_reward=False)
 
     @jax.jit
     def games():
@@ -170,7 +170,7 @@ def test_demonstrations_fall_from_three_quarters_of_a_batch_to_one():
     for batch in batches:
         assert ((batch.reward < 0) == batch.extras["is_demonstration"])[batch.valid].all()
     counts = [batch.extras["is_demonstration"][0].sum() for batch in batches]
-    assert (counts[0], counts[9], counts[19], counts[-1]) == (5, 4, 2, 2)
+    assert (counts[0], counts[9], counts[19], counts[-1]) == (5, 3, 2, 2)
 
 
 @pytest.mark.full

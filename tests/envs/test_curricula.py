@@ -173,7 +173,7 @@ def test_moore_mixes_orthonormal_experts_for_each_task_in_a_place_of_its_own():
     obs = {"state": np.tile(rng.normal(size=(1, 4)), (3, 1)), "task": np.eye(3)}
     params = jax.tree.map(lambda x: rng.normal(size=x.shape), jax.eval_shape(model.init, KEY, obs))
     params["params"]["mix"] = np.eye(3)  # Each task has one expert.
-    features = np.reshape(jax.jit(model.apply)(params, obs), (3, 3, 7))
+    features = np.array(jax.jit(model.apply)(params, obs)).reshape(3, 3, 7)
     assert not features[~np.eye(3, dtype=bool)].any()
     experts = np.arctanh(features[range(3), range(3), :-1]) / 2**0.5
     assert_close(experts @ experts.T, np.eye(3), atol=1e-4)
@@ -201,6 +201,8 @@ def test_bad_input_is_refused(no_compiling):
         return lambda: jaxrl.train(agent, env, steps=10**4)
 
     pendulum = envs.make("Pendulum-v1")
+    for env in CARTPOLE, pendulum:  # whose spaces are built eagerly
+        envs.check(env)
     calls = {
         "Did you mean 'plr'": lambda: envs.curriculum(LOCK, "prl"),
         "all as long": lambda: envs.curriculum(CARTPOLE, levels={"length": [1], "gravity": [1, 2]}),

@@ -73,7 +73,7 @@ def measure(row: Row, file: Path | None, scratch: Path) -> dict[str, Any]:
         if row.has_curve:
             curves = np.vstack([np.reshape(x.returns, (-1, 5)) for x in results[-1]])
             found["curve"] = curves.mean(axis=0)
-    if data is not None:
+    if data is not None and row.data != "walks":  # whose episodes have many goals
         found["baseline"] = data.episode_returns.mean()
         if (row.env, row.data) in LOCOMOTION:
             found["best_fifth"] = locomotion.best_fifth(data)
@@ -135,7 +135,13 @@ def trained(row: Row, env: jaxrl.Env, eval_env: Any, data: Any) -> list[list[Any
     hardware = "accelerator" if row.data in D4RL else "cpu"
     kind = tasks.GCBC if row.agent == "gcbc" else row.agent
     agent, steps = agents.preset(kind, row.preset or env, hardware=hardware)
-    evals = 300 if row.goal is not None else 5 if row.has_curve else 1
+    evals = (
+        (100 if row.agent == "token_grpo" else 300)
+        if row.goal is not None
+        else 5
+        if row.has_curve
+        else 1
+    )
     shared = {"num_evals": evals, "eval_episodes": row.episodes, "eval_env": eval_env}
     shared["diagnostics"] = row.agent == "sac_flow"
     fields = dict(row.fields)

@@ -28,6 +28,7 @@ class Row:
     def name(self) -> str:
         changes = [f"{name}={x}" for name, x in (self.fields | self.params).items()]
         changes += [f"comparisons={self.comparisons}"] if self.comparisons else []
+        changes += [f"steps={self.steps}"] if self.steps and self.has_curve else []
         changes += [f"goal={self.goal}"] if self.goal else []
         data = self.data, self.labels, self.peer, self.preset if self.preset != SMALL else None
         return ":".join(filter(None, [self.agent, self.env, *data, *changes]))
@@ -138,6 +139,8 @@ _CAR, _HEADS = "MountainCarContinuous-v0", ("quantile", "hl_gauss")
 _SIMBA = {"network": "simba", "hidden_sizes": (32,)}
 _BLIND, _MEMORIES = {"hide": "velocity"}, ("gru", "mingru", "s5")
 _PULLS, _BRIEF = {"trials": 50}, {"gamma": 0.9, "gae_lambda": 0.3}
+_PLAIN, _WIDER = {"network": "mlp"}, {"hidden_sizes": (128, 128)}
+_FAR, _HELD = {"min_distance": 7}, {"action_repeat": 4}
 _CONTROL = [f"playground/{task}" for task in ("CheetahRun", "FingerSpin", "CartpoleSwingup")]
 TABLES = {
     "online": [
@@ -205,6 +208,42 @@ TABLES = {
         Row("ppo", "MultiArmedBandit", 5, steps=10**6, fields=_BRIEF, params=_PULLS),
         Row("recurrent_ppo", "MultiArmedBandit", 5, params=_PULLS, fields={"memory": "gru"}),
         Row("recurrent_ppo", "MultiArmedBandit", 5, params=_PULLS),
+    ],
+    "curricula": [
+        Row("ppo", "CombinationLock", 10, steps=steps, params=lock | {"curriculum": x}, goal=1)
+        for lock, steps in [({}, 30_000), ({"bits": 20, "silent": True}, None)]
+        for x in ("uniform", "plr", "space")
+    ],
+    "tasks": [
+        Row("ppo", "CartPole-v1", 5, preset="moore", params={"tasks": x}, fields=y, has_curve=True)
+        for x, y in [("observed", {}), ("observed", _PLAIN), ("blind", _PLAIN)]
+    ],
+    "objectives": [
+        *(Row("pdmorl", "DeepSeaTreasure", 5, fields=x) for x in ({}, {"alignment": 0})),
+        Row("dqn", "DeepSeaTreasure", 5, steps=200_000),
+    ],
+    "hiql": [
+        *(
+            Row("hiql", "PointMaze", 5, "walks", params=_FAR, fields=x)
+            for x in ({}, {"actor_trains_encoder": False})
+        ),
+        Row("gcbc", "PointMaze", 5, "walks", 15_000, params=_FAR, fields=_WIDER),
+    ],
+    "self_play": [
+        Row("gumbel", "pgx/tic_tac_toe", 5, params={"opponent": x}) for x in ("self", "random")
+    ],
+    "planning": [
+        Row("tdmpc2", "Pendulum-v1", 5, has_curve=True),
+        Row("sac", "Pendulum-v1", 5, steps=5000, has_curve=True),
+        Row("tdmpc2", _CAR, 5, "5-swings", params=_HELD, has_curve=True),
+        Row("sac", _CAR, 5, None, 4000, fields={"noise": "white"}, params=_HELD, has_curve=True),
+    ],
+    "turns": [
+        Row("token_grpo", "tokens/maze", 5, fields=x, goal=0.9) for x in ({}, {"step_weight": 0})
+    ],
+    "flow": [
+        Row("sac_flow", "Pendulum-v1", 5, fields=x)
+        for x in ({}, {"flow_steps": 16}, {"flow_steps": 16, "gated": False})
     ],
     "suites": [
         *(Row("ppo", f"jumanji/{task}", 4) for task in ("TSP-v1", "Game2048-v1", "Snake-v1")),
