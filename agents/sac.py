@@ -118,7 +118,8 @@ class SAC(ReplayAgent):
         """Q of the greedy action. It holds the later steps' entropy bonus, and `reward_shift`."""
         q = self.greedy_q(state, obs)
         q = q.max(axis=2) if isinstance(state.spec.action, Discrete) else q
-        return q.reshape(*q.shape[:2], -1).mean(axis=(0, 2)) / state.reward_unit(self.reward_scale)
+        q = q.reshape(*q.shape[:2], -1).mean(axis=(0, 2))
+        return q * state.reward_unit.size / self.reward_scale
 
     def greedy_q(self, state: SACState, obs: Obs) -> jax.Array:
         """The critics' outputs, for a batch of raw observations."""

@@ -37,6 +37,8 @@ SIZES = {
     "num_atoms": 4,
     "num_models": 2,
     "num_simulations": 2,
+    "num_plans": 4,
+    "subgoal_steps": 2,
     "model_sizes": (4,),
     "embedding_size": 4,
     "horizon": 2,
@@ -68,6 +70,16 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "token_grpo": {"cloning_until": 1},
     "ppo_lagrangian-novelty": {"extensions": (extensions.Novelty(),), "optimistic": True},
     "gail-novelty": {"extensions": (extensions.Novelty(),)},
+    "tdmpc2": {"embedding_size": 8, "rounds": 1, "learning_rate": 0.03},
+    "ppo-moore": {"network": "moore"},
+    **{name: {} for name in ("ppo-plr", "ppo-space", "gumbel-self")},
+}
+#: The variants whose envs add arrays to a state, each from the usual env.
+WRAPPED: dict[str, Any] = {
+    "ppo-moore": lambda env: envs.multi_task([env, env.replace(g=5.0)]),
+    "ppo-plr": lambda env: envs.curriculum(env, buffer_size=4),
+    "ppo-space": lambda env: envs.curriculum(env, "space", levels={"g": [5, 10]}, round_steps=8),
+    "gumbel-self": lambda env: envs.make("pgx/tic_tac_toe", opponent="self"),
 }
 
 
@@ -81,7 +93,11 @@ def store(name: str, folder: Path, data: Any) -> dict[str, Any]:
     agent = kind(**sizes | VARIANTS.get(name, {}))
     task = "Pendulum-v1" if jaxrl.Box in agent.action_spaces else "CartPole-v1"
     task, params = TASKS.get(name.partition("-")[0], (task, {"max_episode_steps": 5}))
-    env, source = envs.make(task, **params), agent.source()
+    env = WRAPPED.get(name, lambda env: env)(envs.make(task, **params))
+    source = agent.source()
+    if name == "hiql":
+        data = jaxrl.data.collect("random", env, steps=40)
+        data.save(folder / "hiql.h5")
     if isinstance(source, Preferences):
         data = jaxrl.data.with_preferences(data, [0, 11], [5, 22], length=2)
     run = jaxrl.train(
@@ -97,7 +113,7 @@ def store(name: str, folder: Path, data: Any) -> dict[str, Any]:
     )
     run.policy.save(folder / f"{name}.npz")
     tidy(folder / name)
-    if isinstance(space := env.observation_space, dict):
+    if not isinstance(space := env.observation_space, jaxrl.Box):
         obs = jax.device_get(jax.vmap(env.reset)(jax.random.split(jax.random.key(0), 8))[0])
     else:
         obs = np.random.default_rng(0).normal(size=(8, *space.shape)).astype("f")

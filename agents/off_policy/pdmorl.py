@@ -28,7 +28,7 @@ class PDMORLState(DQNState):
 class VectorQ(networks.Network):
     """Maps observations and preferences to values shaped (batch, action, objective)."""
 
-    actions: int
+    action_space: Any  # a `Discrete`
     torso: nn.Module
     joint: nn.Module
 
@@ -37,7 +37,8 @@ class VectorQ(networks.Network):
         count = preference.shape[1]
         inputs = networks.unprivileged(obs), count * (count * preference - 1)
         features = critics.joint_features(self.torso, self.joint, *inputs)
-        return networks.dense(self.actions * count, 0.1)(features).reshape(-1, self.actions, count)
+        values = networks.dense(self.action_space.n * count, 0.1)(features)
+        return values.reshape(len(values), -1, count)
 
 
 class PDMORL(ReplayAgent):
@@ -75,7 +76,7 @@ class PDMORL(ReplayAgent):
 
     def model(self, spec: Spec) -> VectorQ:
         joint = networks.MLP(self.hidden_sizes, self.activation, self.layer_norm, self.dtype)
-        return VectorQ(spec.action.n, self.make_torso(spec, layer_norm=self.layer_norm), joint)
+        return VectorQ(spec.action, self.make_torso(spec, layer_norm=self.layer_norm), joint)
 
     def init(self, key: jax.Array, spec: Spec) -> PDMORLState:
         params = networks.init(self.model(spec), key, spec, self.init_memory(None, 1))

@@ -70,7 +70,7 @@ class HIQL(GradientAgent):
     def source(self) -> Goals:
         return Goals.of(self)
 
-    def models(self, spec: Spec) -> dict[str, nn.Module]:
+    def models(self, spec: Spec) -> dict[str, networks.Network]:
         """The encoder and the high actor see the goal. The other two see its embedding."""
         torso = self.make_torso(spec, layer_norm=self.layer_norm)
         joint = networks.MLP(self.hidden_sizes, self.activation, self.layer_norm, self.dtype)

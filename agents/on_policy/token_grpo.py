@@ -195,8 +195,8 @@ class TokenGRPO(GradientAgent):
         zeros = jnp.zeros_like(batch.reward.T)
         to_go = losses.gae(batch.reward.T, zeros, zeros, zeros > 0, zeros > 0, self.gamma, 1).T
         turns = to_go, dict(batch.info).get("anchor", batch.obs["prompt"]), batch.running
-        groups = (x.reshape(len(of_episode), -1, *x.shape[2:]) for x in turns)
-        of_turn = losses.step_advantage(*groups, baseline=baseline)  # type: ignore[misc]
+        to_go, anchor, running = (x.reshape(len(of_episode), -1, *x.shape[2:]) for x in turns)
+        of_turn = losses.step_advantage(to_go, anchor, running, baseline)
         return advantage + self.step_weight * of_turn.reshape(advantage.shape)
 
     def log_probs(self, model: LanguageModel, sample: Sample) -> jax.Array:

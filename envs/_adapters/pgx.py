@@ -41,7 +41,7 @@ class PgxEnv(SuiteEnv):
         if "opponent" not in changes:
             return super().replace(**changes)
         if isinstance(changes["opponent"], str) and changes["opponent"] == "self":
-            return SelfPlay(**vars(self) | changes | {"opponent": None})
+            return SelfPlay(**vars(self) | changes | {"opponent": None})  # type: ignore[arg-type]
         return PgxEnv(**vars(self) | changes)
 
     def _reset(self, key: jax.Array) -> tuple[Any, Any]:

@@ -66,7 +66,7 @@ class PLR(Uniform):
             steps = rollout.reward, value, next_value, rollout.terminated, rollout.truncated
             term = jax.nn.relu(losses.gae(*steps, rollout.critic.gamma, _GAE_LAMBDA))
         added = jnp.stack([jnp.nan_to_num(term), jnp.ones_like(term), rollout.done], axis=2)
-        sums = jax.ops.segment_sum(*batches.flatten((added, slot)), self.slots)
+        sums = jax.ops.segment_sum(batches.flatten(added), slot.ravel(), self.slots)
         total = state.total + sums[:, 0]
         count = state.steps + sums[:, 1]
         has_ended = sums[:, 2] > 0

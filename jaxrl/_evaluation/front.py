@@ -40,7 +40,8 @@ def pareto_front(
     tracing.afresh()
     check_traced(env)
     told = {} if isinstance(env, HostEnv) else info.shapes(env)
-    if len(shape := getattr(told.get(info.OBJECTIVES), "shape", ())) != 1 or shape[0] < 2:
+    shape: Any = getattr(told.get(info.OBJECTIVES), "shape", ())
+    if len(shape) != 1 or shape[0] < 2:
         raise ConfigError(f"A front needs an env in JAX with info['objectives'], not {env.name}.")
     policy = check_policy(policy, env)
     if not isinstance(policy, Policy) or getattr(policy.agent, "num_objectives", 0) != shape[0]:

@@ -65,7 +65,7 @@ def gumbel(
 
     def at_root(tree: _Tree, improved: jax.Array, visits: jax.Array) -> jax.Array:
         """The best of the candidates that have had so many visits."""
-        is_due = (tree.visits[0] == visits[:, None]) & allowed
+        is_due = (tree.visits[0] == visits[:, None]) & is_allowed
         return jnp.where(is_due, noise + improved[0], -jnp.inf).argmax(axis=1)
 
     def simulate(tree: _Tree, now: tuple[jax.Array, ...]) -> tuple[_Tree, None]:
@@ -83,7 +83,7 @@ def gumbel(
     size, count = root.logits.shape
     rows = jnp.arange(size)
     numbers = jnp.arange(num_simulations + 1)[:, None]
-    allowed = jnp.ones((size, count), bool) if allowed is None else allowed
+    is_allowed = jnp.ones((size, count), bool) if allowed is None else allowed
     noise_key, key = jax.random.split(key)
     noise = jax.random.gumbel(noise_key, (size, count), jnp.float32)
     nodes = Node(root.state, actors.masked(root.logits, allowed), root.value, (), ())  # type: ignore[arg-type]
@@ -94,7 +94,7 @@ def gumbel(
 
     most = min(num_actions, count)
     schedules = jnp.array([_halving(n, num_simulations) for n in range(1, most + 1)])
-    due = schedules[allowed.sum(axis=1).clip(1, most) - 1].T
+    due = schedules[is_allowed.sum(axis=1).clip(1, most) - 1].T
     steps = numbers[1:, 0], due, jax.random.split(key, num_simulations)
     tree, _ = jax.lax.scan(simulate, tree, steps)
     improved = _improved(tree, value_scale)

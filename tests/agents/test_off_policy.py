@@ -304,7 +304,7 @@ def test_a_field_that_defaults_to_none_takes_one_value():
 @pytest.mark.parametrize("name", agents.names())
 def test_every_preset_builds_and_names_an_env(name):
     for pattern in agents.presets._tables(name):
-        families = "mujoco", "dm_control", "atari", "simba", "wsrl", "pgx/tic_tac_toe"
+        families = "mujoco", "dm_control", "atari", "simba", "wsrl", "moore", "pgx/tic_tac_toe"
         families += "jumanji/TSP-v1", "pgx/connect_four", "navix/Navix-DoorKey-8x8-v0"
         assert "*" in pattern or "d4rl/" in pattern or pattern in (*envs.names(), *families)
         agent, steps = agents.preset(name, pattern.split("|")[0])

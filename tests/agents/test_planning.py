@@ -63,7 +63,7 @@ def game():
 
 
 def test_in_self_play_a_step_is_one_move_and_search_counts_the_reply_against_the_mover(game):
-    agent = small("gumbel", num_simulations=24, value_scale=9, normalize_reward=False)
+    agent = small("gumbel", num_simulations=24, num_actions=9, normalize_reward=False)
 
     @jax.jit
     def games():

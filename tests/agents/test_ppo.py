@@ -141,7 +141,7 @@ def test_the_rate_reaches_zero_at_the_horizon_and_stays():
 
 
 def test_every_preset_is_reachable_and_valid():
-    in_extras = "pgx/connect_four", "navix/Navix-DoorKey-8x8-v0"
+    in_extras = "pgx/connect_four", "navix/Navix-DoorKey-8x8-v0", "moore"
     for key, table in presets._tables("ppo").items():
         assert "*" in key or key in (*envs.names(), *presets._FAMILIES, *in_extras)
         steps = table.pop("steps")

@@ -135,7 +135,8 @@ def test_a_released_run_resumes(name, tmp_path):
     folder = shutil.copytree(EXPECTED[name]["folder"] / name, tmp_path / name)
     half = jaxrl.load(folder)
     needs_data = isinstance(half.agent.source(), Offline | Mixed)
-    data = jaxrl.data.load(EXPECTED[name]["folder"] / "data.h5") if needs_data else None
+    file = EXPECTED[name]["folder"] / ("hiql.h5" if name == "hiql" else "data.h5")
+    data = jaxrl.data.load(file) if needs_data else None
     if name == "ipl":
         data = jaxrl.data.with_preferences(data, [0, 11], [5, 22], length=2)
     run = jaxrl.resume(folder, data=data)

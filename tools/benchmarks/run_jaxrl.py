@@ -38,10 +38,14 @@ def agent_of(work: Workload) -> jaxrl.Agent:
 
 
 def env_and_data(work: Workload) -> tuple[jaxrl.Env, Any]:
+    params = {"backend": "spring"} if work.env.startswith("brax/") else dict(work.params)
+    tasks = params.pop("tasks", 0)
+    env = envs.make(work.env, **params)
+    if work.agent == "hiql":
+        return env, jaxrl.data.collect("random", env, steps=100_000)
     offline = work.agent in ("iql", "cql")
     data = jaxrl.data.Dataset.from_arrays(**random_pendulum()) if offline else None
-    params = {"backend": "spring"} if work.env.startswith("brax/") else {}
-    return envs.make(work.env, **params), data
+    return envs.multi_task([env] * tasks) if tasks else env, data
 
 
 def measure(work: Workload, seed: int) -> dict[str, Any]:

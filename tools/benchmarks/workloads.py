@@ -19,6 +19,7 @@ class Workload(NamedTuple):
     beside: str | None = None  # a workload of equal steps and arithmetic, which jaxrl also runs
     has_defaults: bool = False  # jaxrl's own for all other fields, and not those of the peers
     kernels: str = "auto"
+    params: Any = ()  # of the env. "tasks" is a number of copies for `multi_task`.
 
 
 PPO = {
@@ -125,6 +126,22 @@ _UNFUSED = {
         ("reppo-1024-envs", "reppo", _REPPO | {"epochs": 8}),
         ("mingru-muon-4096-envs", "recurrent_ppo", _PUFFER | {"epochs": 1, "num_minibatches": 32}),
         ("transformer-1024-envs", "recurrent_ppo", _GTRXL | {"num_minibatches": 8}),
+    ]
+}
+_LATENT = {"hidden_sizes": (512, 512), "embedding_size": 512, "num_plans": 512, "rounds": 6}
+_GAME = {"num_envs": 1024, "num_simulations": 32, "network": "mlp", "hidden_sizes": (256, 256)}
+_UNFUSED |= {
+    name: Workload(agent, env, steps, fields, has_defaults=True, params=params)
+    for name, agent, env, steps, fields, params in [
+        ("plr-1024-envs", "ppo", "MetaMaze-misc", 2**26, _MANY_ENVS, {"curriculum": "plr"}),
+        ("space-1024-envs", "ppo", "MetaMaze-misc", 2**26, _MANY_ENVS, {"curriculum": "space"}),
+        ("moore-10-tasks", "sac", "Reacher-misc", 10**6, {"network": "moore"}, {"tasks": 10}),
+        ("pdmorl", "pdmorl", "DeepSeaTreasure", 10**6, {"hidden_sizes": (256,) * 3}, {}),
+        ("hiql", "hiql", "PointMaze", 10**6, {"hidden_sizes": (512,) * 3, "batch_size": 1024}, {}),
+        ("self-play-1024-envs", "gumbel", "pgx/connect_four", 2**24, _GAME, {"opponent": "self"}),
+        ("tdmpc2", "tdmpc2", "Reacher-misc", 10**6, _LATENT | {"batch_size": 256}, {}),
+        ("gigpo", "token_grpo", "tokens/maze", 10**6, {"objective": "gigpo"}, {}),
+        ("sac-flow", "sac_flow", "Reacher-misc", 10**6, {"critic_sizes": (1024, 1024)}, {}),
     ]
 }
 _OURS = "sweep", "make_train", "xla", "registers"

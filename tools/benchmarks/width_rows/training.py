@@ -22,7 +22,7 @@ from width_rows.plain import Network, Side, timed
 _PASSES = "The env's scan, and the networks' passes"
 
 
-def _training(agent: jaxrl.Agent, env: Any, steps: int, **options: Any) -> Side:
+def training(agent: jaxrl.Agent, env: Any, steps: int, **options: Any) -> Side:
     """Without compiling and evaluating."""
     train = jaxrl.sweep if "seeds" in options else jaxrl.train
     options |= BRIEF | {"eval_episodes": 1}
@@ -60,14 +60,14 @@ def _on_images(name: str, steps: int, stride: int) -> Sides:
     agent = agents.PPO()
     env = envs.make(name)
     network = Network(env.action_space.n, convolutions=((16, 3, stride),))
-    return _training(agent, env, steps), _passes_of(agent, env, network, steps)
+    return training(agent, env, steps), _passes_of(agent, env, network, steps)
 
 
 @row("recurrent", "Recurrent PPO's, on MetaMaze-misc", _PASSES)
 def _recurrent() -> Sides:
     agent = agents.RecurrentPPO()
     env = envs.make("MetaMaze-misc")
-    return _training(agent, env, 20_480), _passes_of(agent, env, plain.Recurrent(4), 20_480)
+    return training(agent, env, 20_480), _passes_of(agent, env, plain.Recurrent(4), 20_480)
 
 
 @row("transformer", "The same with a transformer of 2x64", _PASSES)
@@ -76,14 +76,14 @@ def _transformer() -> Sides:
     env = envs.make("MetaMaze-misc")
     # Each of its two layers has 18 such matrices. Attention itself is left out.
     network = Network(4, (64,) * 37)
-    return _training(agent, env, 10_240), _passes_of(agent, env, network, 10_240)
+    return training(agent, env, 10_240), _passes_of(agent, env, network, 10_240)
 
 
 @row("extension", "PPO's with `Novelty`, on FourRooms-misc", _PASSES)
 def _extension() -> Sides:
     agent = agents.PPO(extensions=(extensions.Novelty(),))
     env = envs.make("FourRooms-misc")
-    return _training(agent, env, 40_960), _passes_of(agent, env, Network(4), 40_960, learners=3)
+    return training(agent, env, 40_960), _passes_of(agent, env, Network(4), 40_960, learners=3)
 
 
 @row("off-policy", "DQN's with 3x200, on UmbrellaChain-bsuite", _PASSES)
@@ -93,7 +93,7 @@ def _off_policy() -> Sides:
     network = Network(2, agent.hidden_sizes, nn.relu)
     shape = agent.batch_size, *env.observation_space.shape
     learning = plain.updates(network, shape, 500, learners=1, forward=2)
-    return _training(agent, env, 2000), plain.both(
+    return training(agent, env, 2000), plain.both(
         timed(plain.rollout(env, network, 4, 2000)), learning
     )
 
@@ -104,7 +104,7 @@ def _flashsac() -> Sides:
     network = Network(agent.num_atoms, (48, 192, 48, 192, 48), nn.relu)
     # Two critics and half an actor learn from twice the batch. Targets and Q's slope are besides.
     learning = plain.updates(network, (2 * agent.batch_size, 8), 500, learners=3, forward=3)
-    return _training(agent, envs.make("Reacher-misc"), 628), learning
+    return training(agent, envs.make("Reacher-misc"), 628), learning
 
 
 @row("reppo", "REPPO's with 2x200, on Reacher-misc", "The networks' passes")
@@ -113,7 +113,7 @@ def _reppo() -> Sides:
     # The critic has five such layers, the actor one, and Q's slope passes three twice.
     network = Network(agent.num_atoms, (200,) * 3, nn.swish)
     learning = plain.updates(network, (128, 8), 20 * 32, learners=3, forward=2)
-    return _training(agent, envs.make("Reacher-misc"), 20_480), learning
+    return training(agent, envs.make("Reacher-misc"), 20_480), learning
 
 
 @row("offline", "BC's with 2x400, on 45 inputs", "The network's passes")
@@ -122,7 +122,7 @@ def _offline() -> Sides:
     obs, action, reward, *ends = columns(20_000, inputs=45).values()
     data = jaxrl.data.Dataset.from_arrays(obs, action, reward, None, *ends)
     network = Network(3, agent.hidden_sizes, nn.relu)
-    ours = _training(agent, None, 300, data=data, num_logs=10)
+    ours = training(agent, None, 300, data=data, num_logs=10)
     return ours, plain.updates(network, (agent.batch_size, 45), 300, learners=1)
 
 
@@ -136,7 +136,7 @@ def _offline() -> Sides:
 )
 def _on_host(name: str, steps: int) -> Sides:
     agent = agents.PPO(epochs=1, num_minibatches=1)
-    ours = _training(agent, envs.make(f"gymnasium/{name}"), steps)
+    ours = training(agent, envs.make(f"gymnasium/{name}"), steps)
     return ours, plain.vector_env(name, agent.num_envs, steps)
 
 
@@ -186,7 +186,7 @@ def _small_sweep() -> Sides:
 def _large_sweep() -> Sides:
     run = trained()
     tenth = _passes_of(run.agent, run.env, Network(2), 20 * 2048)
-    return _training(run.agent, run.env, 2048, seeds=200), lambda: 10 * tenth()
+    return training(run.agent, run.env, 2048, seeds=200), lambda: 10 * tenth()
 
 
 @row("tune", "`tune`, 4 trials of 2 seeds and 8 to test", "Two sweeps of 8 seeds")
