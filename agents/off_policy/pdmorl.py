@@ -69,7 +69,7 @@ class PDMORL(ReplayAgent):
 
     action_spaces = (Discrete,)
     extension_hooks = ("observe", "loss", "update")  # It learns from no scalar reward.
-    weights = (*ReplayAgent.weights, "solutions", "has_solutions")
+    weights = ReplayAgent.weights  # Each replica has solutions of its own.
 
     def source(self) -> Replay:
         return Replay.of(self, store=("info", "memory"))

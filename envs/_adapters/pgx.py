@@ -9,6 +9,7 @@ from jaxrl._core import Box, Discrete, Env
 from jaxrl._core.info import TURN_PASSES
 from jaxrl._core.masks import MASK
 from jaxrl._core.spec import cast_action
+from jaxrl._core.struct import field_values
 from jaxrl._evaluation.evaluate import takes_a_key
 from jaxrl._policy.checks import check_policy
 from jaxrl._policy.policy import Policy
@@ -40,9 +41,11 @@ class PgxEnv(SuiteEnv):
     def replace(self, **changes: Any) -> Any:
         if "opponent" not in changes:
             return super().replace(**changes)
-        if isinstance(changes["opponent"], str) and changes["opponent"] == "self":
-            return SelfPlay(**vars(self) | changes | {"opponent": None})  # type: ignore[arg-type]
-        return PgxEnv(**vars(self) | changes)
+        values = field_values(self) | changes
+        if isinstance(values["opponent"], str) and values["opponent"] == "self":
+            values["opponent"] = None
+            return SelfPlay(**values)
+        return PgxEnv(**values)
 
     def _reset(self, key: jax.Array) -> tuple[Any, Any]:
         if self.unwrapped.num_players == 1:
@@ -103,7 +106,7 @@ class SelfPlay(PgxEnv):
             raise ConfigError(f"Self-play needs two players, but {self.name} has {count}.")
 
     def with_carry(self, carry: Any) -> Env:
-        return _BothSides(**vars(self))
+        return _BothSides(**field_values(self))
 
     def _recipe(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
         recipe = super()._recipe()

@@ -1,14 +1,15 @@
 """Curricula over an env's levels."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._core import Env, field, fields
+from jaxrl._core import Env, field
 from jaxrl._core import info as infos
+from jaxrl._core.struct import field_values
 from jaxrl._utils.errors import ConfigError, unknown
 from jaxrl.envs._wrappers.levels import PLR, SPaCE, Uniform
 from jaxrl.envs._wrappers.randomized import check_traced_range
@@ -74,6 +75,11 @@ class Curriculum(Wrapper):
         if self.contexts is not None:
             object.__setattr__(self, "contexts", _checked(self.env, self.contexts))
 
+    def replace(self, **changes: Any) -> Self:
+        if taken := sorted(changes.keys() & (self.contexts or {}).keys()):
+            raise ConfigError(f"Each level has its own {taken[0]}. Make a curriculum with others.")
+        return super().replace(**changes)
+
     @property
     def is_endless(self) -> bool:
         return self.levels is None and self.contexts is None
@@ -118,8 +124,7 @@ class Curriculum(Wrapper):
         return _Carry(seeds, method.init(first_obs), self.env.init_carry(key))
 
     def with_carry(self, carry: _Carry) -> Env:
-        settings = {spec.name: getattr(self, spec.name) for spec in fields(self)}
-        settings["env"] = self.env.with_carry(carry.inner)
+        settings = field_values(self) | {"env": self.env.with_carry(carry.inner)}
         if self.method == "uniform":
             return Curriculum(**settings)
         bounds = jnp.cumsum(_METHODS[self.method](self).probabilities(carry.method))
@@ -175,6 +180,6 @@ def _checked(env: Env, contexts: Any) -> dict[str, Any]:
         raise ConfigError(
             "levels must hold lists of finite numbers, all as long, as in {'length': [0.5, 1]}."
         )
-    for name, values in found.items():
-        check_traced_range(env, name, values.min(axis=0), values.max(axis=0))
+    for name, x in found.items():
+        check_traced_range(env, name, x.min(axis=0), x.max(axis=0))
     return found

@@ -85,6 +85,10 @@ def fields(struct: Any) -> tuple[dataclasses.Field[Any], ...]:
     return dataclasses.fields(struct)
 
 
+def field_values(struct: Any) -> dict[str, Any]:
+    return {spec.name: getattr(struct, spec.name) for spec in fields(struct)}
+
+
 def every_field(struct: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any], Any]]:
     """The name, declaration and value of each field. An extension's are "extensions.0.scale"."""
     for spec in fields(struct):
@@ -100,7 +104,7 @@ def replace_at(node: Any, changes: Mapping[str, Any]) -> Any:
     if isinstance(node, tuple | list):
         values = {str(i): item for i, item in enumerate(node)}
     else:
-        values = {spec.name: getattr(node, spec.name) for spec in fields(node)}
+        values = field_values(node)
     inner: dict[str, dict[str, Any]] = {}
     for path, value in changes.items():
         name, _, rest = path.partition(".")

@@ -55,8 +55,9 @@ class Goals(Offline):
     def _whole(self, data: Dataset) -> Split:
         xp: Any = np if isinstance(data._last, np.ndarray) else jnp
         ends = xp.where(data._last | data.terminated, xp.arange(len(data)), len(data) - 1)
-        ends = xp.minimum.accumulate(ends[::-1])[::-1]
-        return Split(data=data, ends=copy_rows(ends, np.int32) if xp is np else ends)
+        if xp is jnp:
+            return Split(data=data, ends=jax.lax.cummin(ends, reverse=True))
+        return Split(data=data, ends=copy_rows(np.minimum.accumulate(ends[::-1])[::-1], np.int32))
 
     def _batch(self, data: Split, span: Any, env: Env, key: jax.Array) -> Transitions:
         def later(steps: jax.Array) -> Any:

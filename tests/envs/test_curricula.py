@@ -162,7 +162,7 @@ def test_tasks_of_other_kinds_keep_their_states_and_their_limits():
 
 def test_tasks_of_one_kind_share_a_step():
     def size(count):
-        env = envs.multi_task([CARTPOLE.replace(length=1 + i) for i in range(count)])
+        env = envs.multi_task([envs.make("CartPole-v1", length=1 + i) for i in range(count)])
         return str(jax.make_jaxpr(lambda: env.step(KEY, env.reset(KEY)[1], 0))()).count(" cos ")
 
     assert size(2) == size(9) > 0
@@ -208,6 +208,7 @@ def test_bad_input_is_refused(no_compiling):
         "all as long": lambda: envs.curriculum(CARTPOLE, levels={"length": [1], "gravity": [1, 2]}),
         "finite numbers": lambda: envs.curriculum(LOCK, levels={"start": [np.nan]}),
         "start=-1.0 must be": lambda: envs.curriculum(LOCK, levels={"start": [-1, 1]}),
+        "its own start": lambda: envs.curriculum(LOCK, levels={"start": [1]}).replace(start=2),
         "levels=0": lambda: envs.curriculum(LOCK, levels=0),
         "Apply curriculum last": lambda: envs.frame_stack(envs.curriculum(LOCK), 2),
         "not written in JAX": lambda: envs.curriculum(envs.make("gymnasium/CartPole-v1")),
