@@ -77,8 +77,13 @@ def orthogonal(scale: float = math.sqrt(2)) -> nn.initializers.Initializer:
     """
 
     def init(key: jax.Array, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> Any:
-        def draw(key: jax.Array) -> jax.Array:
+        @jax.custom_batching.sequential_vmap
+        def draw(bits: jax.Array) -> jax.Array:  # Under two vmaps, a key would seem to be reused.
+            key = jax.random.wrap_key_data(bits, impl=impl)
             return nn.initializers.orthogonal(scale)(key, shape, jnp.float32)
+
+        def in_turn(key: jax.Array) -> Any:
+            return draw(jax.random.key_data(key))
 
         def in_one_batch(key: jax.Array) -> jax.Array:
             rows, columns = math.prod(shape[:-1]), shape[-1]
@@ -86,7 +91,7 @@ def orthogonal(scale: float = math.sqrt(2)) -> nn.initializers.Initializer:
             basis = _gram_schmidt(tall.T)
             return scale * (basis if rows < columns else basis.T).reshape(shape)
 
-        in_turn = jax.custom_batching.sequential_vmap(draw)
+        impl = jax.random.key_impl(key)
         return platforms.choose(key, cpu=in_turn, accelerator=in_one_batch).astype(dtype)
 
     return init

@@ -38,6 +38,8 @@ class Row:
         noisy = "Umbrella" in self.env or self.env in ("Recall", "MultiArmedBandit", FOUR)
         if self.env in ("CombinationLock", "DeepSeaTreasure"):  # in which nothing is random
             return 1
+        if self.has_curve and self.env in ("Pendulum-v1", _CAR):  # where each step is planned
+            return 16
         if self.env in ("tokens/maze", "PointMaze"):
             return 200
         if self.agent == "token_grpo":
