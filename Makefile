@@ -53,7 +53,7 @@ bench-compile: .venv-h100/.installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12) and "The fused kernels need Python 3.12 or later: try make bench-compile PYTHON=python3.12")'
 	test -x .venv-h100/bin/pip || $(PYTHON) -m venv .venv-h100
 	@echo "Installing JAX's CUDA plugin and Triton into .venv-h100. This takes about 6 GB, once."
-	.venv-h100/bin/pip install --quiet -c constraints.txt -e '.[cuda,triton]'
+	.venv-h100/bin/pip install --quiet -c constraints.txt -e '.[cuda,pgx,triton]'
 	touch $@
 
 wheelhouse: setup

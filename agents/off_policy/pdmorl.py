@@ -117,7 +117,8 @@ class PDMORL(ReplayAgent):
         exists = jnp.concatenate([done, jnp.full(len(state.solutions), state.has_solutions)])
         keys = jnp.vstack([jnp.eye(self.num_objectives), jnp.ones(self.num_objectives)]) + 1e-3
         best = jnp.where(exists[None], keys @ candidates.T, -jnp.inf).argmax(axis=1)
-        return (super().observe(state, rollout, clock)).replace(
+        state = super().observe(state, rollout, clock)
+        return state.replace(
             progress=clock.progress,
             solutions=jnp.where(exists.any(), candidates[best], 0),
             has_solutions=exists.any(),

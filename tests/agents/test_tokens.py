@@ -112,7 +112,8 @@ def gradient_of(rewards, completions=None, **fields):
     action = jnp.array(completions or default)
     obs = {"prompt": PROMPTS[:, None], "eos_token": jnp.full((4, 1), 12)}
     reward = jnp.array(rewards, jnp.float32)[:, None]
-    batch = Episodes(obs=obs, action=action[:, None], reward=reward, running=(), greedy=())
+    running = jnp.ones((4, 1), bool)
+    batch = Episodes(obs=obs, action=action[:, None], reward=reward, running=running, greedy=())
 
     @jax.jit
     def change(state):
@@ -136,6 +137,7 @@ WEIGHTS = {
     "gspo": [1 / 1, -1 / 2, -1 / 4, 1 / 4],
     "dapo": [x / 2.75 for x in (1, -1, -1, 1)],
     "dr_grpo": [x / 4 for x in (0.5, -0.5, -2, 2)],
+    "gigpo": [0.5 / 1, -0.5 / 2, -2 / 4, 2 / 4],  # No two prompts are alike.
     "rloo": [x / 4 for x in (1, -1, -4, 4)],
 }
 

@@ -64,7 +64,8 @@ def waits(jaxpr):
 
 def problem(agent, with_env=True):
     env = envs.make("Pendulum-v1" if jaxrl.Box in agent.action_spaces else "CartPole-v1")
-    return env_for(agent, env) if with_env else None, data_for(agent, env)
+    env = env_for(agent, env)
+    return env if with_env else None, data_for(agent, env)
 
 
 def waits_of_sweep(agent, env, data=None):

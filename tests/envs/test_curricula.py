@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Fixed, Steps, assert_close, collect, small
+from helpers import Fixed, Steps, assert_close, collect, matrix, small
 
 import jaxrl
 from jaxrl import Box, ConfigError, Discrete, envs
@@ -78,7 +78,11 @@ def test_plr_mixes_ranks_staleness_and_new_levels():
 
 
 @pytest.mark.parametrize(
-    ("score", "wanted"), [("max_mc", [1.5, -0.75, 3]), ("positive_value_loss", [1.5, 0, 3])]
+    ("score", "wanted"),
+    [
+        ("max_mc", [1.5, -0.75, 3]),
+        pytest.param("positive_value_loss", [1.5, 0, 3], marks=pytest.mark.full),
+    ],
 )
 def test_plr_scores_finished_levels_and_replays_the_highest(score, wanted):
     given = {"prize": [2, -1, 4, 9], "length": [1, 1, 1, 99]}
@@ -99,7 +103,7 @@ def test_endless_levels_keep_the_best_and_each_returns_to_its_start():
     assert len(set(zip(seeds, starts, strict=True))) == len(set(seeds)) == len(set(starts)) > 60
 
 
-@pytest.mark.parametrize("rollouts", [1, 2])
+@pytest.mark.parametrize("rollouts", matrix([1, 2], [2]))
 def test_space_trains_where_values_rose_most_and_adds_a_level_when_they_settle(rollouts):
     env = envs.curriculum(
         Pays(), "space", levels={"prize": [1, 5, 3]}, round_steps=256 * rollouts, patience=3
@@ -119,6 +123,7 @@ def test_evaluation_and_collecting_draw_levels_uniformly():
         assert np.bincount(np.int32(returns)) / 2000 == pytest.approx([0.25] * 4, abs=0.04)
 
 
+@pytest.mark.full
 def test_a_recurrent_agents_values_are_those_that_it_acted_with():
     agent = small("recurrent_ppo", normalize_reward=False)
     rollout, _ = collect(Steps(length=3), 7, num_envs=2, agent=agent)
