@@ -38,9 +38,11 @@ class Gumbel(GradientAgent):
     num_actions: int = field(
         default=16, static=True, min=1, help="Candidates at the root, at most."
     )
-    value_scale: float = field(default=0.1, min=0, help="c_scale: of Q, beside the prior's logits.")
-    prior_temperature: float = field(
-        default=1.0, min=1, help="Divides the root's logits. Above 1, play stays varied."
+    value_scale: float | None = field(
+        default=None, min=0, help="c_scale, on Q beside the logits: 0.1, or in self-play 0.05."
+    )
+    prior_temperature: float | None = field(
+        default=None, min=1, help="Divides the root's logits: 1, or in self-play 2."
     )
     normalize_reward: bool = field(default=True, static=True, help="Divide by the return's std.")
 
@@ -108,9 +110,14 @@ class Gumbel(GradientAgent):
             )
 
         prior, value = self.predict(state.params, state, obs)
+        info = jax.eval_shape(lambda: step(key, env_state, prior.mode(), True))[5]
+        # A softer search keeps self-play from narrowing to one line of play.
+        scale, temperature = (0.05, 2.0) if "turn_passes" in info else (0.1, 1.0)
+        scale = scale if self.value_scale is None else self.value_scale
+        temperature = temperature if self.prior_temperature is None else self.prior_temperature
         node = env_state, jnp.zeros(len(value), bool)
-        root = search.Node(node, prior.logits / self.prior_temperature, value)
-        settings = self.num_simulations, self.num_actions, self.value_scale
+        root = search.Node(node, prior.logits / temperature, value)
+        settings = self.num_simulations, self.num_actions, scale
         return search.gumbel(key, root, expand, *settings, state.spec.allowed(obs))
 
     def discount(self, info: Any) -> jax.Array:

@@ -486,7 +486,10 @@ CASES = {
         unused=("dual_lambda",),
     ),
     "gumbel": Case(
-        agents.Gumbel(**ON_POLICY, num_simulations=8), planners_value, RAW_VALUES, space=Discrete(2)
+        agents.Gumbel(**ON_POLICY, num_simulations=8, value_scale=0.1, prior_temperature=2),
+        planners_value,
+        RAW_VALUES,
+        space=Discrete(2),
     ),
     # The bias of attention's keys has no gradient but rounding, which Adam would follow.
     "poppy": Case(

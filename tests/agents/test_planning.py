@@ -63,7 +63,9 @@ def game():
 
 
 def test_in_self_play_a_step_is_one_move_and_search_counts_the_reply_against_the_mover(game):
-    agent = small("gumbel", num_simulations=24, num_actions=9, normalize_reward=False)
+    agent = small(
+        "gumbel", num_simulations=24, num_actions=9, value_scale=1, normalize_reward=False
+    )
 
     @jax.jit
     def games():
@@ -87,6 +89,24 @@ def test_in_self_play_a_step_is_one_move_and_search_counts_the_reply_against_the
     must_block = ~wins.any(axis=2) & (threats.sum(axis=2) == 1) & (free.sum(axis=2) <= 4)
     assert (wins & move).any(axis=2)[wins.any(axis=2)].mean() > 0.9
     assert (threats & move).any(axis=2)[must_block].mean() > 0.8
+
+
+def test_only_self_play_softens_the_search_by_default(game, monkeypatch):
+    def spy(key, root, expand, simulations, candidates, value_scale, allowed):
+        scales.append(value_scale)
+        return root.logits.argmax(axis=1), root.logits
+
+    scales = []
+    monkeypatch.setattr(search, "gumbel", spy)
+    for env, given in (game, None), (Steps(), None), (game, 0.5):
+        agent = small("gumbel", value_scale=given)
+        jax.eval_shape(lambda env=env, agent=agent: first_step(agent, env))
+    assert scales == [0.05, 0.1, 0.5]
+
+
+def first_step(agent, env):
+    state, planner = agent.init(KEY, jaxrl.Spec.of(env)), agent.source()._actor(agent)
+    return sources.Collector.start(env, KEY, 2).collect(env, planner, state, KEY, 1)[1].action
 
 
 def test_the_value_of_a_move_is_minus_that_of_the_next():
