@@ -124,7 +124,7 @@ class Curriculum(Wrapper):
         return _Carry(seeds, method.init(first_obs), self.env.init_carry(key))
 
     def with_carry(self, carry: _Carry) -> Env:
-        settings = field_values(self) | {"env": self.env.with_carry(carry.inner)}
+        settings: dict[str, Any] = field_values(self) | {"env": self.env.with_carry(carry.inner)}
         if self.method == "uniform":
             return Curriculum(**settings)
         bounds = jnp.cumsum(_METHODS[self.method](self).probabilities(carry.method))

@@ -45,7 +45,6 @@ class Case(NamedTuple):
     budget: int = 40_000  # enough for the probes
     space: Any = Box(-1, 1, (1,))  # the kind of action that it is checked with
     unused: tuple = ()  # traced fields that only the agent's other case brings into play
-    atol: float = 1e-5  # between two programs that round differently
 
     @property
     def offline(self):
@@ -268,7 +267,6 @@ CASES = {
         own_value,
         {},
         unused=("offline_share",),  # with no data: see test_planning.py
-        atol=5e-4,  # Its weights differ by some 4e-5 after 16 updates.
     ),
     "pdmorl": Case(
         agents.PDMORL(**REPLAY, **EPSILON, huber_delta=1.5),
@@ -820,16 +818,17 @@ def test_make_train_is_the_same_training(case, pure, data, train):
 @costly
 def test_a_sweep_member_is_its_solo_run(case, env, data, train, size):
     grid = {"learning_rate": [1e-3, 2e-3, 3e-3]}  # nine members on two devices
+    if isinstance(case.agent, agents.TDMPC2):  # Adam would follow the rounding in tiny gradients.
+        case = case._replace(agent=case.agent.replace(optimizer="sgd"))
     sweep = jaxrl.sweep(case.agent, env, data=data, steps=4 * size, grid=grid, seeds=[5, 3, 9])
     for config, seed in [(0, 5), (1, 3), (2, 9)]:
         member, solo = (
             sweep.run(config, seed),
             train(case.agent.replace(**sweep.configs[config]), seed=seed),
         )
-        assert_close(member.state.agent, solo.state.agent, atol=case.atol)
-        assert_close(member.returns, solo.returns, rtol=10 * case.atol)
+        assert_close((member.state.agent, member.returns), (solo.state.agent, solo.returns))
         name = "action_error" if case.offline else "episode_return"
-        assert_close(member.metrics[name], solo.metrics[name], rtol=10 * case.atol)
+        assert_close(member.metrics[name], solo.metrics[name])
 
 
 def test_a_policy_is_all_in_its_leaves(env, run):

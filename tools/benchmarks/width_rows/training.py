@@ -70,7 +70,7 @@ def _recurrent() -> Sides:
     return training(agent, env, 20_480), _passes_of(agent, env, plain.Recurrent(4), 20_480)
 
 
-@row("transformer", "The same with a transformer of 2x64", _PASSES)
+@row("transformer", "Recurrent PPO's with a transformer of 2x64", _PASSES)
 def _transformer() -> Sides:
     agent = agents.RecurrentPPO(memory="transformer")
     env = envs.make("MetaMaze-misc")
