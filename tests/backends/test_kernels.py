@@ -25,7 +25,7 @@ from jaxrl.parts import actors, critics, networks, optimizers
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 KEY = jax.random.key(0)
-ACTIVATIONS = list(networks._ACTIVATIONS)
+ACTIVATIONS = [name for name in networks._ACTIVATIONS if name != "mish"]  # which stays on XLA
 
 
 @pytest.fixture(autouse=True)
