@@ -27,9 +27,8 @@ def of(env: Env, state: Any, action: Any, next_state: Any) -> Info:
             f"{env.name}.info returned {jax.tree.map(jnp.shape, found)}, but must return a flat "
             "dict of arrays by name, as in {'is_success': distance < 0.1}."
         )
-    if (
-        vector := jnp.asarray(found.get(OBJECTIVES, 0))
-    ).ndim == 1:  # as scalars, which give metrics
+    vector = jnp.asarray(found.get(OBJECTIVES, 0))
+    if vector.ndim == 1:  # also as scalars, which give metrics
         found = found | {f"objective_{i}": x for i, x in enumerate(vector)}
     return {name: cast(x, jnp.asarray(x).dtype) for name, x in found.items()}
 
